@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, precision_of
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
+from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compiler.evaluate import block_view
 from rnncells.compiler.program import Program
@@ -62,12 +64,44 @@ def run(
 ) -> None:
     """A back end's ``run``. ``for_task`` makes the kernel for a task, once for each variant."""
     variant = variant_of(program, walk, arrays)
+    _check(program, variant, walk, arrays, params)
     built = program.compiled.get((for_task, variant))
     if built is None:
         plan = variant.plan(program)
         kernels = [for_task(task, program, variant, plan) for task in plan.tasks]
         built = program.compiled[for_task, variant] = plan, kernels
     Call(variant, built[0], walk, arrays, params).run(built[1])
+
+
+def _check(
+    program: Program,
+    variant: Variant,
+    walk: Walk,
+    arrays: Sequence[Tensor],
+    params: Sequence[Tensor],
+) -> None:
+    """Kernels trust their tensors, which ``.data`` may have changed since the forward pass."""
+    if (read := program.compiled.get(_check)) is None:  # the other parameters are gradients
+        blocks = [block for x in program.nodes("dot", "vector") for block in x.blocks]
+        read = program.compiled[_check] = {block.array for block in blocks}
+    tokens = walk.steps * walk.batch if walk.batch_sizes is None else int(walk.batch_sizes.sum())
+    counts = [
+        (walk.batch if array.kind in ("initial", "final") else tokens)
+        * (array.width if shared else array.width * variant.directions)
+        for array, shared in zip(program.arrays, variant.shared, strict=True)
+    ]
+    fits = [
+        x.numel() == n and x.dtype == variant.dtype for x, n in zip(arrays, counts, strict=True)
+    ]
+    fits += [
+        p.shape == shape and (p.dtype == variant.dtype or i not in read)
+        for p, (i, shape) in zip(params, itertools.cycle(enumerate(program.params)))
+    ]
+    tensors = (*arrays, *params)
+    if not all(fits) or any(x.device != variant.device for x in tensors):
+        found = ", ".join(f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in tensors)
+        raise ValueError(f"the tensors do not fit the loop: {found}")
+    check_storage(tensors)
 
 
 class Call:

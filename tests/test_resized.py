@@ -1,0 +1,67 @@
+"""Tensors that were changed behind autograd's back, as FSDP and offloading do, raise."""
+
+import pytest
+import torch
+from support import GPU_TARGETS, assert_close, evaluate, on_target
+
+import rnncells
+
+TARGETS = [*GPU_TARGETS]
+
+
+def freed(x):
+    x.untyped_storage().resize_(0)
+
+
+def shortened(x):
+    x.untyped_storage().resize_(x.untyped_storage().nbytes() - 1)
+
+
+def freed_as_a_part(x):
+    """Its address is then its offset, which is not null."""
+    x.data = torch.cat([x.flatten(), x.flatten()])[x.numel() :].view_as(x)
+    freed(x)
+
+
+def freed_when_strided(x):
+    x.data = torch.stack([x, x], -1)[..., 1]
+    freed(x)
+
+
+def cut(x):
+    x.data = x[..., 1:].clone()
+
+
+def retyped(x):
+    x.data = x.half()
+
+
+CHANGES = [freed, shortened, freed_as_a_part, freed_when_strided, cut, retyped]
+
+
+def assert_raises_while_changed(tensor, change, call):
+    before = tensor.data
+    tensor.data = before.clone()
+    change(tensor)
+    try:
+        with pytest.raises((ValueError, RuntimeError), match=r"storage|not fit|must have|dtype"):
+            call()
+    finally:
+        tensor.data = before
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_weight_changed_before_either_pass(name, change):
+    layer, x = rnncells.GRU(4, 6, bidirectional=True), torch.randn(2, 3, 4)
+    with on_target("reference"):
+        expected = evaluate(layer, (x,))
+    with on_target(name) as device:
+        layer, x = layer.to(device), x.to(device).requires_grad_()
+        y = layer(x)[0].sum()
+        for weight in (layer.weight_hh_l0_reverse, layer.bias_ih_l0):
+            assert_raises_while_changed(weight, change, lambda: layer(x))
+            assert_raises_while_changed(weight, change, torch.no_grad()(lambda: layer(x)))
+        for saved in (layer.weight_hh_l0_reverse, x):
+            assert_raises_while_changed(saved, change, lambda: y.backward(retain_graph=True))
+        assert_close(evaluate(layer, (x,), device, torch.float32), expected, torch.float32)
