@@ -11,18 +11,23 @@ import functools
 import json
 from typing import Any
 
-from rnncells.compiler.graph import Block, Graph, Node, ancestors, node
+from rnncells.compiler.graph import Block, Graph, Node, Unfusable, ancestors, node
 from rnncells.compiler.ops import ELEMENTWISE
 from rnncells.compiler.plan import CACHE_SIZE
+from rnncells.compiler.split import MAX_PIECES, Splitter
 from rnncells.version import __version__
 
 VERSION = 1
 MAX_WIDTH = 2**30
+_FREE_WIDTH = 2**16  # of a value, however small the tensors that the step is given
+_STEP_OPS = ELEMENTWISE.keys() - {"sigmoid_grad", "tanh_grad"}  # these two have no derivative
 
 
 @functools.lru_cache(CACHE_SIZE)
 def dumps(graph: Graph) -> str:
+    """Raises ``Unfusable`` for a graph that ``loads`` would take for a damaged one."""
     number = {x: i for i, x in enumerate(ancestors(graph.outputs + graph.updates))}
+    _check_widths(graph)
     fields = {
         "version": VERSION,
         "written_by": __version__,  # never read; it keeps torch.compile's caches apart
@@ -44,8 +49,11 @@ def loads(text: str) -> Graph:
         if fields["version"] != VERSION:
             raise ValueError(f"it has version {fields['version']!r}; this release reads {VERSION}")
         return _read(fields)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
-        raise ValueError(f"cannot read the stored step graph: {error}") from error
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, Unfusable) as error:
+        reason = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"cannot read the stored step graph: {reason}; export the model again"
+        ) from error
 
 
 def _whole(value: Any, least: int = 1) -> int:
@@ -63,6 +71,10 @@ def _read(fields: dict[str, Any]) -> Graph:
     nodes: list[Node] = []
     for op, width, args, blocks, value in fields["nodes"]:
         places = [Block(_whole(a, 0), _whole(c, 0), _whole(r, 0), bool(t)) for a, c, r, t in blocks]
+        if type(value) is not float or (
+            op not in ("const", "slice") and value.hex() != (0.0).hex()
+        ):
+            raise ValueError(f"node {len(nodes)} cannot have the value {value!r}")
         x = node(op, _whole(width), [nodes[_whole(i, 0)] for i in args], places, value)
         if not _is_valid(x, header):
             raise ValueError(f"node {len(nodes)} is not valid")
@@ -72,7 +84,18 @@ def _read(fields: dict[str, Any]) -> Graph:
     )
     if tuple(x.width for x in updates) != states:
         raise ValueError("its updates do not match its states")
-    return Graph(inputs, states, params, outputs, updates)
+    graph = Graph(inputs, states, params, outputs, updates)
+    _check_widths(graph)
+    Splitter(graph)  # refuses now what planning would refuse later
+    return graph
+
+
+def _check_widths(graph: Graph) -> None:
+    """Memory stays in proportion to the tensors, whose sizes a call checks against the graph's."""
+    most = max(_FREE_WIDTH, MAX_PIECES * max(graph.inputs + graph.states + sum(graph.params, ())))
+    for x in ancestors(graph.outputs + graph.updates):
+        if x.width > most:
+            raise Unfusable(f"a value has {x.width} columns; these tensors allow {most}")
 
 
 def _is_valid(x: Node, graph: Graph) -> bool:
@@ -83,7 +106,7 @@ def _is_valid(x: Node, graph: Graph) -> bool:
         case (("load" | "state"), [], (Block(array, 0, 0, False),)):
             is_input = array < len(graph.inputs)
             whole = (graph.inputs + graph.states)[array]
-            return is_input == (x.op == "load") and x.width == whole and not x.value
+            return is_input == (x.op == "load") and x.width == whole
         case "vector", [], (Block(transposed=False) as block,):
             return _fits(block, 1, x.width, graph)
         case "dot", [operands], (block,):
@@ -96,7 +119,7 @@ def _is_valid(x: Node, graph: Graph) -> bool:
             return x.value.is_integer() and 0 <= x.value <= whole - x.width
         case "cat", _, ():
             return sum(widths) == x.width
-    return x.op in ELEMENTWISE and widths == [x.width] * ELEMENTWISE[x.op].arity and not x.blocks
+    return x.op in _STEP_OPS and widths == [x.width] * ELEMENTWISE[x.op].arity and not x.blocks
 
 
 def _fits(block: Block, results: int, operands: int, graph: Graph) -> bool:
