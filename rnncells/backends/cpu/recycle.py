@@ -28,20 +28,25 @@ def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     size = count * like.element_size()
     if not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
         return like.new_empty(shape)
-    block = _take(size)
+    if (block := _take(size)) is None:  # idle blocks may have used the memory up
+        _idle.clear()
+        return like.new_empty(shape)
     lease = memoryview(block)  # lives as long as the tensor's storage
-    weakref.finalize(lease, _give_back, block)
+    weakref.finalize(lease, _give_back, block).atexit = False  # it may still be in use then
     return torch.frombuffer(lease, dtype=like.dtype, count=count).view(shape).detach()
 
 
-def _take(size: int) -> mmap.mmap:
+def _take(size: int) -> mmap.mmap | None:
     capacity = 1 << (size - 1).bit_length()  # few sizes; pages that are never touched cost nothing
     for block in reversed(list(_idle)):
         if len(block) == capacity:
             with contextlib.suppress(ValueError):
                 _idle.remove(block)
                 return block
-    block = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+    try:
+        block = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        return None
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages to offer
         block.madvise(mmap.MADV_HUGEPAGE)
     return block
