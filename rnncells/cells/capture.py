@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_structure, tree_
 from rnncells.backends import choice, dynamo, recording
 from rnncells.backends.scan import feature_rows, is_autocast, obstacle, warn_of_slow_loop
 from rnncells.backends.walk import Walk, is_observed
+from rnncells.cells import noise
 from rnncells.cells.probe import Probed, Recipe, marked_call, probe
 from rnncells.cells.step import Step, StepCallable, Tensors, plain
 from rnncells.compiler import evaluate, stored
@@ -28,7 +29,7 @@ from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
 from rnncells.compiler.strided import part_of
 from rnncells.compiler.trace import Shapes
-from rnncells.compiler.tracer import Draw, as_matrix, draw_into
+from rnncells.compiler.tracer import Draw, as_matrix
 
 # By cell, or by a function's code: Dynamo's refusals, its own graphs, and the warnings given.
 _refusals: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
@@ -239,35 +240,26 @@ def _assemble(recipe: Recipe, values: Sequence[Any], x: Tensor, spec: Any, walk:
     params = [as_matrix(p) for p in params]
     for param, *where in recipe.parts:  # a part may be of an earlier part
         params.append(part_of(params[param], *where))
-    extras = [fit(values[i]).expand(walk.steps, *values[i].shape) for i in recipe.per_row]
-    extras += _draw(recipe.draws, x, walk)
+    per_row = [fit(values[i]).expand(walk.steps, *values[i].shape) for i in recipe.per_row]
+    per_row = [walk.time_major(extra) for extra in per_row]  # a transpose is its own inverse
     return Step(
-        (_replay, recipe.graph, recipe.output_shapes),
+        (_replay, recipe.graph, recipe.output_shapes, recipe.draws),
         params,
-        [walk.time_major(extra) for extra in extras],  # a transpose is its own inverse
+        [*per_row, *noise.reserve(recipe.draws, x, walk)],
         functools.partial(tree_unflatten, treespec=spec),
     )
 
 
-def _draw(draws: Sequence[Draw], x: Tensor, walk: Walk) -> list[Tensor]:
-    """In eager mode, step by step: the very numbers that a plain loop on the CPU would draw."""
-    noise = [x.new_empty(walk.steps, walk.batch, *shape) for _, _, shape in draws]
-    if is_observed() or not x.is_cpu or not noise:
-        portions = [noise]
-    else:
-        portions = [list(step) for step in zip(*noise, strict=True)][
-            :: -1 if walk.reverse[0] else 1
-        ]
-    for portion in portions:
-        for (method, args, _), tensor in zip(draws, portion, strict=True):
-            draw_into(tensor, method, args)
-    return noise
-
-
 def _replay(
-    graph: str, output_shapes: Shapes, params: Tensors, inputs: Tensors, states: Tensors
+    graph: str,
+    output_shapes: Shapes,
+    draws: Sequence[Draw],
+    params: Tensors,
+    inputs: Tensors,
+    states: Tensors,
 ) -> tuple[Tensors, Tensors]:
     """The equations of a captured step, so that wrappers can compose it like a built-in one."""
+    inputs = noise.on_time(draws, inputs)
     xs, hs = ([feature_rows(x, 1) for x in tensors] for tensors in (inputs, states))
     xs = [x.to(xs[0].dtype) if x.dtype == torch.bool else x for x in xs]
     outputs, updates = evaluate.step(stored.loads(graph), params, xs, hs)

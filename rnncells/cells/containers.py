@@ -176,7 +176,11 @@ def _are_alike(left: Side, right: Side) -> bool:
     if any(step.refusal is not None or fresh is not None for step, _, fresh, _ in (left, right)):
         return False
     ours, theirs = (
-        [(x.shape, x.dtype) for x in (*step.params, *step.extras, *tree_leaves(state))]
+        [
+            (x.shape, x.dtype)
+            for x in (*step.params, *step.extras, *tree_leaves(state))
+            if isinstance(x, Tensor)
+        ]
         for step, state, _, _ in (left, right)
     )
     return left[0].equations == right[0].equations and ours == theirs
@@ -185,14 +189,15 @@ def _are_alike(left: Side, right: Side) -> bool:
 def _run_together(inputs: Any, resets: Tensor | None, left: Side, right: Side) -> tuple[Any, Any]:
     (step, l_state, _, walk), (other, r_state, _, turned) = left, right
     equations, params = step.equations, [*step.params, *other.params]
-    if step.extras:
+    extras = [*step.sequences((), walk), *other.sequences((), turned)]
+    if extras:
         equations = (_with_own_extras, equations, len(step.extras))
-        sides = torch.arange(2, dtype=step.extras[0].dtype, device=step.extras[0].device)
+        sides = torch.arange(2, dtype=extras[0].dtype, device=extras[0].device)
         params = [*step.params, sides[:1], *other.params, sides[1:]]
     outputs, finals = scan(
         equations,
         params,
-        [*tree_leaves(inputs), *step.extras, *other.extras],
+        [*tree_leaves(inputs), *extras],
         [torch.stack(h) for h in zip(tree_leaves(l_state), tree_leaves(r_state), strict=True)],
         walk._replace(reverse=walk.reverse + turned.reverse),
         resets,

@@ -61,9 +61,9 @@ def _drop_step(x: Any, rate: float, walk: Walk, extent: tuple[int, int]) -> Step
     return Step((_drop, marks), (), _factors(_marked(x, marks), rate, walk, extent), assembler(x))
 
 
-def _all_steps(step: Step, sequence: Any) -> Any:
+def _all_steps(step: Step, sequence: Any, walk: Walk) -> Any:
     """A ``_drop_step`` applied to a whole sequence."""
-    return step.assemble(call(step.equations, (), [*tree_leaves(sequence), *step.extras], ())[0])
+    return step.assemble(call(step.equations, (), step.sequences(sequence, walk), ())[0])
 
 
 class DropoutCell(Composite):
@@ -172,7 +172,7 @@ class _DropoutAround(Wrapper):
         if self.drop_inputs > 0:
             links.append((_drop_step(x, self.drop_inputs, walk, extent), 0))
             can_use = inputs is not None and not self.base_cell._is_one_loop()
-            inputs = _all_steps(links[0][0], inputs) if can_use else None
+            inputs = _all_steps(links[0][0], inputs, walk) if can_use else None
         # Masks come first: a base that draws its own may do so now or in the loop.
         marks = _marks(
             state, self.drop_states, self._state_marks(state) if self.drop_states > 0 else None
@@ -198,7 +198,7 @@ class _DropoutAround(Wrapper):
         if not (self.training and rate > 0):
             return sequence
         step = _drop_step(first_step(sequence, walk), rate, walk, self._extent(walk))
-        return _all_steps(step, sequence)
+        return _all_steps(step, sequence, walk)
 
 
 class VariationalDropoutCell(_DropoutAround, masks.MaskKeeper):

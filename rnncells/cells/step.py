@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
+from rnncells.cells import noise
 from rnncells.cells.state import conform, describe
 from rnncells.compiler.trace import Equations, Tensors
 
@@ -25,9 +26,13 @@ class Step(NamedTuple):
 
     equations: Equations
     params: Tensors
-    extras: Tensors = ()  # sequences laid out like the inputs, such as masks drawn in advance
+    extras: noise.Extras = ()  # sequences laid out like the inputs, such as masks drawn in advance
     assemble: Callable[[Tensors], Any] = only  # the output from its leaves, once the step has run
     refusal: str | None = None  # why the equations can be called but not traced
+
+    def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
+        """The equations' inputs for a whole walk. Each call draws the step's own noise anew."""
+        return [*tree_leaves(inputs), *noise.settle(self.extras, walk, self.refusal is None)]
 
     def run(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
@@ -37,7 +42,7 @@ class Step(NamedTuple):
         outputs, finals = scan(
             self.equations,
             self.params,
-            [*tree_leaves(inputs), *self.extras],
+            self.sequences(inputs, walk),
             [h.unsqueeze(0) for h in states],
             walk,
             resets,

@@ -33,7 +33,7 @@ def run(
     """``Step.run`` for any step."""
     if step.refusal != CONVOLUTION:
         return step.run(inputs, state, walk, resets, fresh)
-    groups = [step.params, [*tree_leaves(inputs), *step.extras], tree_leaves(state)]
+    groups = [step.params, step.sequences(inputs, walk), tree_leaves(state)]
     groups.append([] if fresh is None else tree_leaves(fresh))
     operands, counts = [x for group in groups for x in group], [len(group) for group in groups]
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
