@@ -50,7 +50,11 @@ def run(
 
 def channels_last(x: Tensor) -> Tensor:
     """Frames or a kernel with axis 1 last in memory. A convolution's result then has it so too."""
-    return x if x.dim() < 3 else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if x.dim() < 3:
+        return x
+    # The view resets the strides of axes of size 1, from which torch guesses the layout.
+    x = x.movedim(1, -1).contiguous()
+    return x.view(x.shape).movedim(-1, 1)
 
 
 def _cast(tensors: Tensors) -> list[Tensor]:
