@@ -139,9 +139,12 @@ class Probed:
 
     def _find_batch_sized(self) -> set[int] | None:
         """The prologue's results that are B or have B rows; None if the step may depend on B."""
-        batch = self.examples()[1][0].shape[0]
-        if not isinstance(batch, torch.SymInt) or not (symbols := batch.node.expr.free_symbols):
+        # An input and a state that never meet each keep their own symbol for B.
+        batches: list[Any] = [x.shape[0] for x in dynamo.example(self._begin)]
+        if not all(isinstance(n, torch.SymInt) and n.node.expr.free_symbols for n in batches):
             return None
+        spellings = {size.node.expr for size in batches}
+        symbols = set().union(*(spelling.free_symbols for spelling in spellings))
 
         def involves(size: Any) -> bool:
             return type(size) in _SYMBOLS and bool(size.node.expr.free_symbols & symbols)
@@ -156,11 +159,11 @@ class Probed:
         found = set()
         for i, x in enumerate(self._frontier):
             value = dynamo.example(x)
-            sizes = value.shape if isinstance(value, Tensor) else [value]
+            sizes: Any = value.shape if isinstance(value, Tensor) else [value]
             if isinstance(value, tuple) or any(map(involves, sizes[1:])):
                 return None
             if sizes and involves(sizes[0]):
-                if sizes[0].node.expr != batch.node.expr:
+                if sizes[0].node.expr not in spellings:
                     return None
                 found.add(i)
         return found

@@ -217,6 +217,8 @@ class Tracer(TorchDispatchMode):
 
     def _with_rows(self, addresses: Tensor, like: Tensor) -> Tensor:
         rows = Rows(tags_of(self._of(like)), self._batch)
+        if not rows.count:
+            return addresses
         return self._space.place(self._space.read(addresses, rows), rows)
 
     def _detached(self, addresses: Tensor) -> Tensor:
@@ -238,7 +240,13 @@ class Tracer(TorchDispatchMode):
         kept = [axis for axis in range(x.dim()) if axis not in axes]
         moved = self._of(x).permute(*kept, *axes)
         grouped = moved.reshape(*moved.shape[: len(kept)], -1)
-        sums = self._per_group(grouped, 1, lambda part, _: row_sum(part))[..., 0]
+        if grouped.shape[-1] <= _MOST_GROUPS < math.prod(grouped.shape[:-1]) // self._batch:
+            with self:  # many short sums, as over a stack of values, are a few additions
+                terms = x.permute(*kept, *axes).reshape(grouped.shape).unbind(-1)
+                total = sum(terms[1:], terms[0])
+            sums = self._of(total)
+        else:
+            sums = self._per_group(grouped, 1, lambda part, _: row_sum(part))[..., 0]
         sums = sums.expand(grouped.shape[:-1])
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return sums.reshape(shape) if keepdim else sums
