@@ -16,6 +16,9 @@ CPU_TARGETS = [f"cpu-{build}" for build in cpu.builds()]
 GPU_TARGETS = ["triton"] if importlib.util.find_spec("triton") else []
 GPU_TARGETS += ["cuda"] if torch.cuda.is_available() else []
 TARGETS = ["reference", "interpreter", *CPU_TARGETS, *GPU_TARGETS]
+# With no card, "cuda" runs on the stand-in, where each new kernel takes a run of the C++ compiler.
+HAS_STANDIN = GPU_TARGETS == ["triton"] and importlib.util.find_spec("cuda") is not None
+STANDIN_TARGETS = ["cuda"] if HAS_STANDIN else []
 
 # Relative to the largest magnitude in the expected tensor, or to 1 if that is smaller.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -35,6 +38,8 @@ def on_target(name):
             backend = "cpu"
         if backend in ("triton", "cuda"):  # float32 is held to float32's tolerance
             stack.enter_context(tf32(False))
+        if backend in STANDIN_TARGETS:
+            stack.enter_context(importlib.import_module("standin").installed())
         stack.enter_context(rnncells.use_backend(backend))
         on_gpu = backend in ("triton", "cuda") and torch.cuda.is_available()
         yield torch.device("cuda" if on_gpu else "cpu")

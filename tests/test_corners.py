@@ -159,16 +159,30 @@ def test_a_hook_on_a_closed_over_module_after_compiling():
     assert_close(compiled(xs), model(xs))
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda cell: rnncells.VariationalDropoutCell(cell, 0.2, 0.5, 0.3),
-        lambda cell: rnncells.ZoneoutCell(cell, 0.2, 0.5),
-    ],
-)
-def test_a_wrapped_cell_with_its_own_dropout_draws_alike_everywhere(wrap):
-    cell, x, results = wrap(Custom(lambda cell, y, h: F.dropout(y, 0.5))), torch.randn(5, 3, 4), []
-    for backend in ("cpu", "reference"):
+def noisy(activation=torch.tanh):
+    cell = Custom(lambda cell, y, h: F.dropout(activation(y), 0.5))
+    cell.i2h = nn.Linear(6, 6)
+    return cell
+
+
+def zoned(*cells):
+    return rnncells.ZoneoutCell(rnncells.SequentialRNNCell(*cells), 0.2, 0.5)
+
+
+OWN_DROPOUT = {
+    "variational": lambda: rnncells.VariationalDropoutCell(noisy(), 0.2, 0.5, 0.3),
+    "stack": lambda: zoned(noisy(), rnncells.DropoutCell(0.3), noisy()),
+    "partly fused": lambda: zoned(noisy(), noisy(lambda y: y.softmax(1)), noisy()),
+    "both ways": lambda: rnncells.BidirectionalCell(zoned(noisy()), zoned(noisy())),
+    "residual_fn": lambda: rnncells.ResidualCell(noisy(), lambda x, y: F.dropout(x, 0.5) + y),
+}
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize("name", OWN_DROPOUT)
+def test_a_wrapped_cell_with_its_own_dropout_draws_alike_everywhere(name):
+    cell, x, results = OWN_DROPOUT[name](), torch.randn(5, 3, 6), []
+    for backend in ("auto" if name == "partly fused" else "cpu", "reference"):
         torch.manual_seed(1)
         with rnncells.use_backend(backend):
             results.append(cell.unroll(x))
@@ -252,3 +266,22 @@ def test_stateful_around_a_fused_layer_resets_rows():
 def test_check_cell_passes_right_cells(make, monkeypatch):
     monkeypatch.setattr(rnncells.testing, "os", mock.Mock(environ={}))
     rnncells.testing.check_cell(make(), torch.randn(30, 8, 32))
+
+
+@pytest.mark.parametrize("size", [lambda h: h.shape[0], len], ids=["shape", "len"])
+def test_a_state_that_never_meets_the_input_may_be_sized_by_its_batch(size):
+    def step(x, h):
+        return x * 2, h.view(size(h), 2, 3).flip(1).flatten(1).sin()
+
+    for batch in (4, 2):
+        args = torch.randn(3, batch, 1), torch.randn(batch, 6)
+        with rnncells.use_backend("cpu"):
+            assert_close(scan(step, *args, lengths=[3] * batch), python_loop(step, *args))
+
+
+def test_a_kernel_with_any_stride_on_an_axis_of_one():
+    cell, x = rnncells.Conv1DRNNCell(2, 1, 3, 1).double(), torch.randn(2, 2, 2, 4).double()
+    weight = cell.i2h_weight
+    expected = gradients(python_loop(cell, x), weight)
+    weight.data = x.new_empty_strided((1, 2, 3), (2, 1, 2)).copy_(weight.data)
+    assert_close(gradients(cell.unroll(x), weight), expected)

@@ -47,11 +47,13 @@ x.norm(dim=1); x.norm(1, 1); F.normalize(x * (y[:, :1] > 0))
 F.layer_norm(x, (12,), v, w[0]); F.layer_norm(x.view(-1, 3, 4), (4,)); F.rms_norm(x, (12,), v, 1e-5)
 F.group_norm(x, 3, v, w[1]); F.batch_norm(x, v.detach(), v.detach().exp(), w[0], w[1])
 x.roll(5, 1) * y; x.flip(1); x[:, :4].repeat(1, 3) * y; F.pad(x[:, 2:], (1, 1), value=2) * y
+x + torch.ones_like(v.expand(len(x), 12)); torch.stack([x.repeat(1, 3), y.repeat(1, 3)], 1).mean(1)
 x[:, ::2] * y[:, 1::2]; torch.stack(x.split([6, 6], 1), 2); torch.cat([x.new_ones(len(x), 2), x], 1)
 """
 REFUSED = {
     "x.softmax(1)": "aten._softmax",
     "x - x.mean(0)": "rows of the batch",
+    "x * x.repeat(1, 9).sum(0)[:12]": "rows of the batch",
     "x.roll(3, 0)": "picks among the rows",
     "x[:100]": "picks among the rows",
     "x * torch.ones_like(x).sum()": "rows of the batch",

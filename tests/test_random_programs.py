@@ -1,16 +1,11 @@
-"""Random step graphs, planned and run by the engine, against the graph's own plain loop.
-
-``RNNCELLS_EXAMPLES=20000`` makes this a long run.
-"""
+"""Random step graphs, planned and run by the engine, against the graph's own plain loop."""
 
 import json
 import math
-import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from properties import cases
 from support import CPU_TARGETS, assert_close, on_target, threads
 
 from rnncells.backends import fused
@@ -18,14 +13,6 @@ from rnncells.backends.walk import Walk
 from rnncells.compiler import plan, stored
 from rnncells.compiler.graph import Block, Graph, apply, cat, columns, const, node, row_sum
 from rnncells.compiler.split import whole_arrays
-
-seeded = settings(
-    max_examples=int(os.environ.get("RNNCELLS_EXAMPLES", "150")),
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
 
 
 class Builder:
@@ -104,10 +91,8 @@ def with_gradients(results, operands):
     return results, torch.autograd.grad(loss, sources, materialize_grads=True)
 
 
-@seeded
-@given(st.randoms(use_true_random=True))
+@cases()
 def test_random_graphs(rng):
-    torch.manual_seed(rng.getrandbits(32))
     graph = stored.loads(stored.dumps(Builder(rng).graph()))
     if rng.random() < 0.2:
         graph = plan.with_resets(graph, to_zero=rng.random() < 0.5)
@@ -120,8 +105,7 @@ def test_random_graphs(rng):
             assert_close(fused.run(loop, operands), fused.plain(loop, operands))
 
 
-@seeded
-@given(st.randoms(use_true_random=True))
+@cases()
 def test_a_damaged_stored_graph_is_refused_or_runs_as_it_reads(rng):
     builder = Builder(rng)
     fields = json.loads(stored.dumps(builder.graph()))
