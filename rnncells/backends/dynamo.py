@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -12,7 +13,7 @@ import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -24,12 +25,32 @@ MOST_GRAPHS = 32  # for a kind and size of cell, and then for one cell
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BUILDER = "torch._dynamo.variables.builder"
+_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def constant(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``: Dynamo runs it while tracing, on constants."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def untraced(function: _Function) -> _Function:
+    """``torch.compiler.disable``, for a process in which Dynamo may never be imported."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (disabled if _BUILDER in sys.modules else function)(*args)
+
+    return call  # type: ignore[return-value]
+
+
+@constant
+def may_break_graph() -> bool:
+    """Whether the code that Dynamo is tracing may be left out of its graph."""
+    tracer = _translator()
+    is_whole = tracer.one_graph or torch._dynamo.utils._get_error_on_graph_break()
+    return not (is_whole or tracer.export) and tracer.output.is_root_tracer()
 
 
 @constant
@@ -128,13 +149,15 @@ class Guarded:
         return result
 
 
+def is_users(file: str) -> bool:
+    """Whether the file is part of neither torch nor rnncells."""
+    return not file.startswith(_OURS)
+
+
 def users_line(stack: str) -> str:
-    """Names the last place in a formatted stack that is in neither torch nor rnncells."""
-    ours = tuple(
-        f"{Path(file).parents[up]}{os.sep}" for file, up in ((torch.__file__, 0), (__file__, 1))
-    )
+    """Names the last place in a formatted stack that is the user's."""
     places = re.findall(r'File "(.*)", line (\d+)', stack)
-    theirs = [f" ({file}:{line})" for file, line in places if not file.startswith(ours)]
+    theirs = [f" ({file}:{line})" for file, line in places if is_users(file)]
     return theirs[-1] if theirs else ""
 
 
@@ -163,23 +186,46 @@ def _guard_hooks(context: Any) -> None:
         install_guard(AttrSource(source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
-def guard_methods(function: Any) -> None:
-    """Makes Dynamo guard on the methods of a user's modules, which it takes as fixed."""
-    for module in function.modules() if isinstance(function, torch.nn.Module) else ():
-        kind = type(module)
-        for name in _users_methods(kind):
-            getattr(kind, name).__code__  # noqa: B018
-
-
 @constant
-def _users_methods(kind: type) -> tuple[str, ...]:
-    theirs = [
-        base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "rnncells."))
-    ]
-    names = {name for base in theirs for name in vars(base)} - {"__init__"}
-    return tuple(
-        sorted(name for name in names if isinstance(getattr(kind, name, None), FunctionType))
-    )
+def mark() -> int:
+    """How many functions Dynamo has followed so far."""
+    return len(_translator().output.traced_code)
+
+
+def code_since(start: int) -> list[CodeType]:
+    return _translator().output.traced_code[start:]
+
+
+def add_guard(build: Callable[[Any, Any], None]) -> None:
+    """While Dynamo traces: has ``build(builder, guard)`` called when it builds its guards."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    install_guard(GlobalStateSource().make_guard(build))
+
+
+def guarded(builder: Any) -> list[tuple[Any, Any]]:
+    """A guard for each object that Dynamo read, with the object."""
+    found = {}
+    for guard in builder.check_fn_manager.output_graph.guards:
+        source = guard.originating_source
+        while source is not None and source.name and source not in found:
+            with contextlib.suppress(AttributeError, LookupError):  # it guards on an absence
+                found[source] = source.make_guard(guard.create_fn), builder.get(source)
+            source = getattr(source, "base", None)
+    return list(found.values())
+
+
+def add_check(builder: Any, guard: Any, check: Callable[[Any], bool], failure: str) -> None:
+    """Makes the graph depend on ``check`` of the guard's object, or with None of the frame."""
+    manager = builder.guard_manager.root if guard is None else builder.get_guard_manager(guard)
+    manager.add_lambda_guard(check, [failure], None)
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that run in a forward pass."""
+    hooks = torch.nn.modules.module
+    return [*hooks._global_forward_hooks.values(), *hooks._global_forward_pre_hooks.values()]
 
 
 def has_global_hooks() -> bool:

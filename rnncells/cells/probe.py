@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rnncells.backends import dynamo
+from rnncells.backends import dynamo, guards
 from rnncells.backends.scan import is_autocast
 from rnncells.cells.einsum import lay_out_einsum_weights
 from rnncells.cells.step import FlatCall, StepCallable, Tensors
@@ -57,8 +57,10 @@ def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
     """Calls the step for Dynamo to see. Gives a token, and stand-ins shaped like the output."""
     if not torch.compiler.is_dynamo_compiling():
         return None
-    dynamo.guard_methods(function)
-    return marked_call(function, x, state)
+    start = dynamo.mark()
+    result = marked_call(function, x, state)
+    guards.guard_code(start)
+    return result
 
 
 def marked_call(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any]:
