@@ -13,7 +13,7 @@ from rnncells import GRU, LSTM, RNN, Recurrent
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def check(model, source, masks, nodes, example=(5, 3)):
+def check(model, source, masks, nodes, example=(5, 3), empty=True):
     args, sizes = arguments(*example, masks), free_sizes(masks)
     proto = torch.onnx.export(
         source, args, dynamic_shapes=sizes, dynamo=True, verbose=False
@@ -21,7 +21,7 @@ def check(model, source, masks, nodes, example=(5, 3)):
     found = [x.op_type for x in proto.graph.node if x.op_type in ("RNN", "GRU", "LSTM", "Scan")]
     assert found == nodes.split()
     session = onnxruntime.InferenceSession(proto.SerializeToString())
-    for steps, batch in [(8, 4), (1, 1)]:
+    for steps, batch in [(8, 4), (1, 1), *[(0, 2), (3, 0), (0, 0)] * empty]:
         args = arguments(steps, batch, masks)
         feed = {place.name: x.numpy() for place, x in zip(session.get_inputs(), args, strict=True)}
         assert_close([torch.from_numpy(y) for y in session.run(None, feed)], model(*args))
@@ -52,7 +52,7 @@ CASES = {  # the module, how many of lengths and resets it gets, and its nodes
 def test_onnx_runtime_agrees(name):
     make, masks, nodes = CASES[name]
     model = Masked(make()).eval()
-    check(model, model, masks, nodes)
+    check(model, model, masks, nodes, empty=name not in ("unfused", "convolution", "scan"))
 
 
 def test_an_example_of_one_row_leaves_the_batch_free():

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import _register_namedtuple
 
-from rnncells.backends import library
+from rnncells.backends import fused, library, rolled
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.reference import select
 from rnncells.backends.scan import graph_of
@@ -54,14 +55,37 @@ def _recognize(graph: Graph, directions: int) -> _Node | None:
     return None
 
 
-def onnx_node(loop: Loop, operands: Tensors) -> Tensors | None:
+def onnx_loop(loop: Loop, operands: Tensors) -> Tensors | None:
+    """The loop's results from ONNX's operators.
+
+    Runtimes mishandle an empty axis, so at run time it gets one step or row that is dropped again.
+    """
+    walk, (inputs, states, params) = loop.walk, loop.split(operands)
+    if walk.batch_sizes is not None:
+        return None
+    steps, rows = rolled.shortfall(walk.steps), rolled.shortfall(walk.batch)
+    lengths = None if walk.lengths is None else pad(walk.lengths, (0, rows))
+    loop = loop._replace(
+        walk=walk._replace(
+            steps=walk.steps + steps, batch=walk.batch + rows, batch_first=False, lengths=lengths
+        )
+    )
+    sequences = [pad(walk.time_major(x), (0, 0, 0, rows, 0, steps)) for x in inputs]
+    operands = [*sequences, *(pad(h, (0, 0, 0, rows)) for h in states), *params]
+    results = _native(loop, operands) or fused.plain(loop, operands)
+    results, count = [y.narrow(1, 0, walk.batch) for y in results], len(loop.graph.outputs)
+    outputs = [walk.restore(y.narrow(0, 0, walk.steps)) for y in results[:count]]
+    return [*outputs, *rolled.unless_empty(walk.steps, results[count:], states)]
+
+
+def _native(loop: Loop, operands: Tensors) -> Tensors | None:
     """The loop's results from an RNN, GRU or LSTM node; None if ONNX has none for it."""
     walk, (inputs, states, params) = loop.walk, loop.split(operands)
     node, x = _recognize(loop.graph, len(walk.reverse)), inputs[0]
     direction = {(False,): "forward", (True,): "reverse", (False, True): "bidirectional"}
     if node is None or walk.reverse not in direction or x.shape[-1] != loop.graph.inputs[0]:
         return None
-    if walk.batch_sizes is not None or x.dtype not in (torch.float32, torch.float16):
+    if x.dtype not in (torch.float32, torch.float16):
         return None  # ONNX Runtime has these nodes in no other type
     lengths = None if walk.lengths is None else walk.lengths.to(x.device, torch.int32)
     # What a node gives in the padding, or for a length of 0, is left to each runtime.
@@ -69,7 +93,7 @@ def onnx_node(loop: Loop, operands: Tensors) -> Tensors | None:
     hidden, count = loop.graph.states[0], len(walk.reverse)
     y, *finals = torch.onnx.ops.symbolic_multi_out(
         node.operator,
-        [walk.time_major(x), *_weights(params, node.gates, count), steps, *states],
+        [x, *_weights(params, node.gates, count), steps, *states],
         {"hidden_size": hidden, "direction": direction[walk.reverse], **node.attributes},
         dtypes=[x.dtype] * (1 + len(states)),
         shapes=[(walk.steps, count, walk.batch, hidden), *(h.shape for h in states)],
@@ -78,7 +102,7 @@ def onnx_node(loop: Loop, operands: Tensors) -> Tensors | None:
     if lengths is not None and (valid := walk.valid(x.device)) is not None:
         y = select(valid, y, None)
         finals = [select(lengths[None] > 0, a, b) for a, b in zip(finals, states, strict=True)]
-    return [walk.restore(y), *finals]
+    return [y, *finals]
 
 
 def _weights(params: Tensors, gates: Sequence[int], directions: int) -> list[Tensor | None]:
@@ -90,6 +114,6 @@ def _weights(params: Tensors, gates: Sequence[int], directions: int) -> list[Ten
 
 
 def register() -> None:
-    library.onnx_nodes.append(onnx_node)
+    library.onnx_nodes.append(onnx_loop)
     _register_namedtuple(LSTMState, serialized_type_name="rnncells.LSTMState")
     torch.serialization.add_safe_globals([LSTMState])
