@@ -15,11 +15,11 @@ class Gated(rnncells.Cell):
         self.skew, self.first = nn.Parameter(torch.randn(6, 6) / 3), nn.Parameter(torch.randn(6))
 
     def initial_state(self, x):
-        return {"h": self.first.expand(x.shape[0], -1)}
+        return {"h": self.first.expand(len(x), -1)}
 
     def forward(self, x, state):
         h = state["h"]
-        z, n = self.mix(torch.cat([x, h], 1)).view(x.shape[0], 2, 6).unbind(1)
+        z, n = self.mix(torch.cat([x, h], 1)).view(len(x), 2, 6).unbind(1)
         h = h + z.sigmoid() * ((n + h @ (self.skew - self.skew.T)).tanh() - h)
         return h, {"h": h}
 
@@ -76,12 +76,14 @@ class Masked(nn.Module):
         if getattr(self.module, "batch_first", False):
             x, resets = x.transpose(0, 1), None if resets is None else resets.T
         y, state = self.module(x, lengths=lengths, resets=resets)
-        return y.reshape(y.shape[0] * y.shape[1], -1) * torch.ones(y.shape[0]).sum(), state
+        return y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) * torch.ones(
+            y.shape[0]
+        ).sum(), state
 
 
 def arguments(steps, batch, masks):
     """The input, with ``masks`` of lengths and resets. The second row is empty, and full of NaN."""
-    x, lengths = torch.randn(steps, batch, 4), torch.randint(1, steps + 1, (batch,))
+    x, lengths = torch.randn(steps, batch, 4), torch.randint(min(1, steps), steps + 1, (batch,))
     if masks and batch > 1:
         lengths[1], x[1:, 1] = 0, torch.nan
     return (x, lengths, torch.rand(steps, batch) < 0.3)[: 1 + masks]

@@ -115,6 +115,15 @@ class Listing(Gated):
         return super().forward(x * len(self.seen), state)
 
 
+SEEN = []
+
+
+class Global(Gated):
+    def forward(self, x, state):
+        SEEN.append(None)
+        return super().forward(x * (len(SEEN) % 5), state)
+
+
 class Accumulating(Gated):
     def __init__(self):
         super().__init__()
@@ -124,7 +133,7 @@ class Accumulating(Gated):
         return super().forward(x * self.total.add_(1), state)
 
 
-@pytest.mark.parametrize("kind", [Counting, Listing, Accumulating])
+@pytest.mark.parametrize("kind", [Counting, Listing, Global, Accumulating])
 def test_a_step_with_side_effects_is_unrolled(kind):
     model, args = Recurrent(kind()), arguments(5, 3, 0)
     twin = copy.deepcopy(model)

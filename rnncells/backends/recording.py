@@ -6,24 +6,23 @@ The graph looks like one of Dynamo's: it holds torch's Python-level calls, each 
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import operator
 import traceback
 from collections.abc import Callable, Iterator
-from types import CellType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from rnncells.backends import dynamo
+from rnncells.backends import dynamo, effects
 from rnncells.compiler.graph import Unfusable
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
-_LINKS = ("func", "args", "function", "__self__", "__func__", "__closure__")
 
 
 def is_onnx() -> bool:
@@ -50,15 +49,31 @@ def record(function: Callable[..., Any], *args: Tensor) -> Recording:
     Raises ``Unfusable`` if the graph would not stand for every call.
     """
     recorder = _Recorder()
-    with unseen(), _without_side_effects(function), torch.enable_grad():
+    with unseen(), effects.undone(function) as changed, free_len(), torch.enable_grad():
         for x in args:
             recorder.node_of(x)
         with recorder:
             result = function(*args)
         recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
+    if changed:
+        raise Unfusable("it has side effects")
     if any(x._version != version for x, version in recorder.versions):
         raise Unfusable("it changes a tensor that it does not own")
     return Recording(fx.GraphModule({}, recorder.graph), recorder.args, result)
+
+
+@contextlib.contextmanager
+def free_len() -> Iterator[None]:
+    """Lets ``len`` give a fake tensor's size as a symbol. Python's own would fix that size."""
+
+    def length(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, torch._subclasses.FakeTensor) and x.dim() else own(x)
+
+    own, builtins.len = builtins.len, length
+    try:
+        yield
+    finally:
+        builtins.len = own
 
 
 @contextlib.contextmanager
@@ -136,54 +151,3 @@ def _holds_tensors(value: Any) -> bool:
 
 def _stack() -> str:
     return "".join(traceback.format_stack(limit=8))
-
-
-@contextlib.contextmanager
-def _without_side_effects(function: Any) -> Iterator[None]:
-    """Undoes and refuses changes to the modules, lists, dicts and variables that it can reach."""
-    before = [(place, _contents(place)) for place in _places(function, {})]
-    try:
-        yield
-    finally:
-        changed = [pair for pair in before if not _is_same(_contents(pair[0]), pair[1])]
-        for place, contents in changed:
-            _restore(place, contents)
-    if changed:
-        raise Unfusable("it has side effects")
-
-
-def _places(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    if id(value) in seen or isinstance(value, Tensor):
-        return
-    seen[id(value)] = value
-    if isinstance(value, dict | list | CellType):
-        yield value
-        parts = _contents(value)
-    elif isinstance(value, tuple):
-        parts = list(value)
-    elif isinstance(value, torch.nn.Module):
-        parts = [vars(value)]
-    else:
-        parts = [getattr(value, link, None) for link in _LINKS] if callable(value) else []
-    for part in parts:
-        yield from _places(part, seen)
-
-
-def _contents(place: Any) -> list[Any]:
-    if isinstance(place, CellType):
-        return [] if place == CellType() else [place.cell_contents]
-    return [*place, *place.values()] if isinstance(place, dict) else list(place)
-
-
-def _is_same(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
-
-
-def _restore(place: Any, contents: list[Any]) -> None:
-    if isinstance(place, dict):
-        place.clear()
-        place.update(zip(contents, contents[len(contents) // 2 :], strict=False))
-    elif isinstance(place, list):
-        place[:] = contents
-    elif contents:
-        place.cell_contents = contents[0]

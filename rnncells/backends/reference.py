@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rnncells.backends import recording, rolled
+from rnncells.backends import dynamo, recording, rolled
 from rnncells.backends.walk import Walk, directed_resets, has_values
 from rnncells.compiler.trace import Tensors
+
+MOST_UNROLLED = 32  # steps; Inductor compiles each anew
 
 # (this direction's parameters, inputs, states) -> (outputs, new states)
 StepFunction = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -25,6 +27,25 @@ def scan(
     fresh: Tensors | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Runs ``step`` in each direction; the arguments are those of ``scan.scan``."""
+    is_long = torch.compiler.is_dynamo_compiling() and not _is_short(walk.steps)
+    loop = _eagerly if is_long and dynamo.may_break_graph() else _scan
+    return loop(step, params, inputs, states, walk, resets, fresh)
+
+
+def _is_short(steps: int) -> bool:
+    """Whether a loop is worth compiling step by step, which holds for one T only."""
+    return torch.fx.experimental.symbolic_shapes.has_static_value(steps) and steps <= MOST_UNROLLED
+
+
+def _scan(
+    step: StepFunction,
+    params: Tensors,
+    inputs: Tensors,
+    states: Tensors,
+    walk: Walk,
+    resets: Tensor | None,
+    fresh: Tensors | None,
+) -> tuple[list[Tensor], list[Tensor]]:
     inputs = [walk.time_major(x) for x in inputs]
     valid = walk.valid(inputs[0].device)
     if valid is not None and valid.numel():
@@ -40,6 +61,9 @@ def scan(
         finals.append(last)
     joined = [ys[0] if len(ys) == 1 else torch.cat(ys, 2) for ys in zip(*outputs, strict=True)]
     return [walk.restore(y) for y in joined], [torch.stack(h) for h in zip(*finals, strict=True)]
+
+
+_eagerly = dynamo.untraced(_scan)
 
 
 def select(mask: Tensor, a: Tensor, b: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from rnncells.backends import dynamo
+from rnncells.backends import dynamo, effects, recording
 from rnncells.backends.reference import select
 from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.cells import stepwise
 from rnncells.cells.capture import capture
 from rnncells.cells.masks import put_masks_back, set_masks_aside
+from rnncells.cells.reading import blind
 from rnncells.cells.state import conform, describe
 from rnncells.cells.step import Step
 
@@ -35,11 +37,13 @@ class Cell(torch.nn.Module):
     """
 
     _owner: type[Cell]  # the built-in class, whose methods a user's subclass may override
+    _written: dict[str, Any]  # its methods, which a user may also replace on the class itself
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("rnncells."):
             cls._owner = cls
+            cls._written = {name: getattr(cls, name) for name in ("forward", "initial_state")}
 
     def initial_state(self, x: Any) -> Any:
         """The state before the first step; ``x``, one step's input, gives its batch and dtype."""
@@ -81,13 +85,17 @@ class Cell(torch.nn.Module):
             if not inputs:
                 return [], state
             inputs = tree_map(lambda *steps: torch.stack(steps, axis), *inputs)
-        steps, batch, device = _extent(inputs, axis)
+        steps, batch, first = _extent(inputs, axis)
         lengths = None if lengths is None else as_lengths(lengths, steps, batch)
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), lengths)
-        resets = None if resets is None else as_resets(resets, walk, True, device)
+        resets = None if resets is None else as_resets(resets, walk, True, first.device)
         kept = set_masks_aside(self)
         try:
-            outputs, state = self._unroll(inputs, state, walk, resets, None)
+            if recording.is_exported(first):
+                with recording.free_len():
+                    outputs, state = self._unroll(inputs, state, walk, resets, None)
+            else:
+                outputs, state = self._unroll(inputs, state, walk, resets, None)
         finally:
             put_masks_back(kept)
         if is_list:
@@ -110,9 +118,9 @@ class Cell(torch.nn.Module):
 
     def _start(self, x: Any, state: Any, resets: Tensor | None, fresh: Any) -> tuple[Any, Any]:
         """The checked state, and the one that resets go to: None for zeros."""
-        if state is not None and resets is None and self._inherits("initial_state", Cell):
+        if state is not None and resets is None and self._has_no_initial_state():
             return state, None
-        initial = self.initial_state(x)
+        initial = self.initial_state(x) if resets is None else blind(self, x, "with resets")
         if fresh is None and resets is not None and not self._starts_at_zero():
             fresh = initial
         return conform(state, initial), None if resets is None else fresh
@@ -153,7 +161,11 @@ class Cell(torch.nn.Module):
         return [0] * len(tree_leaves(state))
 
     def _inherits(self, method: str, owner: type[Cell]) -> bool:
-        return getattr(type(self), method) is getattr(owner, method) and method not in self.__dict__
+        return getattr(type(self), method) is owner._written[method] and method not in self.__dict__
+
+    def _has_no_initial_state(self) -> bool:
+        is_inherited = type(self).initial_state is Cell.initial_state
+        return is_inherited and "initial_state" not in self.__dict__
 
     def _is_as_written(self, allowed_hooks: tuple[type, ...] = ()) -> bool:
         """Whether a call runs a built-in cell's ``forward``, and no hook of another type."""
@@ -197,31 +209,40 @@ def zero_padding(x: Tensor, walk: Walk) -> Tensor:
 
 
 def trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a part of a cell just to see shapes, sparing the seed, buffers, counters, masks."""
+    """Calls a part of a cell just to see shapes, and leaves no trace of that."""
     buffers = [(m, dict(m._buffers)) for m in cell.modules() if m._buffers]
     for module, own in buffers:
         for name, buffer in own.items():
             setattr(module, name, None if buffer is None else buffer.clone())
-    kept, device = set_masks_aside(cell), tree_leaves(args)[0].device
-    attributes = [] if is_observed() else [(m, _numbers(m)) for m in cell.modules()]
+    kept = set_masks_aside(cell)
     try:
-        if torch.compiler.is_dynamo_compiling() or (
-            is_observed() and torch.compiler.is_exporting()
-        ):
-            return tree_map(Tensor.detach, function(*args))
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            return function(*args)
+        if torch.compiler.is_dynamo_compiling():  # a side effect breaks the graph
+            call = functools.partial(_detached_if_traced, function, *args)
+            if (found := call() if dynamo.is_exporting() else dynamo.rehearse(call)) is not None:
+                return found
+        return _eager_trial(cell, function, *args)
     finally:
         put_masks_back(kept)
-        for module, numbers in attributes:
-            vars(module).update(numbers)
         for module, own in buffers:
             for name, buffer in own.items():
                 setattr(module, name, buffer)
 
 
-def _numbers(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+def _detached_if_traced(function: Callable[..., Any], *args: Any) -> Any:
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return tree_map(Tensor.detach, function(*args)) if is_traced else None
+
+
+@dynamo.untraced
+def _eager_trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
+    device = tree_leaves(args)[0].device
+    with effects.undone(cell, function, *dynamo.global_hooks()):
+        if is_observed() and torch.compiler.is_exporting():
+            return tree_map(Tensor.detach, function(*args))
+        for attributes in map(vars, cell.modules()):
+            attributes.update({k: x.clone() for k, x in attributes.items() if type(x) is Tensor})
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            return function(*args)
 
 
 def first_step(inputs: Any, walk: Walk) -> Any:
@@ -241,8 +262,8 @@ def first_step(inputs: Any, walk: Walk) -> Any:
     return tree_map(pick, inputs)
 
 
-def _extent(inputs: Any, axis: int) -> tuple[int, int, torch.device]:
-    """The steps, batch size and device of a sequence whose time axis is ``axis``."""
+def _extent(inputs: Any, axis: int) -> tuple[int, int, Tensor]:
+    """The steps, batch size and first tensor of a sequence whose time axis is ``axis``."""
     leaves = tree_leaves(inputs)
     for x in leaves or [inputs]:
         if not isinstance(x, Tensor):
@@ -254,4 +275,4 @@ def _extent(inputs: Any, axis: int) -> tuple[int, int, torch.device]:
                 "inputs must agree in steps and batch size, "
                 f"got {tuple(leaves[0].shape)} and {tuple(x.shape)}"
             )
-    return leaves[0].shape[axis], leaves[0].shape[1 - axis], leaves[0].device
+    return leaves[0].shape[axis], leaves[0].shape[1 - axis], leaves[0]

@@ -1,0 +1,150 @@
+"""Where an unroll cannot do just what a Python loop does, nothing shows or it raises."""
+
+import collections
+import types
+
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+from tracing import Counter, gradients, python_loop
+
+import rnncells
+from rnncells.backends import reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:this step runs")
+
+CALLS = 0
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+class Mean(rnncells.Cell):
+    def __init__(self, start):
+        super().__init__()
+        self.start, self.first = start, nn.Parameter(torch.ones(4))
+
+    def initial_state(self, x):
+        return self.start(self, x)
+
+    def forward(self, x, h):
+        h = h + self.first * (x - h) / 4
+        return h, h
+
+
+def assigned(cell, x):
+    h = torch.zeros(x.shape)
+    h[:, :2] = x[:, 2:]
+    return h
+
+
+READING = {
+    "itself": lambda cell, x: x,
+    "computed": lambda cell, x: cell.first * x.detach().tanh(),
+    "assigned": assigned,
+    "copied": lambda cell, x: torch.empty_like(x).copy_(x),
+    "a number": lambda cell, x: x.new_full(x.shape, x.max().item()),
+}
+BLIND = {
+    "like a part": lambda cell, x: torch.ones_like(x[:, :1]).repeat(1, 4),
+    "learned": lambda cell, x: cell.first.to(x).type_as(x).expand_as(x),
+    "old style": lambda cell, x: x.data.new(len(x), 4).zero_() + x.clone().zero_() + 0 * x,
+}
+
+
+@pytest.mark.parametrize("name", READING)
+def test_an_initial_state_reads_x_only_where_that_is_the_first_input(name):
+    cell, x = Mean(READING[name]), torch.randn(5, 3, 4)
+    with rnncells.use_backend("reference"):
+        assert_close(cell.unroll(x), python_loop(cell, x))
+        with pytest.raises(
+            ValueError, match="initial_state reads the values of x, but with resets"
+        ):
+            cell.unroll(x, resets=torch.eye(5, 3))
+
+
+@pytest.mark.parametrize("name", BLIND)
+def test_an_initial_state_that_takes_only_sizes_serves_resets(name):
+    cell, x = Mean(BLIND[name]), torch.randn(5, 3, 4)
+    resets = torch.arange(5)[:, None].expand(5, 3) == 2
+    expected = torch.cat([python_loop(cell, part)[0] for part in (x[:2], x[2:])])
+    assert_close(cell.unroll(x, resets=resets)[0], expected)
+
+
+def test_an_initial_state_is_watched_when_compiled():
+    x, resets = torch.randn(5, 3, 4), torch.eye(5, 3).bool()
+    layer = rnncells.Recurrent(Mean(BLIND["learned"]))
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_close(compiled(x, resets=resets), layer(x, resets=resets))
+    layer.cell.start = READING["computed"]
+    with pytest.raises(ValueError, match="reads the values of x"):
+        torch.compile(layer, backend="eager")(x, resets=resets)
+
+
+class Tally:
+    total = 0
+
+    def __call__(self, module, args, output):
+        self.calls = getattr(self, "calls", 0) + 1
+        Tally.total += 1
+
+
+class Busy(rnncells.Cell):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.seen, self.plain = nn.LazyLinear(4), collections.deque(), torch.zeros(())
+        self.box = types.SimpleNamespace(calls=0)
+
+    def initial_state(self, x):
+        return torch.zeros_like(x)
+
+    def forward(self, x, h):
+        global CALLS
+        CALLS += 1
+        self.box.calls += 1
+        self.plain += 1
+        self.seen.append(x)
+        return self.linear(x + h), h
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_hooks_and_side_effects_see_one_call_a_step(compiled):
+    cell, tally, outputs = Busy(), Tally(), []
+    layer = rnncells.Recurrent(rnncells.ZoneoutCell(cell, zoneout_outputs=0.5))
+    layer.cell.initial_state(torch.randn(2, 4))
+    assert cell.linear.in_features == 4
+    cell.linear.register_forward_hook(tally)
+    cell.linear.register_forward_hook(lambda module, args, y: outputs.append(y))
+    before = CALLS, Tally.total
+    (torch.compile(layer, backend="eager") if compiled else layer)(torch.randn(3, 2, 4))
+    counts = [CALLS - before[0], Tally.total - before[1], tally.calls, len(outputs)]
+    assert [*counts, cell.box.calls, len(cell.seen), cell.plain.item()] == [3] * 7
+
+
+def test_a_method_replaced_on_a_built_in_class_is_called(monkeypatch):
+    cell, x = rnncells.GRUCell(4, 4), torch.randn(3, 2, 4)
+    monkeypatch.setattr(rnncells.GRUCell, "forward", lambda self, x, h: (x + h, x + h))
+    assert_close(cell.unroll(x)[0], x.cumsum(0))
+
+
+class Soft(Mean):
+    def forward(self, x, h):
+        h = (x + self.first * h).softmax(1)
+        return h, h
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_plain_loop_is_left_out_of_the_graph_if_that_may_break(fullgraph, monkeypatch):
+    monkeypatch.setattr(reference, "MOST_UNROLLED", 2)
+    layer, counter, graphs = rnncells.Recurrent(Soft(BLIND["learned"])), Counter(), []
+    model = torch.compile(lambda x: layer(x.sin())[0].cos(), fullgraph=fullgraph, backend=counter)
+    for steps in (3, 4, 5) if fullgraph else (3, 4, 5, 6):
+        x = torch.randn(steps, 2, 4, requires_grad=True)
+        expected = python_loop(layer.cell, x.sin())[0].cos()
+        sources = [x, layer.cell.first]
+        assert_close(gradients(model(x), sources), gradients(expected, sources))
+        graphs.append(counter.graphs)
+    assert graphs == [1, 2, 3] if fullgraph else graphs[1] == graphs[-1]
