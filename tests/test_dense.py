@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from engine_calls import short_calls
 from support import assert_close, check, evaluate, on_target
 from test_cells import CELLS, python_loop, unroll
 from test_wrappers import check_compiled
@@ -15,7 +16,6 @@ from torch.utils._pytree import tree_map
 
 import rnncells
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell
-from rnncells.backends import cpu
 from rnncells.cells.equations import ACTIVATIONS
 
 OPTIONS = {
@@ -51,9 +51,10 @@ def test_inference_by_hand_runs_on_the_engine(name):
     cell, x = randomized((OPTIONS | CELLS)[name]()), torch.randn(3, 2, 4)
     expected = evaluate(cell, (x,), call=python_loop)[0]
     general = mock.patch.object(cell, "_params", side_effect=AssertionError("the general route"))
-    with torch.no_grad(), general, mock.patch.object(cpu, "attempt", wraps=cpu.attempt) as attempt:
+    with torch.no_grad(), general, short_calls() as taken:
         assert_close(python_loop(cell, x), expected, torch.float32)
-    assert attempt.call_count == 3
+        assert_close(cell.unroll(x), expected, torch.float32)
+    assert taken == [True] * 4
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -124,13 +124,6 @@ def test_fewer_threads_than_were_asked_for():
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
 
 
-def test_a_weight_whose_storage_was_freed_raises():
-    layer = rnncells.GRU(4, 6)
-    layer.weight_hh_l0.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="no storage"):
-        layer(torch.randn(3, 2, 4))
-
-
 def test_without_the_engine_the_layers_work_and_say_so_once(monkeypatch):
     ours, theirs = twins("lstm", 4, 6)
     x = torch.randn(3, 2, 4)

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from engine_calls import operand_types, short_calls
 from support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 from torch.nn.utils import prune
 from tracing import python_loop
@@ -48,16 +49,38 @@ def test_bfloat16(build, kind, sizes, steps, batch, options, autocast):
         check(ours, args, expected, "cpu", torch.bfloat16, call)
 
 
-def test_bfloat16_reaches_the_engine_where_the_processor_has_it(monkeypatch):
-    if not cpu.multiplies_in(torch.bfloat16):
-        pytest.skip("no AVX-512 BF16")
-    seen, run = [], cpu.run
-    monkeypatch.setattr(
-        cpu, "run", lambda *a: seen.append((a[2][0].dtype, a[3][0].dtype)) or run(*a)
-    )
-    with torch.autocast("cpu"):
-        rnncells.GRU(4, 5)(torch.randn(3, 2, 4))[0].sum().backward()
-    assert seen == [(torch.bfloat16, torch.float32)] * 2
+@pytest.mark.skipif(not cpu.multiplies_in(torch.bfloat16), reason="no AVX-512 BF16")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_reaches_the_engine_where_the_processor_has_it(compiled, autocast):
+    torch.compiler.reset()
+    layer, x = rnncells.GRU(4, 5), torch.randn(3, 2, 4)
+    expected = evaluate(layer, (x,))
+    given = torch.float32 if autocast else torch.bfloat16
+
+    def call(layer, x):
+        with torch.autocast("cpu", enabled=autocast):
+            return (torch.compile(layer, fullgraph=True) if compiled else layer)(x)
+
+    with operand_types() as seen, short_calls() as taken:
+        assert_close(evaluate(layer, (x,), dtype=given, call=call), expected, torch.bfloat16)
+        with torch.no_grad():
+            assert_close(call(layer.to(given), x.to(given)), expected[0], torch.bfloat16)
+    assert seen == [(torch.bfloat16, given)] * (3 if compiled else 1)
+    assert taken == ([] if compiled else [True, True])
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_compiled_inference_multiplies_in_int8(kind):
+    layer, x = rnncells.quantize(twins(kind, 4, 5, 2, bidirectional=True)[0]), torch.randn(3, 2, 4)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True)
+    with operand_types() as seen:
+        actual = compiled(x, lengths=torch.tensor([3, 1]))
+    assert seen == [(torch.float32, torch.int8)] * 2
+    torch.testing.assert_close(actual, layer(x, lengths=[3, 1]), rtol=0, atol=0)
+    layer.weight_ih_l0.data = -layer.weight_ih_l0.dequantize()
+    torch.testing.assert_close(compiled(x), layer(x), rtol=0, atol=0)
 
 
 def test_under_autocast_the_state_and_the_vectors_keep_their_precision(build):

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from support import GPU_TARGETS, assert_close, evaluate, on_target
+from support import CPU_TARGETS, GPU_TARGETS, assert_close, evaluate, on_target
+from test_capture import Changeable
 
 import rnncells
 
-TARGETS = [*GPU_TARGETS]
+TARGETS = [CPU_TARGETS[0], *GPU_TARGETS]
 
 
 def freed(x):
@@ -65,3 +66,24 @@ def test_a_weight_changed_before_either_pass(name, change):
         for saved in (layer.weight_hh_l0_reverse, x):
             assert_raises_while_changed(saved, change, lambda: y.backward(retain_graph=True))
         assert_close(evaluate(layer, (x,), device, torch.float32), expected, torch.float32)
+
+
+@pytest.mark.parametrize("change", [freed, shortened, freed_as_a_part])
+@pytest.mark.parametrize(
+    ("make", "shape", "dtype"),
+    [
+        (lambda: rnncells.LSTMCell(4, 6), (3, 4), torch.float32),
+        (lambda: rnncells.nn.GRUCell(4, 6), (3, 4), torch.float32),
+        (lambda: rnncells.Recurrent(rnncells.GRUCell(4, 6)), (2, 3, 4), torch.float32),
+        (lambda: rnncells.Recurrent(Changeable()), (2, 3, 4), torch.float32),
+        (lambda: rnncells.LSTM(4, 6), (2, 3, 4), torch.float16),
+        (lambda: rnncells.LSTM(4, 6), (2, 3, 4), torch.bfloat16),
+    ],
+)
+@torch.no_grad()
+def test_every_route_to_the_engine(make, shape, dtype, change):
+    module, x = make().to(dtype), torch.randn(shape, dtype=dtype)
+    expected = module(x)
+    weight = next(p for p in module.parameters() if p.dim() == 2)
+    assert_raises_while_changed(weight, change, lambda: module(x))
+    assert_close(module(x), expected)

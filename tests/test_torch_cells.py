@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from engine_calls import short_calls
 from support import assert_close, check, evaluate
 
 import rnncells
-from rnncells.backends import cpu
 
 every_cell = pytest.mark.parametrize(
     ("name", "options"),
@@ -42,14 +42,10 @@ def test_matches_torch(name, options, batch):
 
 
 @every_cell
-def test_inference_runs_on_the_engine(name, options, monkeypatch):
+def test_inference_runs_on_the_engine(name, options):
     ours, theirs = twins(name, options)
-    accepted, attempt = [], cpu.attempt
-    monkeypatch.setattr(
-        cpu, "attempt", lambda *args: accepted.append(attempt(*args)) or accepted[-1]
-    )
     args = (torch.randn(3, 5), state(name, 3))
-    with torch.no_grad():
+    with torch.no_grad(), short_calls() as accepted:
         assert_close(ours(*args), theirs(*args))
         assert_close(torch.compile(ours, fullgraph=True, backend="eager")(*args), theirs(*args))
     assert accepted == [True]

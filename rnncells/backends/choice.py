@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rnncells.backends import interpreter
+from rnncells.backends import interpreter, report
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.compiler.graph import Graph
@@ -83,8 +83,8 @@ def transform_in_use() -> str | None:
 
 def is_plain_cpu_call() -> bool:
     """Whether nothing in this thread's settings keeps CPU tensors from the engine as they are."""
-    return setting.name in ("auto", "cpu") and not (
-        is_observed() or transform_in_use() or torch.is_autocast_enabled("cpu")
+    return not (is_observed() or transform_in_use()) and (
+        setting.name in ("auto", "cpu") and report.log.entries is None
     )
 
 

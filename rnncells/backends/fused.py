@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, cpu, int8, reference, single
+from rnncells.backends import choice, cpu, reference
 from rnncells.backends.cpu import recycle
+from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
 from rnncells.compiler import evaluate, plan
 from rnncells.compiler.graph import Graph
@@ -54,15 +55,25 @@ def run(loop: Loop, operands: Tensors) -> Tensors:
     return forward(loop, operands) if loop.wanted is None else _Node.apply(loop, *operands)
 
 
-def run_int8(loop: Loop, arrays: Tensors, params: Tensors) -> Tensors | None:
-    """The results from products in int8, or None if the engine cannot give them so."""
-    if loop.backend != "cpu" or not single.is_inference([*arrays, *params]):
-        return None
-    program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
-    results = [_allocate(array, loop, arrays[0]) for array in program.arrays[len(arrays) :]]
-    given = [x if x.stride(-1) == 1 else x.contiguous() for x in arrays]
-    params = int8.unpack(params, len(loop.walk.reverse))
-    return results if cpu.attempt(program, loop.walk, given + results, params) else None
+def run_int8(loop: Loop, operands: Tensors) -> Tensors:
+    """As ``run`` with some int8 weights, which the engine multiplies as they are if it can."""
+    if loop.backend == "cpu" and is_inference(operands):
+        inputs, states, params = loop.split(operands)
+        program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
+        given = [x if x.stride(-1) == 1 else x.contiguous() for x in inputs + states]
+        results = [_allocate(array, loop, given[0]) for array in program.arrays[len(given) :]]
+        if cpu.attempt(program, loop.walk, given + results, params):
+            return results
+    return run(loop, [x.dequantize() if type(x) is Int8Weight else x for x in operands])
+
+
+def is_inference(tensors: Sequence[Any]) -> bool:
+    """Whether no gradient is wanted. Anything but a tensor makes it false."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", True):
+                return False
+    return True
 
 
 def forward(loop: Loop, operands: Tensors) -> list[Tensor]:
@@ -79,25 +90,36 @@ def backward(loop: Loop, operands: Tensors, live: Live, saved: Tensor, grads: Te
     """The gradients of the wanted inputs, all states, and each direction's wanted parameters."""
     assert loop.wanted is not None
     inputs, states, params = loop.split(operands)
-    count, trained = len(loop.graph.params), loop.wanted[len(inputs) :]
-    precise = torch.promote_types(saved.dtype, torch.float32)
-    sums: list[Tensor] = []
-    interleaved: list[Tensor] = []
-    for d in range(len(loop.walk.reverse)):
-        own = params[d * count : (d + 1) * count]
-        new = [saved.new_zeros(*p.shape, dtype=precise) for p in itertools.compress(own, trained)]
-        sums += new
-        interleaved += own + new
+    trained = loop.wanted[len(inputs) :]
+    interleaved, sums = with_sums(params, len(loop.walk.reverse), trained, saved)
     program = plan.training(loop.graph, loop.wanted, None if live is None else tuple(live)).backward
     given, turned = [*inputs, *states, saved, *grads], loop._replace(walk=loop.walk.turned())
     results = _execute(program, turned, given, grads[len(loop.graph.outputs) :], interleaved)
     for i, x in enumerate(itertools.compress(inputs, loop.wanted)):
-        if results[i].shape != x.shape:  # both directions read it
-            results[i] = torch.add(*results[i].chunk(2, -1))
+        results[i] = of_all_directions(results[i], x)
     owners = itertools.compress(params, itertools.cycle(trained))
     return results + [
         g if g.dtype == p.dtype else g.to(p.dtype) for g, p in zip(sums, owners, strict=True)
     ]
+
+
+def with_sums(
+    params: Tensors, directions: int, trained: Sequence[bool], like: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A backward program's parameters, and the zeroed gradients among them."""
+    count, sums, interleaved = len(trained), [], []
+    precise = torch.float64 if like.dtype == torch.float64 else torch.float32
+    for d in range(directions):
+        own = params[d * count : (d + 1) * count]
+        new = [like.new_zeros(*p.shape, dtype=precise) for p in itertools.compress(own, trained)]
+        sums += new
+        interleaved += [*own, *new]
+    return interleaved, sums
+
+
+def of_all_directions(gradient: Tensor, x: Tensor) -> Tensor:
+    """An input that both directions read gets a gradient from each, side by side."""
+    return gradient if gradient.shape == x.shape else torch.add(*gradient.chunk(2, -1))
 
 
 def _execute(

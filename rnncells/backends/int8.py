@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -99,16 +98,6 @@ class Int8Weight(Tensor):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], dtype: Any, *_: Any) -> Int8Weight:
         return Int8Weight(parts["codes"], parts["scales"], dtype)
-
-
-def unpack(params: Sequence[Any], directions: int = 1) -> list[Tensor]:
-    """The parameters of an int8 program: for each direction its own, then its weights' scales."""
-    count, found = len(params) // directions, []
-    for start in range(0, len(params), count):
-        own = params[start : start + count]
-        found += [p.codes if type(p) is Int8Weight else p for p in own]
-        found += [p.scales for p in own if type(p) is Int8Weight]
-    return found
 
 
 _CODES, _SCALES = "_int8", "_scale"  # what a state dict adds to a weight's name

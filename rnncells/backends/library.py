@@ -1,7 +1,8 @@
 """The loop as a ``torch.library`` operator, for compile, export, fake tensors and tracing.
 
 Exported programs hold only ``rnncells::loop`` and its stored step graph, so they outlive changes
-to the planner. When it runs it decides what to save, and calls the other two operators.
+to the planner. When it runs it decides what to save, and calls ``forward`` and ``backward``.
+``infer`` is for compiled inference on the CPU: it skips autograd, and takes int8 weights.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, fused, recording
+from rnncells.backends import choice, cpu, fused, recording
 from rnncells.backends.fused import Loop, Tensors
+from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk, whole_lengths
 from rnncells.compiler import stored
 
@@ -24,6 +26,7 @@ _LOOP = (
 )
 _library = torch.library.Library("rnncells", "DEF")
 _library.define(f"loop({_LOOP}) -> Tensor[]")
+_library.define(f"infer({_LOOP}, Tensor[] scales) -> Tensor[]")
 _library.define(f"forward({_LOOP}, bool[]? wanted) -> Tensor[]")
 _library.define(
     f"backward({_LOOP}, bool[] wanted, bool[]? live, Tensor saved, Tensor[] grads) -> Tensor[]"
@@ -36,6 +39,15 @@ onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
 def run(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
     """As ``fused.run``, for a stored graph."""
     return torch.ops.rnncells.loop(list(operands), *_describe(graph, setting, walk))
+
+
+def infer(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
+    """As ``run``, while Dynamo compiles a call that needs no gradient."""
+    if choice.transform_in_use():
+        return run(graph, setting, walk, operands)
+    codes = [x.codes if type(x) is Int8Weight else x for x in operands]
+    scales = [x.scales for x in operands if type(x) is Int8Weight]
+    return torch.ops.rnncells.infer(codes, *_describe(graph, setting, walk), scales)
 
 
 def _describe(graph: str, setting: str, walk: Walk) -> tuple[Any, ...]:
@@ -68,11 +80,15 @@ def _parse(
 def _prepare(operands: Tensors, *description: Any) -> Loop:
     """As ``_parse``, for real tensors: checked, and with a back end."""
     loop = _parse(operands, *description)
-    walk = loop.walk
     _check(loop, operands)
+    return _placed(loop, operands[0])
+
+
+def _placed(loop: Loop, x: Tensor) -> Loop:
+    graph, walk, setting, _, wanted = loop
     if walk.lengths is not None:
         walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
-    return loop._replace(walk=walk, backend=choice.choose(loop.setting, loop.graph, operands[0]))
+    return Loop(graph, walk, setting, choice.choose(setting, graph, x), wanted)
 
 
 def _check(loop: Loop, operands: Tensors) -> None:
@@ -87,11 +103,11 @@ def _check(loop: Loop, operands: Tensors) -> None:
         raise ValueError(f"expected {len(expected)} tensors for the loop, got {len(operands)}")
     if walk.lengths is not None and walk.lengths.shape != (walk.batch,):
         raise ValueError(f"expected {walk.batch} lengths, got shape {tuple(walk.lengths.shape)}")
+    may_mix = x.is_cpu and cpu.multiplies_in(x.dtype)  # parameters may then stay float32
+    first_mixed = len(graph.inputs) + len(graph.states) if may_mix else len(operands)
     for i, (tensor, shapes) in enumerate(zip(operands, expected, strict=True)):
-        if tuple(tensor.shape) not in shapes or (tensor.dtype, tensor.device) != (
-            x.dtype,
-            x.device,
-        ):
+        is_alike = tensor.dtype == x.dtype or (i >= first_mixed and tensor.dtype == torch.float32)
+        if tuple(tensor.shape) not in shapes or not is_alike or tensor.device != x.device:
             raise ValueError(
                 f"expected the loop's tensor {i} to be {min(shapes)} {x.dtype} on {x.device}, "
                 f"got {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
@@ -111,6 +127,21 @@ def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
         loop = loop.for_gradients([x.requires_grad for x in operands])
     results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
     return results if loop.wanted is None else results[:-1]
+
+
+def _infer(operands: Tensors, *description: Any) -> Tensors:
+    """Dynamo's guards and the engine check the tensors."""
+    loop, scales = _placed(_parse(operands, *description[:-1]), operands[0]), description[-1]
+    if not scales:
+        return fused.forward(loop, operands)
+    dtype, rest = operands[0].dtype, iter(scales)
+    return fused.run_int8(
+        loop, [Int8Weight(x, next(rest), dtype) if x.dtype == torch.int8 else x for x in operands]
+    )
+
+
+def _fake_infer(operands: Tensors, *description: Any) -> Tensors:
+    return fused.forward(_parse(operands, *description[:-1]), operands)
 
 
 def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
@@ -162,6 +193,8 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 
 _library.impl("loop", _loop, "CompositeImplicitAutograd")
+_library.impl("infer", _infer, "CPU")
+torch.library.register_fake("rnncells::infer", _fake_infer, lib=_library)
 for _name, _function in (("forward", _forward), ("backward", _backward)):
     _library.impl(_name, functools.partial(_function, _prepare), "CompositeExplicitAutograd")
     torch.library.register_fake(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rnncells.backends import choice, cpu, dynamo, fused, library, reference, report
 from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk, directed_resets, is_observed
 from rnncells.compiler import plan, stored
 from rnncells.compiler.graph import Graph, Unfusable
@@ -126,42 +127,47 @@ def _run(text: str, walk: Walk, arrays: Tensors, params: Tensors) -> Tensors | N
     """A stored graph's results, or None if no back end takes it."""
     setting, x, dtype = choice.setting.name, arrays[0], result_dtype(arrays[0])
     working = choice.working_dtype(x.device, dtype)
-    if is_observed() or not all(map(_is_plain, (*arrays, *params))):
+    is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
+    is_traced = is_observed() or not all(map(_is_plain, (*arrays, *params)))
+    if is_traced and not is_compiled:  # what is exported has to run on any processor
         return library.run(text, setting, walk, _convert([*arrays, *params], working))
-    graph, params = stored.loads(text), _convert(params, working, keep=dtype)
-    arrays = [x.resolve_neg() if x.is_neg() else x for x in arrays]  # kernels read raw memory
+    if not is_compiled:  # converting would read it
+        check_storage([p for p in params if p.dtype != working and type(p) is not Int8Weight])
+    may_narrow = x.is_cpu and setting in ("auto", "cpu")
     is_int8 = any(type(p) is Int8Weight for p in params)
-    if (
-        x.is_cpu
-        and setting in ("auto", "cpu")
-        and cpu.multiplies_in(dtype)
-        and not is_int8
-        and _may_round(graph, arrays, dtype)
-    ):
-        working = dtype
+    if may_narrow and not is_int8 and _may_round(text, dtype, tuple([a.dtype for a in arrays])):
+        arrays, params = _convert(arrays, dtype), _convert(params, working, keep=dtype)
     else:
-        params = _convert(params, working)
-    arrays = _convert(arrays, working)
+        arrays, params = _convert(arrays, working), _convert(params, working)
+    if is_compiled:
+        is_inference = may_narrow and fused.is_inference([*arrays, *params])
+        return (library.infer if is_inference else library.run)(
+            text, setting, walk, [*arrays, *params]
+        )
+    graph = stored.loads(text)
+    arrays = [x.resolve_neg() if x.is_neg() else x for x in arrays]  # kernels read raw memory
     backend = choice.choose(setting, graph, arrays[0])
     report.note(walk, backend, _why(setting, backend), graph)
     if backend == "reference":
         return None
     loop = fused.Loop(graph, walk, setting, backend)
-    if is_int8:
-        if results := fused.run_int8(loop, arrays, params):
-            return results
-        params = [p.dequantize() if type(p) is Int8Weight else p for p in params]
-    return fused.run(loop, [*arrays, *params])
+    return (fused.run_int8 if is_int8 else fused.run)(loop, [*arrays, *params])
 
 
 def _convert(tensors: Tensors, dtype: torch.dtype, keep: torch.dtype | None = None) -> Tensors:
     return [x if x.dtype in (dtype, keep) else x.to(dtype) for x in tensors]
 
 
-def _may_round(graph: Graph, arrays: Tensors, dtype: torch.dtype) -> bool:
-    """Whether autocast too would round each input: it does so only on the way into a product."""
-    inputs = zip(arrays, plan.only_multiplied(graph), strict=False)
-    return all(x.dtype in (dtype, torch.bool) or is_multiplied for x, is_multiplied in inputs)
+@dynamo.constant
+def _may_round(text: str, dtype: torch.dtype, given: tuple[torch.dtype, ...]) -> bool:
+    """Whether the engine multiplies in ``dtype``, and autocast too would round each input.
+
+    It does so only on the way into a product.
+    """
+    return cpu.multiplies_in(dtype) and all(
+        own in (dtype, torch.bool) or is_multiplied
+        for own, is_multiplied in zip(given, plan.only_multiplied(stored.loads(text)), strict=False)
+    )
 
 
 def _note(walk: Walk, backend: str, why: str) -> None:
@@ -198,9 +204,13 @@ def _is_plain(x: Tensor) -> bool:
 
 def _reset_inputs(resets: Tensor, fresh: Tensors, walk: Walk) -> list[Tensor]:
     """The inputs that ``plan.with_resets`` adds."""
-    flags = torch.stack(directed_resets(resets, walk), 2)
     repeated = [feature_rows(h, 1).expand(walk.steps, -1, -1) for h in fresh]
-    return [walk.time_major(x) for x in (flags, *repeated)]  # a transpose is its own inverse
+    return [reset_flags(resets, walk), *map(walk.time_major, repeated)]
+
+
+def reset_flags(resets: Tensor, walk: Walk) -> Tensor:
+    """A sequence with a truth value for each direction."""
+    return walk.time_major(torch.stack(directed_resets(resets, walk), 2))  # is its own inverse
 
 
 @dynamo.constant

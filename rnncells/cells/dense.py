@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, single
-from rnncells.backends.walk import Walk, is_observed
-from rnncells.cells import equations
-from rnncells.cells.equations import Activation, Tensors
-from rnncells.cells.gated import GatedCell, Shape
+from rnncells.backends.walk import Walk
+from rnncells.cells import direct, equations
+from rnncells.cells.equations import Activation
+from rnncells.cells.gated import GatedCell, LSTMState, Shape
 from rnncells.cells.options import check_clip, check_forget_bias, check_size, fixed
 from rnncells.cells.step import Step
 from rnncells.compiler.trace import Equations
 
-# One step is too short to repay a fused backward pass, so torch's own cells train it if they can.
-_TORCH_STEPS: dict[Equations, Any] = {
-    equations.stock(mode, bias): function
-    for bias in (True, False)
-    for mode, function in (
-        ("RNN_TANH", torch.rnn_tanh_cell),
-        ("RNN_RELU", torch.rnn_relu_cell),
-        ("GRU", torch.gru_cell),
-        ("LSTM", torch.lstm_cell),
-    )
-}
+_OPTIONS = ("_names", "input_size", "hidden_size", "activation")
 
 
 @torch.no_grad()
@@ -48,35 +38,16 @@ class DenseCell(GatedCell):
         self.layer_norm = bool(layer_norm)
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        states = state if self.gates == 4 else (state,)
-        if isinstance(states, tuple | list) and not (is_observed() or choice.transform_in_use()):
-            try:
-                if new := self._short_step(x, states):
-                    return new[0], self._as_state(new)
-            except (AttributeError, RuntimeError, TypeError):
-                pass  # the general route takes the call, or says what is wrong with it
-        return super().forward(x, state)
+        new = direct.step(self, x, state)
+        if new is None:
+            return super().forward(x, state)
+        return (new[0], tuple.__new__(LSTMState, new)) if type(new) is tuple else (new, new)
 
-    def _short_step(self, x: Tensor, states: Tensors) -> Tensors | None:
-        """The new state from one call of the engine or of torch's cell, if either can give it."""
-        # A weight that is computed on reading would be computed again by the general route.
-        if self.input_size is None or "parametrizations" in self._modules:
-            return None
-        step, params = self._equations(), single.read_weights(self, self._names)
-        is_plain = not torch.is_grad_enabled() and choice.is_plain_cpu_call()
-        if (
-            is_plain
-            and self._has_named_activations()
-            and (new := single.step(step, params, x, states))
-        ):
-            return new
-        function = _TORCH_STEPS.get(step)
-        if function is None or torch._C._is_any_autocast_enabled():
-            return None
-        for h in states:  # torch checks the sizes, but would broadcast or promote these
-            if h.dim() != 2 or x.dim() != 2 or h.dtype != x.dtype:
-                return None
-        return function(x, states, *params) if self.gates == 4 else [function(x, *states, *params)]
+    def _unroll(
+        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        found = direct.unroll(self, inputs, state, walk) if resets is None else None
+        return found or super()._unroll(inputs, state, walk, resets, fresh)
 
     def extra_repr(self) -> str:
         sizes = [self.input_size, self.hidden_size, *filter(None, [self.projection_size])]
@@ -112,6 +83,7 @@ class RNNCell(DenseCell):
     """
 
     gates = 1
+    _options = itemgetter(*_OPTIONS)
 
     def __init__(
         self,
@@ -142,6 +114,7 @@ class GRUCell(DenseCell):
     """
 
     gates = 3
+    _options = itemgetter(*_OPTIONS, "recurrent_activation", "reset_after")
 
     def __init__(
         self,
@@ -179,6 +152,9 @@ class LSTMCell(DenseCell):
     """
 
     gates = 4
+    _options = itemgetter(
+        *_OPTIONS, "recurrent_activation", "cell_clip", "projection_size", "proj_clip"
+    )
     proj_clip: float | None = None
 
     def __init__(
@@ -200,6 +176,7 @@ class LSTMCell(DenseCell):
         super().__init__(input_size, hidden_size, bias, layer_norm, **named)
         self.forget_bias = check_forget_bias(forget_bias, bias)
         self.peepholes, self.cell_clip = bool(peepholes), check_clip("cell_clip", cell_clip)
+        self.projection_size, self.proj_clip = self.projection_size, self.proj_clip  # for _options
         size = self.hidden_size
         others: dict[str, Shape] = {
             **({"h2r_weight": (self.projection_size, size)} if self.projection_size else {}),

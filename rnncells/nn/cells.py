@@ -6,50 +6,52 @@ everything else is torch's own.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, single
-from rnncells.cells import equations
+from rnncells.backends import choice, stacked
+from rnncells.compiler import plan
+from rnncells.nn import direct
+from rnncells.nn.config import Config
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-_EQUATIONS = {
-    (mode, bias): equations.stock(mode, bias)
-    for mode in ("RNN_TANH", "RNN_RELU", "GRU", "LSTM")
-    for bias in (False, True)
-}
+_RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
 
 
-def _fused(cell: torch.nn.RNNCellBase, mode: str, x: Any, states: Any) -> list[Tensor] | None:
-    # A weight that is computed on reading would be computed again by torch's step.
-    if not choice.is_plain_cpu_call() or "parametrizations" in cell._modules:
+def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> Any:
+    """The new state, or None if the call is torch's to run or to refuse."""
+    if mode is None or not choice.is_plain_cpu_call():
         return None
-    params = single.read_weights(cell, _NAMES)
-    bias = params[2] is not None or params[3] is not None
-    if states is None and type(x) is Tensor and x.dim() == 2:
-        states = [x.new_zeros(len(x), cell.hidden_size)] * (2 if mode == "LSTM" else 1)
-    if (mode, bias) not in _EQUATIONS or type(states) not in (tuple, list):
-        return None
-    return single.step(_EQUATIONS[mode, bias], params if bias else params[:2], x, states)
+    own = cell.__dict__
+    found = own["_parameters"]
+    bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
+    route = _route(mode, cell.input_size, cell.hidden_size, bias)
+    return stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
+
+
+@functools.lru_cache(plan.CACHE_SIZE)
+def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> stacked.Route:
+    config = Config(mode, input_size, hidden_size, 1, bias, False, 0)
+    return stacked.Route(direct.route(config, False, False).graphs, "step")
 
 
 class RNNCell(torch.nn.RNNCell):
     """``torch.nn.RNNCell``, faster in inference on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        mode = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}.get(self.nonlinearity, "")
-        new = _fused(self, mode, input, None if hx is None else (hx,))
-        return new[0] if new else super().forward(input, hx)
+        new = _fused(self, _RNN_MODES.get(self.nonlinearity), input, hx)
+        return super().forward(input, hx) if new is None else new
 
 
 class GRUCell(torch.nn.GRUCell):
     """``torch.nn.GRUCell``, faster in inference on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        new = _fused(self, "GRU", input, None if hx is None else (hx,))
-        return new[0] if new else super().forward(input, hx)
+        new = _fused(self, "GRU", input, hx)
+        return super().forward(input, hx) if new is None else new
 
 
 class LSTMCell(torch.nn.LSTMCell):
@@ -58,5 +60,4 @@ class LSTMCell(torch.nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        new = _fused(self, "LSTM", input, hx)
-        return (new[0], new[1]) if new else super().forward(input, hx)
+        return _fused(self, "LSTM", input, hx) or super().forward(input, hx)

@@ -28,6 +28,10 @@ class Config(NamedTuple):
         """What a cell calls the weights of one direction of one level."""
         return self.equations()[1]
 
+    def level(self, index: int) -> Config:
+        """One level of the stack, as a layer."""
+        return self._replace(input_size=self.weight_shapes(index)[0][1], num_layers=1)
+
     def reverse(self) -> tuple[bool, ...]:
         """Whether each direction runs backward."""
         return (False, True) if self.bidirectional else (False,)

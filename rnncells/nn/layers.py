@@ -15,7 +15,7 @@ from rnncells.cells.containers import SequentialRNNCell
 from rnncells.cells.dense import set_forget_bias
 from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
-from rnncells.nn import checks, fusing, native, stack
+from rnncells.nn import checks, direct, fusing, native, stack
 from rnncells.nn.config import config_of
 
 
@@ -47,6 +47,8 @@ class Layer(LazyInput, native.FlatWeights):
         """
         if self.input_size is None:
             self._infer_from_input(input)
+        if lengths is None and resets is None and (found := direct.run(self, input, hx)):
+            return found
         return stack.run(self, input, hx, lengths, resets)
 
     def flatten_parameters(self) -> None:

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, fused, single
-from rnncells.backends.scan import scan
-from rnncells.backends.walk import Walk, as_lengths, as_resets
+from rnncells.backends import choice, stacked
+from rnncells.backends.scan import reset_flags, scan
+from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.compiler.trace import Tensors
 from rnncells.nn import checks, direct, native
-from rnncells.nn.config import config_of
+from rnncells.nn.config import Config, config_of
 
-Level = Callable[[int, Tensor, Tensors, Tensors], tuple[Tensor, Tensors]]  # x, states, parameters
+Level = Callable[[Config, Tensor, Tensors, Tensors], tuple[Tensor, Tensors]]  # x, states, weights
 
 
 def run(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
-    if torch.compiler.is_dynamo_compiling():
-        weights = [getattr(layer, name) for name in layer._flat_weights_names]
-    else:
-        weights = single.read_weights(layer, layer._flat_weights_names)
-        if lengths is None and resets is None and (found := direct.run(layer, weights, input, hx)):
-            return found
+    names = layer._flat_weights_names
+    weights = None if is_observed() else stacked.registered(layer.__dict__, names)
+    weights = weights or [getattr(layer, name) for name in names]
     if isinstance(input, PackedSequence):
         checks.check_packed(input, lengths, resets)
         output, states = _Stack(layer, weights, input.data).run_packed(input, hx)
@@ -45,7 +42,7 @@ class _Stack:
         self.dropout = layer.dropout if layer.training and layer.num_layers > 1 else 0
         checks.check_weights(self.config, layer._flat_weights_names, weights, x)
 
-    def run_padded(self, x: Tensor, hx: Any, lengths: Any, resets: Any) -> tuple[Any, list[Tensor]]:
+    def run_padded(self, x: Tensor, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Tensors]:
         batched = x.dim() == 3
         batch_first = self.batch_first and batched
         x = x if batched else x.unsqueeze(1)
@@ -61,7 +58,7 @@ class _Stack:
         y, states = self._run(x, [h.unsqueeze(1) for h in states], walk, resets)
         return y.squeeze(1), [h.squeeze(1) for h in states]
 
-    def run_packed(self, input: PackedSequence, hx: Any) -> tuple[Any, list[Tensor]]:
+    def run_packed(self, input: PackedSequence, hx: Any) -> tuple[Any, Tensors]:
         x, batch_sizes, order, inverse = input
         batch = int(batch_sizes[0]) if order is None else order.shape[0]
         states = self._initial_states(hx, x, (batch,))
@@ -69,7 +66,7 @@ class _Stack:
         y, states = self._run(x, states if hx is None else _reorder(states, order), walk)
         return PackedSequence(y, batch_sizes, order, inverse), _reorder(states, inverse)
 
-    def _initial_states(self, hx: Any, x: Tensor, batch: tuple[int, ...]) -> list[Tensor]:
+    def _initial_states(self, hx: Any, x: Tensor, batch: tuple[int, ...]) -> Tensors:
         leading = (self.config.num_layers * len(self.config.reverse()), *batch)
         if hx is None:
             return [x.new_zeros(*leading, width) for width in self.config.state_widths()]
@@ -77,33 +74,45 @@ class _Stack:
         return list(hx) if self.config.mode == "LSTM" else [hx]
 
     def _run(
-        self, x: Tensor, states: Sequence[Tensor], walk: Walk, resets: Tensor | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
-        config, weights = self.config, self.weights
-        is_simple = resets is None and not torch.compiler.is_dynamo_compiling()
-        if (
-            is_simple
-            and not self.dropout
-            and (found := direct.infer(config, weights, x, states, walk))
-        ):
-            return found
-        ours = functools.partial(self._scan_level, walk, resets)
+        self, x: Tensor, states: Tensors, walk: Walk, resets: Tensor | None = None
+    ) -> tuple[Tensor, Tensors]:
+        whole = functools.partial(self._without_dropout, walk, resets)
+        if self.dropout:  # cuDNN's own masks come from a state that checkpointing cannot put back
+            return self._by_levels(whole, walk, self.config, x, states, self.weights)
+        return whole(self.config, x, states, self.weights)
+
+    def _without_dropout(
+        self,
+        walk: Walk,
+        resets: Tensor | None,
+        config: Config,
+        x: Tensor,
+        states: Tensors,
+        weights: Tensors,
+    ) -> tuple[Tensor, Tensors]:
+        if x.is_cpu and choice.is_plain_cpu_call():
+            route = direct.route(config, walk.batch_first, resets is not None)
+            flags = None if resets is None else reset_flags(resets, walk).to(x.dtype)
+            state = tuple(states) if config.mode == "LSTM" else states[0]
+            masks = (walk.lengths, walk.batch_sizes, flags)
+            if found := stacked.run(route, x, state, list(weights), None, masks):
+                return found[0], found[1] if config.mode == "LSTM" else found[1:]
+        level = functools.partial(_scan_level, walk, resets)
+        ours = functools.partial(self._by_levels, level, walk, config)
         if native.route(self.layer, x, walk.lengths, resets).taken:
-            if not self.dropout:
-                whole = functools.partial(self._by_levels, ours, walk)
-                return native.run(config, x, states, weights, walk, whole)
-            # cuDNN's own masks come from a state that checkpointing cannot put back.
-            return self._by_levels(
-                functools.partial(self._native_level, walk), walk, x, states, weights
-            )
-        if is_simple and direct.takes_as_they_are(x, (*states, *weights)):
-            ours = functools.partial(self._engine_level, walk)
-        return self._by_levels(ours, walk, x, states, weights)
+            return native.run(config, x, states, weights, walk, ours)
+        return ours(x, states, weights)
 
     def _by_levels(
-        self, run_level: Level, walk: Walk, x: Tensor, states: Tensors, weights: Tensors
-    ) -> tuple[Tensor, list[Tensor]]:
-        levels = self.config.num_layers
+        self,
+        run_level: Level,
+        walk: Walk,
+        config: Config,
+        x: Tensor,
+        states: Tensors,
+        weights: Tensors,
+    ) -> tuple[Tensor, Tensors]:
+        levels = config.num_layers
         count = len(weights) // levels
         initial = [h.chunk(levels) if levels > 1 else (h,) for h in states]
         finals = []
@@ -111,37 +120,19 @@ class _Stack:
             if level and self.dropout:
                 x = _dropout(x, self.dropout, walk.batch_first)
             params = weights[level * count : (level + 1) * count]
-            x, last = run_level(level, x, [h[level] for h in initial], params)
+            x, last = run_level(config.level(level), x, [h[level] for h in initial], params)
             finals.append(last)
         return x, [torch.cat(h) if levels > 1 else h[0] for h in zip(*finals, strict=True)]
 
-    def _scan_level(
-        self,
-        walk: Walk,
-        resets: Tensor | None,
-        level: int,
-        x: Tensor,
-        states: Tensors,
-        params: Tensors,
-    ) -> tuple[Tensor, Tensors]:
-        (y,), finals = scan(self.config.equations(), params, [x], states, walk, resets)
-        return y, finals
 
-    def _engine_level(
-        self, walk: Walk, level: int, x: Tensor, states: Tensors, params: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        loop = fused.Loop(direct.graphs_of(self.config)[level], walk, choice.setting.name, "cpu")
-        y, *finals = fused.run(loop, [x, *states, *params])
-        return y, finals
-
-    def _native_level(
-        self, walk: Walk, level: int, x: Tensor, states: Tensors, params: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        ours = functools.partial(self._scan_level, walk, None, level)
-        return native.run(self.config._replace(num_layers=1), x, states, params, walk, ours)
+def _scan_level(
+    walk: Walk, resets: Tensor | None, config: Config, x: Tensor, states: Tensors, params: Tensors
+) -> tuple[Tensor, Tensors]:
+    (y,), finals = scan(config.equations(), params, [x], states, walk, resets)
+    return y, finals
 
 
-def _reorder(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+def _reorder(states: Tensors, order: Tensor | None) -> Tensors:
     return states if order is None else [h.index_select(1, order) for h in states]
 
 

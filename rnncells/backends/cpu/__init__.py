@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from rnncells.backends.cpu import recycle
 from rnncells.backends.cpu.lower import lower
+from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
 
 _BUILDS = ("avx512", "avx2", "portable")
+
+# What Inductor's own code allocates with. It skips the dispatcher, and takes half the time.
+empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def builds() -> tuple[str, ...]:
@@ -29,8 +38,27 @@ def builds() -> tuple[str, ...]:
 
 def load(build: str) -> ModuleType:
     module = importlib.import_module(f"rnncells.backends.cpu._{build}")
-    module.accept(Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter)
+    classes, dtypes = (Tensor, Parameter, Int8Weight), (torch.float, torch.double, torch.bfloat16)
+    module.accept(
+        Tensor.__dlpack_c_exchange_api__,
+        *classes,
+        *dtypes,
+        empty,
+        recycle.empty,
+        _storage_queries(),
+    )
     return module
+
+
+def _storage_queries() -> tuple[int | None, ...]:
+    """The addresses of two of torch's C functions, and where in a tensor object their argument is.
+
+    Asking Python for each storage's size would add a tenth to a streaming step.
+    """
+    shim, probe = ctypes.CDLL(torch._C.__file__), Tensor()
+    queries = (shim.aoti_torch_get_storage_size, shim.aoti_torch_get_storage_offset)
+    words = list((ctypes.c_uint64 * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
+    return *(ctypes.cast(f, ctypes.c_void_p).value for f in queries), 8 * words.index(probe._cdata)
 
 
 @functools.cache
@@ -59,31 +87,38 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
     return None if engine() else "the engine was not built"
 
 
-def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]) -> None:
-    if attempt(program, walk, arrays, params):
+def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], first: int = 0) -> None:
+    """As ``attempt``, but the tensors have to fit."""
+    if attempt(program, walk, arrays, params, first):
         return
+    check_storage([x for x in arrays + params if x is not None])
     # The engine wants adjacent columns. What it writes has them, so only what it reads is copied.
     arrays, params = (
-        [x.resolve_neg().contiguous() for x in tensors] for tensors in (arrays, params)
+        [x if x is None else x.resolve_neg().contiguous() for x in tensors]
+        for tensors in (arrays, params)
     )
-    if not attempt(program, walk, arrays, params):
-        found = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in arrays + params)
-        raise ValueError(f"the tensors do not fit the loop or have no storage: {found}")
+    if not attempt(program, walk, arrays, params, first):
+        found = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in arrays + params if x is not None)
+        raise ValueError(f"the tensors do not fit the loop: {found}")
 
 
 def attempt(
-    program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor], first: int = 0
+    program: Program, walk: Walk, arrays: list[Any], params: list[Tensor], first: int = 0
 ) -> bool:
     """Runs the program, unless the engine finds that any tensor does not fit it.
 
-    The states may hold more entries than there are directions; those from ``first`` are used.
+    An array that is only read may be None, for zeros. The states may hold more entries than there
+    are directions; those from ``first`` are used.
     """
     module = engine()
-    if module is None:
-        return False
-    lowered = program.compiled.get(module)
-    if lowered is None:
-        lowered = program.compiled[module] = module.read(
-            lower(program, module.operations().split())
-        )
-    return module.run(lowered, walk, arrays, params, first, torch.get_num_threads())
+    assert module is not None
+    return module.run(lowered(program), walk, arrays, params, first, torch.get_num_threads())
+
+
+def lowered(program: Program) -> object:
+    """The program as every build of the engine takes it."""
+    if "cpu" not in program.compiled:
+        module = engine()
+        assert module is not None
+        program.compiled["cpu"] = module.read(lower(program, module.operations().split()))
+    return program.compiled["cpu"]

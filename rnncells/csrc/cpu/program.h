@@ -104,6 +104,11 @@ struct Program {
   std::vector<Role> roles;  // per parameter
   bool takes_int8;  // no product has a source, two factors or a transposed block
 
+  Index count(ArrayKind kind) const {
+    Index sum = 0;
+    for (const Array& array : arrays) sum += array.kind == kind;
+    return sum;
+  }
   Index depth(const Stage& stage) const {
     Index sum = 0;
     for (Index factor : stage.factors) sum += buffers[factor].width;

@@ -1,0 +1,228 @@
+"""The short way to the CPU engine, for built-in layers and cells: all levels in one call.
+
+A streaming step is over in a few microseconds, less than the general route spends on checks and
+views. Here the engine does the checking (``csrc/cpu/stack.h``). Whatever it refuses takes the
+general route, which repairs it or says what is wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function
+
+from rnncells.backends import choice, cpu, fused
+from rnncells.backends.walk import Walk
+from rnncells.compiler import plan
+from rnncells.compiler.graph import Graph
+from rnncells.compiler.program import Program
+from rnncells.compiler.trace import Tensors
+
+Form = Literal["layer", "unroll", "step"]  # a cell's states are (B, H), and its step has no T
+Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes, reset flags
+State = Any  # None for zeros, a tensor, or a tuple of two
+
+
+class _Programs(dict[int, tuple[object, ...]]):
+    """The levels' programs, planned when the engine first asks for them."""
+
+    def __init__(self, planned: Callable[[bool, bool], list[Program]]) -> None:
+        self.planned = planned
+
+    def __missing__(self, variant: int) -> tuple[object, ...]:
+        programs = self.planned(bool(variant & 1), bool(variant & 2))  # many steps, int8
+        return self.setdefault(variant, tuple(map(cpu.lowered, programs)))
+
+
+class Route:
+    """All that a module's options decide."""
+
+    def __init__(
+        self,
+        graphs: Sequence[Graph],
+        form: Form,
+        reverse: tuple[bool, ...] = (False,),
+        batch_first: bool = False,
+    ) -> None:
+        if form == "step":  # the output is the first state
+            graphs = [dataclasses.replace(graph, outputs=()) for graph in graphs]
+        self.graphs, self.form, self.reverse, self.batch_first = graphs, form, reverse, batch_first
+        self.weights_per_level = len(reverse) * len(graphs[0].params)
+        rest = (len(graphs), reverse, batch_first, get_args(Form).index(form))
+        self.inference = (_Programs(functools.partial(_inference, graphs)), *rest)
+        self.training = [  # without and with a gradient for the input
+            (_Programs(functools.partial(_training, graphs, wants_x)), *rest)
+            for wants_x in (False, True)
+        ]
+
+
+def _inference(graphs: Sequence[Graph], hoist: bool, scaled: bool) -> list[Program]:
+    return [plan.inference(graph, hoist, scaled) for graph in graphs]
+
+
+def _training(graphs: Sequence[Graph], wants_x: bool, hoist: bool, scaled: bool) -> list[Program]:
+    return [_plans(graph, wants_x or i > 0, None).forward for i, graph in enumerate(graphs)]
+
+
+@functools.lru_cache(plan.CACHE_SIZE)
+def _plans(graph: Graph, wants_x: bool, live: tuple[bool, ...] | None) -> plan.Training:
+    flags = (False,) * (len(graph.inputs) - 1)
+    return plan.training(graph, (wants_x, *flags, *[True] * len(graph.params)), live)
+
+
+def registered(own: dict[str, Any], names: Sequence[str]) -> list[Any] | None:
+    """The weights from a module's ``__dict__``, if all are its parameters and none is computed."""
+    found = own["_parameters"]
+    weights = [found[name] for name in names if name in found and name not in own]
+    return weights if len(weights) == len(names) else None
+
+
+def run(
+    route: Route,
+    x: Any,
+    state: State,
+    weights: Any,
+    names: Sequence[str] | None,
+    masks: Masks | None = None,
+) -> Any:
+    """The output and the final state, or just the state of a step; None if the call is refused.
+
+    ``weights`` is a list, or a module's ``__dict__`` that has them by ``names``. The caller has
+    asked ``is_plain_cpu_call``.
+    """
+    engine = cpu.engine()
+    if engine is None:
+        return None
+    if may_mix := torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+        if route.form != "layer" or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
+            return None
+        x, state = _rounded(x), _rounded(state)
+        masks = masks and (*masks[:2], _rounded(masks[2]))
+    if torch.is_grad_enabled():
+        weights, names = weights if names is None else registered(weights, names), None
+        if weights is None:
+            return None
+        states = () if state is None else state if type(state) is tuple else (state,)
+        if not fused.is_inference((*weights, x, *states)):
+            return _train(route, x, state, states, weights, masks, may_mix)
+    threads = torch.get_num_threads()
+    return engine.run_stack(route.inference, x, state, weights, names, masks, may_mix, threads)
+
+
+def _rounded(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(map(_rounded, x))
+    return x.bfloat16() if type(x) is Tensor and x.dtype == torch.float32 and x.is_cpu else x
+
+
+def _train(
+    route: Route,
+    x: Any,
+    state: State,
+    states: Sequence[Any],
+    weights: list[Any],
+    masks: Masks | None,
+    may_mix: bool,
+) -> Any:
+    """For batched layers with no frozen weight; the general route spares a frozen one's work."""
+    is_packed = masks is not None and masks[1] is not None
+    if route.form != "layer" or type(x) is not Tensor or x.dim() != 3 - is_packed:
+        return None
+    for weight in weights:
+        if not getattr(weight, "requires_grad", False):
+            return None
+    arguments = (route.training[x.requires_grad], x, state, weights, None, masks, may_mix)
+    found = _Node.apply(route, arguments, x, *states, *weights)
+    return found and (found[0], found[1] if len(found) == 2 else found[1:])
+
+
+class _Node(Function):
+    """Its graphs are those of torch's layers, where any result depends on every operand."""
+
+    @staticmethod
+    def forward(ctx: Any, route: Route, arguments: Any, *operands: Tensor) -> Tensors | None:
+        found = cpu.engine().run_stack(*arguments, torch.get_num_threads())  # type: ignore[union-attr]
+        if found is None:
+            return None
+        y, state, kept = found
+        finals = state if type(state) is tuple else (state,)
+        lengths, batch_sizes, ctx.flags = arguments[5] or (None, None, None)
+        steps = len(kept[0] if batch_sizes is None else batch_sizes)
+        walk = (steps, finals[0].shape[1], route.reverse, route.batch_first, lengths, batch_sizes)
+        ctx.route, ctx.walk, ctx.setting = route, Walk(*walk), choice.setting.name
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands, *kept)
+        return y, *finals
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        operands, kept = tensors[: len(wanted)], tensors[len(wanted) :]
+        flags = () if ctx.flags is None else (ctx.flags,)
+        if reason := fused.needs_plain_loop(grads):
+            choice.fall_back(ctx.setting, reason)
+            plain = functools.partial(_plain, ctx.route, ctx.walk, flags)
+            return None, None, *fused.plain_gradients(plain, operands, grads)
+        if all(g is None for g in grads):
+            return (None,) * (2 + len(wanted))
+        found = _backward(ctx.route, ctx.walk.turned(), flags, operands, kept, grads, wanted[0])
+        return None, None, *found
+
+
+def _split(route: Route, operands: Tensors) -> tuple[Tensor, Tensors, list[Tensors]]:
+    """The input, the states if any were given, and each level's weights."""
+    count = route.weights_per_level
+    first = len(operands) - count * len(route.graphs)
+    return (
+        operands[0],
+        operands[1:first],
+        [operands[i : i + count] for i in range(first, len(operands), count)],
+    )
+
+
+def _backward(
+    route: Route,
+    walk: Walk,
+    flags: Tensors,
+    operands: Tensors,
+    kept: Tensors,
+    grads: Sequence[Tensor | None],
+    wants_x: bool,
+) -> list[Tensor | None]:
+    """``kept`` has the lowest level's saved values, then each further level's input and its."""
+    x, states, weights = _split(route, operands)
+    levels, directions, widths = len(route.graphs), len(walk.reverse), route.graphs[0].states
+    g, *seeds = grads
+    firsts = [x.new_empty(levels * directions, walk.batch, width) for width in widths]
+    found: list[Any] = []
+    for level in reversed(range(levels)):
+        graph, below = route.graphs[level], kept[2 * level - 1] if level else x
+        live = plan.reach(graph, tuple([seed is not None for seed in (g, *seeds)]))[0]
+        *leading, width = below.shape
+        to_below = [x.new_empty(*leading, directions * width)] if level or wants_x else []
+        params, sums = fused.with_sums(weights[level], directions, (True,) * len(graph.params), x)
+        initial: Sequence[Tensor | None] = states or (None,) * len(widths)
+        arrays = [below, *flags, *initial, kept[2 * level], g, *seeds]
+        program = _plans(graph, bool(to_below), live).backward
+        cpu.run(program, walk, [*arrays, *to_below, *firsts], params, level * directions)
+        g = fused.of_all_directions(to_below[0], below) if to_below else None
+        found[:0] = sums
+    return [g, *firsts[: len(states)], *found]
+
+
+def _plain(route: Route, walk: Walk, flags: Tensors, operands: Tensors) -> list[Tensor]:
+    """The node's results from the reference loop."""
+    x, states, weights = _split(route, operands)
+    directions, finals = len(walk.reverse), []
+    for level, graph in enumerate(route.graphs):
+        first = [h[level * directions : (level + 1) * directions] for h in states]
+        first = first or [x.new_zeros(directions, walk.batch, width) for width in graph.states]
+        loop = fused.Loop(graph, walk, "auto", None)
+        x, *last = fused.plain(loop, [x, *flags, *first, *weights[level]])
+        finals.append(last)
+    return [x, *map(torch.cat, zip(*finals, strict=True))]

@@ -1,0 +1,74 @@
+// Reads a Program from the words that backends/cpu/lower.py writes.
+#pragma once
+
+#include <cstring>
+#include <stdexcept>
+
+#include "program.h"
+
+namespace rnncells {
+namespace {
+
+class Reader {
+ public:
+  Reader(const char* words, Index bytes) : next_(words), end_(words + bytes) {}
+
+  void read(Program& x) {
+    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after);
+    expect(next_ == end_);
+    classify(x);
+  }
+
+ private:
+  template <class T>
+  void read(T& plain) {
+    expect(Index(sizeof plain) <= end_ - next_);
+    std::memcpy(&plain, next_, sizeof plain);
+    next_ += sizeof plain;
+  }
+  template <class T>
+  void read(std::vector<T>& items) {
+    const Index count = word();
+    expect(0 <= count && count <= end_ - next_);
+    items.resize(count);
+    for (T& item : items) read(item);
+  }
+  void read(bool& flag) { flag = word(); }
+  void read(Result& x) { each(x.target, x.source, x.blocks); }
+  void read(Stage& x) { each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results); }
+  void read(Section& x) { each(x.reads_states, x.stages); }
+
+  Index word() {
+    Index value;
+    read(value);
+    return value;
+  }
+  template <class... T>
+  void each(T&... fields) { (read(fields), ...); }
+
+  static void expect(bool holds) {
+    if (!holds) throw std::runtime_error("the CPU engine was built from other sources; install rnncells again");
+  }
+
+  static void classify(Program& program) {
+    program.roles.resize(program.params.size());
+    program.takes_int8 = true;
+    for (const Total& total : program.totals) program.roles.at(total.block.array).is_gradient = true;
+    for (const Section* section : {&program.before, &program.loop, &program.after})
+      for (const Stage& stage : section->stages)
+        for (const Result& result : stage.results)
+          for (const Block& block : result.blocks) {
+            Role& role = program.roles.at(block.array);
+            (stage.kind == StageKind::dot ? role.is_weight : role.is_gradient) = true;
+            program.takes_int8 &= result.source == kNone && result.blocks.size() == 1 && !block.transposed;
+          }
+    for (const Stage& stage : program.once.stages)
+      for (const Instruction& x : stage.instructions)
+        if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;
+  }
+
+  const char *next_, *end_;
+};
+
+}  // namespace
+}  // namespace rnncells

@@ -1,0 +1,151 @@
+// Reads torch's tensors through DLPack, and has torch make new ones.
+#pragma once
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "program.h"
+
+namespace rnncells {
+namespace {
+
+// The parts of the DLPack 1.x ABI that reading a tensor takes.
+struct DLTensor {
+  char* data;
+  std::int32_t device_type, device_id, ndim;
+  std::uint8_t code, bits;
+  std::uint16_t lanes;
+  const Index *shape, *strides;
+  std::uint64_t byte_offset;
+};
+struct DLExchange {
+  std::uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*view)(void* object, DLTensor* out);
+};
+constexpr int kDLCpu = 1;
+using Type = int;  // DLPack's code, times 256, plus the bits
+constexpr Type kInt8 = 8, kInt64 = 64, kFloat = 2 * 256 + 32, kDouble = 2 * 256 + 64, kBfloat16 = 4 * 256 + 16;
+
+// What `accept` was given, which lives as long as the process.
+struct {
+  const DLExchange* exchange;
+  PyObject *tensor, *parameter, *int8_weight;  // classes; other subclasses may keep their values elsewhere
+  PyObject *float32, *float64, *bfloat16;
+  PyObject* empty;  // (shape, strides, dtype)
+  PyObject* keep;   // (shape, like), for saved values
+  PyObject *codes, *scales, *parameters;  // names of attributes
+  // DLPack does not tell a storage's size. These take the at::Tensor that lies `place` bytes into an object.
+  std::int32_t (*storage_bytes)(void*, Index*), (*storage_offset)(void*, Index*);
+  Index place;
+} host;
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Object = std::unique_ptr<PyObject, Release>;
+
+struct Raised {};  // Python's error is set
+
+inline Object own(PyObject* object) {
+  if (!object) throw Raised();
+  return Object(object);
+}
+
+inline Object share(PyObject* object) { return own(Py_XNewRef(object)); }
+
+inline bool is_a(PyObject* object, PyObject* type) { return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type; }
+
+// A tensor on the CPU with one to three axes. With no axes it stands for zeros of any shape.
+struct View {
+  char* data = nullptr;
+  Type type = kNone;
+  int axes = 0;
+  Index shape[3], strides[3];
+
+  bool read(PyObject* object) { return read_new(object) && is_stored(object); }
+
+  // As `read`, for a tensor that has just been made.
+  bool read_new(PyObject* object) {
+    DLTensor x;
+    if (!is_a(object, host.tensor) && !is_a(object, host.parameter)) return false;
+    if (host.exchange->view(object, &x) != 0) return PyErr_Clear(), false;
+    if (x.device_type != kDLCpu || x.ndim < 1 || x.ndim > 3) return false;
+    type = x.code * 256 + x.bits, axes = x.ndim;
+    for (int i = 0; i < axes; ++i) shape[i] = x.shape[i], strides[i] = x.strides[i];
+    data = x.data ? x.data + x.byte_offset : nullptr;
+    return true;
+  }
+
+  // FSDP and offloading shrink a storage, and leave its tensors' shapes as they were.
+  bool is_stored(PyObject* object) const {
+    Index last = 0, bytes, offset;
+    for (int i = 0; i < axes; ++i) {
+      if (shape[i] == 0) return true;
+      last += (shape[i] - 1) * strides[i];
+    }
+    void* tensor = reinterpret_cast<char*>(object) + host.place;
+    if (!data || host.storage_bytes(tensor, &bytes) || host.storage_offset(tensor, &offset)) return false;
+    return (offset + last + 1) * item_bytes() <= bytes;
+  }
+
+  // As `read`, if the columns are adjacent.
+  bool read_rows(PyObject* object) {
+    if (!read(object)) return false;
+    if (columns() > 1) return strides[axes - 1] == 1;
+    // DLPack does not tell of a lazy negation. The imaginary part of a conjugate has one, and its
+    // stride of 2 gives it away, unless it is a single column.
+    return own(PyObject_CallMethod(object, "is_neg", nullptr)).get() == Py_False;
+  }
+
+  Index columns() const { return shape[axes - 1]; }
+  Index item_bytes() const { return type % 256 / 8; }
+
+  // Gives a matrix a third axis, of size 1. `kNone` changes nothing.
+  bool insert(int axis) {
+    if (axis == kNone) return true;
+    if (axes != 2) return false;
+    for (int i = axes++; i > axis; --i) shape[i] = shape[i - 1], strides[i] = strides[i - 1];
+    shape[axis] = 1, strides[axis] = 0;
+    return true;
+  }
+
+  // A large result is new memory, and faulting it in 4 KB at a time takes as long as computing it.
+  void ask_for_huge_pages() const {
+#ifdef MADV_HUGEPAGE
+    constexpr std::uintptr_t kPage = 2 << 20;
+    const auto start = reinterpret_cast<std::uintptr_t>(data);
+    const std::uintptr_t first = (start + kPage - 1) / kPage, end = (start + shape[0] * strides[0] * item_bytes()) / kPage;
+    if (first < end) madvise(reinterpret_cast<void*>(first * kPage), (end - first) * kPage, MADV_HUGEPAGE);
+#endif
+  }
+};
+
+// The first `axes` of the values, without the one at `absent`.
+inline Object tuple_of(const Index* values, int axes, int absent) {
+  Object tuple = own(PyTuple_New(axes - (absent != kNone)));
+  for (int i = 0, to = 0; i < axes; ++i)
+    if (i != absent) PyTuple_SetItem(tuple.get(), to++, own(PyLong_FromLongLong(values[i])).release());
+  return tuple;
+}
+
+// A new contiguous tensor of the view's type and shape, less the axis `absent`; the view is set to it.
+inline Object allocate(View& x, int absent) {
+  x.strides[x.axes - 1] = 1;
+  for (int i = x.axes - 1; i > 0; --i)
+    if (__builtin_mul_overflow(x.strides[i], x.shape[i], &x.strides[i - 1])) throw std::bad_alloc();
+  const Object shape = tuple_of(x.shape, x.axes, absent), strides = tuple_of(x.strides, x.axes, absent);
+  PyObject* dtype = x.type == kFloat ? host.float32 : x.type == kDouble ? host.float64 : host.bfloat16;
+  Object tensor = own(PyObject_CallFunctionObjArgs(host.empty, shape.get(), strides.get(), dtype, nullptr));
+  View made;
+  if (!made.read_new(tensor.get())) throw std::bad_alloc();
+  x.data = made.data;
+  return tensor;
+}
+
+}  // namespace
+}  // namespace rnncells

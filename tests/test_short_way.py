@@ -1,0 +1,141 @@
+"""The way to the CPU engine that skips Python's checks: what it takes, and what it must not."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from engine_calls import short_calls
+from support import assert_close, evaluate, twins
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves, tree_map
+
+import rnncells
+from rnncells.backends import cpu
+
+
+def plainly(function, *args, **kwargs):
+    with rnncells.use_backend("reference"):
+        return function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", ["lstmp", "gru"])
+@pytest.mark.parametrize("levels", [1, 2, 3, 4])
+@pytest.mark.parametrize("form", ["plain", "unbatched", "packed", "lengths", "resets"])
+def test_a_whole_stack_is_one_call(kind, levels, form):
+    options = {"bidirectional": levels % 2 == 0, "batch_first": levels > 2}
+    layer, x = twins(kind, 4, 6, levels, **options)[0], torch.randn(3, 3, 4)
+    masks = {"lengths": {"lengths": [1, 3, 0]}, "resets": {"resets": torch.eye(3)}}.get(form, {})
+    x = {"unbatched": x[0], "packed": pack_padded_sequence(x, [3, 1, 1])}.get(form, x)
+    state = tree_map(torch.randn_like, layer(x)[1])
+    for args in ((x,), (x, state)):
+        expected = plainly(evaluate, layer, args, **masks)
+        with short_calls() as taken:
+            assert_close(evaluate(layer, args, dtype=torch.float32, **masks), expected)
+            with torch.no_grad():
+                assert_close(layer(*args, **masks), expected[0])
+        assert taken.count(True) == 2
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_the_gradient_of_one_result(which):
+    ours, theirs = twins("lstm", 4, 6, 3, bidirectional=True)
+    x = torch.randn(3, 2, 4)
+    for layer in (ours, theirs):
+        tree_leaves(layer(x))[which].square().sum().backward()
+    assert_close(*([p.grad for p in layer.parameters()] for layer in (ours, theirs)))
+
+
+@torch.no_grad()
+def test_inference_holds_two_outputs_however_deep_the_stack(monkeypatch):
+    layer, x = rnncells.GRU(4, 6, 5), torch.randn(7, 2, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "empty", empty := mock.Mock(wraps=cpu.empty))
+        cpu.load(cpu.builds()[0])
+        layer(x)
+    cpu.load(cpu.builds()[0])
+    assert [call.args[0] for call in empty.mock_calls] == [(5, 2, 6), (7, 2, 6), (7, 2, 6)]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_results_are_ordinary_tensors(mode):
+    with mode():
+        results = tree_leaves(rnncells.LSTM(4, 6)(torch.randn(1, 1, 4)))
+        assert len({y.data_ptr() for y in results}) == 3
+        for y in results:
+            assert y.is_inference() == (mode is torch.inference_mode) and y.is_contiguous()
+            assert y.resize_(100).shape == (100,)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "args",
+    [
+        (torch.zeros(1, 2, 4).bfloat16(),),
+        (torch.zeros(1, 2, 8),),  # as wide as two directions' inputs
+        (torch.zeros(1, 2, 4), (torch.zeros(2, 2, 6),)),
+        (torch.zeros(1, 2, 4), torch.zeros(4, 2, 6)),
+        (torch.zeros(1, 2, 4), torch.zeros(2, 6)),
+        (torch.zeros(1, 4), torch.zeros(2, 1, 6)),
+        (torch.zeros(1, 2, 4), torch.zeros(2, 2, 6).double()),
+    ],
+)
+def test_what_only_looks_right_is_refused(args, grad):
+    layer = rnncells.GRU(4, 6, bidirectional=True)
+    with torch.set_grad_enabled(grad), pytest.raises((RuntimeError, TypeError, ValueError)):
+        layer(*args)
+
+
+@torch.no_grad()
+def test_a_weight_in_the_instances_dict_hides_the_parameter():
+    layer, x = rnncells.GRU(4, 6), torch.randn(1, 2, 4)
+    before = layer(x)
+    vars(layer)["weight_ih_l0"] = -layer.weight_ih_l0
+    assert_close(layer(-x), before)
+
+
+@torch.no_grad()
+def test_an_option_that_a_subclass_computes():
+    class Scheduled(rnncells.GRU):
+        dropout = property(lambda self: 1.0, lambda self, rate: None)
+
+    layer, x = Scheduled(4, 6, 2), torch.randn(1, 2, 4)
+    assert_close(layer(x)[0], layer(-x)[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (rnncells.RNNCell, "activation", "relu"),
+        (rnncells.RNNCell, "activation", torch.sin),
+        (rnncells.RNNCell, "activation", torch.nn.Softsign()),
+        (rnncells.GRUCell, "recurrent_activation", "tanh"),
+        (rnncells.GRUCell, "reset_after", False),
+        (rnncells.LSTMCell, "cell_clip", 0.01),
+        (lambda *sizes: rnncells.LSTMPCell(*sizes, 3), "proj_clip", 0.01),
+    ],
+)
+@torch.no_grad()
+def test_a_cells_changed_option_is_obeyed(make, name, value):
+    cell, x = make(4, 6), torch.randn(2, 4)
+    state = cell(x)[1]
+    before = cell(x, state)
+    setattr(cell, name, value)
+    assert not torch.allclose(cell(x, state)[0], before[0])
+    assert_close(cell(x, state), plainly(cell, x, state))
+    assert_close(cell.unroll(x[None], state)[1], plainly(cell, x, state)[1])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_no_reference_is_kept_or_lost(grad):
+    layer, x, h = rnncells.GRU(4, 6, 3), torch.randn(2, 2, 4), torch.randn(3, 2, 6)
+    watched = [x, h, *layer.parameters()]
+    with torch.set_grad_enabled(grad):
+        layer(x, h)
+        before = list(map(sys.getrefcount, watched))
+        y, last = layer(x, h)
+        assert sys.getrefcount(y) == sys.getrefcount(last) == 2
+        del y, last
+        with pytest.raises(RuntimeError):
+            layer(x, h[:2])
+    assert list(map(sys.getrefcount, watched)) == before
