@@ -19,6 +19,7 @@ from torch import Tensor
 from triton.compiler import ASTSource
 
 from rnncells.backends.gpu.call import Call
+from rnncells.backends.triton.cache import checked_cache
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.source import Source
 from rnncells.compiler.plan import CACHE_SIZE
@@ -37,7 +38,8 @@ def obstacle(device: torch.device) -> str | None:
         name = torch.cuda.get_device_name(device)
         return f"it takes NVIDIA cards of compute capability 8.0 or later, got {name}"
     try:
-        triton.runtime.driver.active.get_current_target()
+        with checked_cache():
+            triton.runtime.driver.active.get_current_target()
     except Exception as error:  # Triton builds its driver with the system's C compiler
         return f"Triton cannot start: {error}"
     return None
@@ -62,17 +64,20 @@ def compile_for(source: Source, target: Any = None) -> Any:
         if kind.startswith("*")
     }
     stages = PIPELINE_DEPTH if source.tile.depth else 1
-    return triton.compile(
-        ASTSource(_function(source.text), dict(source.signature), attrs=aligned),
-        target=target,
-        options={"num_warps": source.tile.warps, "num_stages": stages, "enable_fp_fusion": True},
-    )
+    options = {"num_warps": source.tile.warps, "num_stages": stages, "enable_fp_fusion": True}
+    function = ASTSource(_function(source.text), dict(source.signature), attrs=aligned)
+    with checked_cache():
+        return triton.compile(function, target=target, options=options)
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _compiled(source: Source, device: torch.device) -> Any:
     with torch.cuda.device(device):
-        return compile_for(source)
+        compiled = compile_for(source)
+        if compiled.metadata.shared <= _shared_memory(device):
+            with checked_cache():
+                compiled[1, 1, 1]  # loads the kernel; Triton 3.6 builds a launcher for it then
+        return compiled
 
 
 def _shared_memory(device: torch.device) -> int:
