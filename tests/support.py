@@ -35,6 +35,7 @@ def on_target(name):
         if backend == "interpreter":  # the planner's programs without the engine
             stack.enter_context(mock.patch.object(cpu, "run", interpreter.run))
             stack.enter_context(mock.patch.object(choice, "is_plain_cpu_call", lambda: False))
+            stack.enter_context(mock.patch.object(cpu, "multiplies_in", lambda dtype: False))
             backend = "cpu"
         if backend in ("triton", "cuda"):  # float32 is held to float32's tolerance
             stack.enter_context(tf32(False))
