@@ -257,3 +257,11 @@ def test_a_step_too_wide_to_store_takes_the_plain_loop():
         actual = cell.unroll(x, h)
     with on_target("reference"):
         assert_close(actual, cell.unroll(x, h))
+
+
+def test_a_member_of_an_npz_file_is_checked_to_its_end(tmp_path):
+    path, layer = tmp_path / "w.npz", rnncells.LSTM(20, 20)
+    np.savez(path, rnn_param=rnncells.flatten_rnn_params(layer).detach().double().numpy())
+    path.write_bytes(path.read_bytes().replace(b"<f8", b"<f4"))
+    with pytest.raises(ValueError, match=r"cannot read .*w\.npz"):
+        load_gluon(layer, path)

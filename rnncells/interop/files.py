@@ -66,6 +66,8 @@ def _read_npz(numpy: Any, file: BinaryIO) -> dict[str, Any]:
                     raise ValueError(f"{name} claims the shape {shape}, more than the file holds")
                 stream.seek(0)
                 arrays[name] = npy.read_array(stream, allow_pickle=False)
+                if stream.read(1):  # only at the end does zipfile compare the checksum
+                    raise ValueError(f"{name} is followed by bytes that its shape does not cover")
     return arrays
 
 
