@@ -97,6 +97,18 @@ def test_a_step_draws_afresh_each_time():
     assert not (first.equal(second) or first[0].equal(first[1]))
 
 
+class Tabled(Gated):
+    table = torch.arange(4.0).numpy()
+
+    def forward(self, x, state):
+        return super().forward(x * torch.from_numpy(self.table).float(), state)
+
+
+def test_a_step_may_make_a_constant_from_an_array():
+    model, args = Recurrent(Tabled()), arguments(7, 2, 0)
+    assert_close(export(model).module()(*args), model(*args))
+
+
 class Counting(Gated):
     calls = 0
 
@@ -133,8 +145,18 @@ class Accumulating(Gated):
         return super().forward(x * self.total.add_(1), state)
 
 
-@pytest.mark.parametrize("kind", [Counting, Listing, Global, Accumulating])
-def test_a_step_with_side_effects_is_unrolled(kind):
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, g: 2 * g)
+
+
+class Custom(Gated):
+    def forward(self, x, state):
+        return super().forward(torch.vmap(torch.sin)(Doubled.apply(x)), state)
+
+
+@pytest.mark.parametrize("kind", [Counting, Listing, Global, Accumulating, Custom])
+def test_a_step_with_side_effects_or_rules_of_its_own_is_unrolled(kind):
     model, args = Recurrent(kind()), arguments(5, 3, 0)
     twin = copy.deepcopy(model)
     with pytest.warns(UserWarning, match="slow Python loop"):

@@ -54,6 +54,8 @@ def record(function: Callable[..., Any], *args: Tensor) -> Recording:
             recorder.node_of(x)
         with recorder:
             result = function(*args)
+        if recorder.refusal:
+            raise Unfusable(recorder.refusal)
         recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
     if changed:
         raise Unfusable("it has side effects")
@@ -101,6 +103,7 @@ class _Recorder(TorchFunctionMode):
         self.graph = fx.Graph()
         self.args: list[Any] = []
         self.versions: list[tuple[Tensor, int]] = []
+        self.refusal: str | None = None
         self._nodes: dict[int, fx.Node] = {}  # by id; the nodes keep the values alive
 
     def node_of(self, value: Any) -> Any:
@@ -116,10 +119,9 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _READS:
-            raise Unfusable(f"it reads a tensor's values{dynamo.users_line(_stack())}")
-        if not torch._C._is_fwd_grad_enabled():
-            raise Unfusable("it calls an autograd.Function, whose backward pass is its own")
+        self.refusal = self.refusal or _refusal(name)
+        if self.refusal:  # raising here would upset the export's record of module calls
+            return None if name == "__set__" else func(*args, **kwargs)
         given, named = fx.node.map_aggregate((args, kwargs), self.node_of)
         result = func(*args, **kwargs)
         if _holds_tensors(result) or name in ("__setitem__", "_set_grad_enabled"):
@@ -142,6 +144,19 @@ class _Recorder(TorchFunctionMode):
                 self._define(self.graph.call_function(operator.getitem, (node, i)), item)
         else:
             self._nodes.setdefault(id(value), node)
+
+
+def _refusal(name: str) -> str | None:
+    """Why a graph cannot hold the call of this name that is being made."""
+    if name in _READS:
+        return f"it reads a tensor's values{dynamo.users_line(_stack())}"
+    if name == "__set__":
+        return f"it sets an attribute of a tensor{dynamo.users_line(_stack())}"
+    if torch._C._are_functorch_transforms_active():
+        return "it uses a torch.func transform"
+    if not torch._C._is_fwd_grad_enabled():
+        return "it calls an autograd.Function, whose backward pass is its own"
+    return None
 
 
 def _holds_tensors(value: Any) -> bool:
