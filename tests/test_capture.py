@@ -1,6 +1,7 @@
 """A user's cell gives what its plain loop gives, whatever it does and however it has changed."""
 
 import inspect
+import random
 import types
 import warnings
 
@@ -177,7 +178,23 @@ def gradient_hook(cell, y, h):
     return y
 
 
+def replacing(cell, y, h):
+    cell.total.data = cell.total + 1
+    return y * cell.total.clone()
+
+
+def inferring(cell, y, h):
+    with torch.inference_mode():
+        gate = h.softmax(1)
+    return y * gate.clone()
+
+
 PLAIN = {
+    "Python's random": lambda cell, y, h: y * random.uniform(0, 1),
+    "batch norm of weights": lambda cell, y, h: y + cell.norm(cell.h2h.weight)[0],
+    "replaced data": replacing,
+    "inference mode": inferring,
+    "vmap": lambda cell, y, h: torch.vmap(lambda row: row.softmax(0))(y),
     "softmax": lambda cell, y, h: y.softmax(1),
     "batch mean": lambda cell, y, h: y - y.mean(0),
     "branch on data": lambda cell, y, h: y if y.sum() > 0 else -y,
@@ -194,6 +211,7 @@ PLAIN = {
 
 def stateful_cell(name):
     torch.manual_seed(0)
+    random.seed(0)
     cell = Custom(PLAIN[name])
     cell.calls, cell.log, cell.norm = 0, [], nn.BatchNorm1d(6)
     cell.register_buffer("total", torch.zeros(()))

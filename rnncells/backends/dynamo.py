@@ -140,7 +140,8 @@ class Guarded:
                 result = self._compiled(*args)
         except Exception as error:  # if the fault is the step's, the plain loop will raise it
             lines = [line.strip() for line in str(error).split("\n")[:2]]
-            reason = lines[-1].removeprefix("Explanation: ") or lines[0]
+            reason = lines[-1].removeprefix("Explanation: ").split("Message: ")[-1] or lines[0]
+            reason = "it has side effects" if "certain side effects" in reason else reason
             stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
             raise Unfusable(f"Dynamo cannot capture it: {reason}{users_line(stack)}") from None
         if result is None:
@@ -187,9 +188,10 @@ def _guard_hooks(context: Any) -> None:
 
 
 @constant
-def mark() -> int:
-    """How many functions Dynamo has followed so far."""
-    return len(_translator().output.traced_code)
+def mark() -> tuple[int, int]:
+    """How many functions Dynamo has followed so far, and how many calls of ``random``."""
+    output = _translator().output
+    return len(output.traced_code), len(output.random_calls)
 
 
 def code_since(start: int) -> list[CodeType]:

@@ -33,7 +33,17 @@ _SIZED = (
     *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
     *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
 )
-_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+_ASSIGNMENTS = (operator.setitem, Tensor.set_)
+# How Dynamo spells the start of a block. A trace that stopped inside one would leave it open.
+_BLOCKS = {
+    "_enter_autocast": "it turns autocast on or off",
+    "_enter_inference_mode": "it turns inference mode on or off",
+    "_enter_dual_level": "it uses forward-mode differentiation",
+    "_saved_tensors_hooks_disable": "it uses a torch.func transform",
+    "_vmap_increment_nesting": "it uses a torch.func transform",
+    "_jvp_increment_nesting": "it uses a torch.func transform",
+    "_sdpa_kernel": "it chooses a kernel for attention",
+}
 
 # Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
 _library = torch.library.Library("rnncells", "FRAGMENT")
@@ -57,8 +67,10 @@ def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
     """Calls the step for Dynamo to see. Gives a token, and stand-ins shaped like the output."""
     if not torch.compiler.is_dynamo_compiling():
         return None
-    start = dynamo.mark()
+    start, draws = dynamo.mark()
     result = marked_call(function, x, state)
+    if dynamo.mark()[1] > draws:  # the graph would hold one number for all steps
+        torch._dynamo.graph_break("it draws from Python's random module")
     guards.guard_code(start)
     return result
 
@@ -102,7 +114,8 @@ class Probed:
         for x in fixed:
             copies[x] = self.prologue.node_copy(x, copies.__getitem__)
         self.prologue.output([copies[x] for x in self._frontier])
-        self._sets_autocast = any(x.target is _AUTOCAST for x in self._step)
+        blocks = (_BLOCKS.get(getattr(x.target, "__name__", "")) for x in module.graph.nodes)
+        self._refusal = next(filter(None, blocks), None)
         self._batch_sized = self._find_batch_sized()
         self._recipes: dict[Any, Recipe | str] = {}
         self._general: dict[Any, Recipe | None] = {}
@@ -111,7 +124,7 @@ class Probed:
         step: dict[fx.Node, None] = {}
         fixed: dict[fx.Node, None] = {}
         # Unlike other changes in place, assignments leave a fake tensor's version as it was.
-        assignments = self._module.graph.find_nodes(op="call_function", target=operator.setitem)
+        assignments = [x for x in self._module.graph.nodes if x.target in _ASSIGNMENTS]
         assigned = {_memory(dynamo.example(x.args[0])) for x in assignments}
         for x in self._module.graph.nodes:
             if x is self._end:
@@ -134,7 +147,8 @@ class Probed:
         if not tensors or any(y._version or _memory(y) in assigned for y in tensors):
             return not tensors
         args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
-        mode = tensors[0].fake_mode  # type: ignore[attr-defined]
+        if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
+            return True
         with mode, torch.no_grad(), _ChanceWatch() as watch:  # a checkpoint would count its saves
             getattr(fx.Interpreter(self._module), x.op)(x.target, args, kwargs)
         return not watch.seen
@@ -210,8 +224,8 @@ class Probed:
         self, values: Sequence[Any], xs: Tensors, hs: Tensors, batch: int, batch_sized: set[int]
     ) -> Any:
         mixed = is_autocast(xs[0])
-        if self._sets_autocast:
-            raise Unfusable("it turns autocast on or off")
+        if self._refusal:
+            raise Unfusable(self._refusal)
         return (
             tuple(
                 _describe(v, batch if i in batch_sized else None, mixed)
@@ -312,8 +326,11 @@ def _is_higher_order(x: fx.Node) -> bool:
 
 
 class _ChanceWatch(TorchDispatchMode):
+    """Also sees a batch norm in training, which updates its statistics without saying so."""
+
     seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
         return func(*args, **(kwargs or {}))
