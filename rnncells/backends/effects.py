@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import functools
 import operator
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ _UNUSED = vars(torch.nn.Module()).keys() - {"_modules", "_forward_hooks", "_forw
 
 
 class _Variable(NamedTuple):
-    """A global one, or an attribute of a class."""
+    """An entry of a dict of globals or of attributes, or an attribute of a class."""
 
     owner: Any
     name: str
@@ -53,43 +52,51 @@ def undone(*roots: Any) -> Iterator[list[Any]]:
 
 
 def _places(pending: list[Any]) -> Iterator[Any]:
+    """A member of a class or of a plain object is followed only if the code spells its name."""
     seen: dict[int, Any] = {}
+    spelled = {"forward", "__call__"}
+    members: list[_Variable] = []
     while pending:
         value = pending.pop()
-        if isinstance(value, _LEAVES) or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, (*_CONTAINERS, CellType, _Variable)):
-            yield value
-            parts = _contents(value)
-            pending += parts if len(parts) <= _MOST_ITEMS else ()
-        elif isinstance(value, torch.nn.Module):
-            if not any(map(is_lazy, value.parameters(False))):  # else it keeps what it learns
-                yield from (vars(value), value._parameters, value._buffers)
-                pending += [x for name, x in vars(value).items() if name not in _UNUSED]
-            pending += [type(value), value._modules]
-        else:
-            pending += _links(value)
+        if not (isinstance(value, _LEAVES) or id(value) in seen):
+            seen[id(value)] = value
+            if isinstance(value, (*_CONTAINERS, CellType, _Variable)):
+                yield value
+                parts = _contents(value)
+                pending += parts if len(parts) <= _MOST_ITEMS else ()
+            elif isinstance(value, torch.nn.Module):
+                # A lazy module keeps what it learns.
+                if not any(map(is_lazy, value._parameters.values())):  # type: ignore[arg-type]
+                    yield from (vars(value), value._parameters, value._buffers)
+                    pending += [x for name, x in vars(value).items() if name not in _UNUSED]
+                pending += [type(value), value._modules]
+            elif isinstance(value, type):
+                bases = filter(_is_own_class, value.__mro__)
+                members += [_Variable(base, name) for base in bases for name in vars(base)]
+            elif isinstance(value, SimpleNamespace) or _is_own_class(type(value)):
+                space = getattr(value, "__dict__", {})
+                yield space
+                members += [_Variable(space, name) for name in space]
+                pending.append(type(value))
+            else:
+                spelled.update(_spelled(value.__code__) if type(value) is FunctionType else ())
+                pending += _links(value)
+        if not pending:
+            pending += [x for x in members if x.name in spelled and id(x) not in seen]
 
 
 def _links(value: Any) -> list[Any]:
     if isinstance(value, tuple):
         return list(value[:_MOST_ITEMS])
     if isinstance(value, FunctionType):
-        space, is_own = value.__globals__, _is_own(value.__code__.co_filename)
-        names = _names(value.__code__) if is_own else ()
+        space, code = value.__globals__, value.__code__
+        names = space.keys() & _spelled(code) if _is_own(code.co_filename) else ()
         return [value.__closure__, value.__defaults__, *(_Variable(space, x) for x in names)]
-    if isinstance(value, type):
-        bases = [base for base in value.__mro__ if _is_own_class(base)]
-        own = [(base, name) for base in bases for name in vars(base)]
-        return [_Variable(*pair) for pair in own if pair[1][:2] != "__" or pair[1] == "__call__"]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, MethodType | staticmethod | classmethod | type([].append)):
-        return [getattr(value, link, None) for link in ("__self__", "__func__")]
-    if isinstance(value, SimpleNamespace) or _is_own_class(type(value)):
-        return [getattr(value, "__dict__", None), type(value)]
-    return [getattr(value, link, None) for link in ("func", "function")] if callable(value) else []
+    links = ("__self__", "__func__", "fget", "func", "function")
+    is_code = callable(value) or isinstance(value, classmethod | property)
+    return [getattr(value, link, None) for link in links] if is_code else []
 
 
 @functools.lru_cache(1024)
@@ -98,17 +105,17 @@ def _is_own(file: str) -> bool:
     return dynamo.is_users(file) and not file.startswith(_LIBRARIES)
 
 
+@functools.lru_cache(1024)
 def _is_own_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return _is_own(file) if file else kind.__module__ == "__main__"
 
 
 @functools.lru_cache(1024)
-def _names(code: CodeType) -> tuple[str, ...]:
-    """The global variables that the code, or a function inside it, may use."""
-    own = [x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")]
-    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _names(x)]
-    return tuple({*own, *inner})
+def _spelled(code: CodeType) -> frozenset[str]:
+    """The names and strings in the code, and in the functions inside it."""
+    inner = [_spelled(x) for x in code.co_consts if isinstance(x, CodeType)]
+    return frozenset(code.co_names).union([x for x in code.co_consts if isinstance(x, str)], *inner)
 
 
 def _contents(place: Any) -> list[Any]:
@@ -127,10 +134,8 @@ def _restore(place: Any, contents: list[Any]) -> None:
     if isinstance(place, _Variable):
         if not isinstance(place.owner, dict):
             setattr(place.owner, place.name, *contents)
-        elif contents:
-            place.owner[place.name] = contents[0]
         else:
-            del place.owner[place.name]
+            place.owner[place.name] = contents[0]
     elif isinstance(place, CellType):
         if contents:
             place.cell_contents = contents[0]

@@ -25,7 +25,7 @@ _Name = tuple[Mapping[str, Any], str]
 
 @dynamo.constant
 def guard_code(start: int) -> bool:
-    """Guards on the definitions that Dynamo has followed since ``dynamo.mark`` counted ``start``."""
+    """Guards on the definitions that Dynamo has followed since its ``mark`` was ``start``."""
     theirs = {code for code in dynamo.code_since(start) if dynamo.is_users(code.co_filename)}
     dynamo.add_guard(functools.partial(_build, theirs))
     return True

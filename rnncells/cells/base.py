@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -210,22 +211,14 @@ def zero_padding(x: Tensor, walk: Walk) -> Tensor:
 
 def trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
     """Calls a part of a cell just to see shapes, and leaves no trace of that."""
-    buffers = [(m, dict(m._buffers)) for m in cell.modules() if m._buffers]
-    for module, own in buffers:
-        for name, buffer in own.items():
-            setattr(module, name, None if buffer is None else buffer.clone())
-    kept = set_masks_aside(cell)
-    try:
-        if torch.compiler.is_dynamo_compiling():  # a side effect breaks the graph
-            call = functools.partial(_detached_if_traced, function, *args)
-            if (found := call() if dynamo.is_exporting() else dynamo.rehearse(call)) is not None:
-                return found
-        return _eager_trial(cell, function, *args)
-    finally:
-        put_masks_back(kept)
-        for module, own in buffers:
-            for name, buffer in own.items():
-                setattr(module, name, buffer)
+    if torch.compiler.is_dynamo_compiling():  # a side effect breaks the graph
+        call = functools.partial(_detached_if_traced, function, *args)
+        found = (
+            _sparing(cell, call) if dynamo.is_exporting() else _sparing(cell, dynamo.rehearse, call)
+        )
+        if found is not None:
+            return found
+    return _eager_trial(cell, function, *args)
 
 
 def _detached_if_traced(function: Callable[..., Any], *args: Any) -> Any:
@@ -233,16 +226,35 @@ def _detached_if_traced(function: Callable[..., Any], *args: Any) -> Any:
     return tree_map(Tensor.detach, function(*args)) if is_traced else None
 
 
+_trial_lock = threading.RLock()  # else one trial would put back what another had put in place
+
+
 @dynamo.untraced
 def _eager_trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
     device = tree_leaves(args)[0].device
-    with effects.undone(cell, function, *dynamo.global_hooks()):
+    with _trial_lock, effects.undone(cell, function, *dynamo.global_hooks()):
         if is_observed() and torch.compiler.is_exporting():
-            return tree_map(Tensor.detach, function(*args))
+            return tree_map(Tensor.detach, _sparing(cell, function, *args))
         for attributes in map(vars, cell.modules()):
             attributes.update({k: x.clone() for k, x in attributes.items() if type(x) is Tensor})
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            return function(*args)
+            return _sparing(cell, function, *args)
+
+
+def _sparing(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls the function with the cell's buffers and masks set aside."""
+    buffers = [(m, dict(m._buffers)) for m in cell.modules() if m._buffers]
+    for module, own in buffers:
+        for name, buffer in own.items():
+            setattr(module, name, None if buffer is None else buffer.clone())
+    kept = set_masks_aside(cell)
+    try:
+        return function(*args)
+    finally:
+        put_masks_back(kept)
+        for module, own in buffers:
+            for name, buffer in own.items():
+                setattr(module, name, buffer)
 
 
 def first_step(inputs: Any, walk: Walk) -> Any:
