@@ -124,6 +124,25 @@ def test_hooks_and_side_effects_see_one_call_a_step(compiled):
     assert [*counts, cell.box.calls, len(cell.seen), cell.plain.item()] == [3] * 7
 
 
+class Wide(Mean):
+    copies = 2
+
+    def forward(self, x, h):
+        return {"y": torch.cat([x + h] * self.copies, 1)}, x
+
+
+def test_a_fused_cell_needs_no_trial_to_tell_its_output(monkeypatch):
+    cell, x = Wide(BLIND["learned"]), torch.randn(3, 2, 4)
+    wrapper = rnncells.DropoutWrapper(cell, drop_outputs=0.5)
+    torch.manual_seed(0)
+    first = wrapper.unroll(x)
+    monkeypatch.delattr(rnncells.cells.base, "trial")
+    torch.manual_seed(0)
+    assert_close(wrapper.unroll(x), first)
+    cell.copies = 3
+    assert wrapper.unroll(x)[0]["y"].shape == (3, 2, 12)
+
+
 def test_a_method_replaced_on_a_built_in_class_is_called(monkeypatch):
     cell, x = rnncells.GRUCell(4, 4), torch.randn(3, 2, 4)
     monkeypatch.setattr(rnncells.GRUCell, "forward", lambda self, x, h: (x + h, x + h))

@@ -73,7 +73,7 @@ def _places(pending: list[Any]) -> Iterator[Any]:
             elif isinstance(value, type):
                 bases = filter(_is_own_class, value.__mro__)
                 members += [_Variable(base, name) for base in bases for name in vars(base)]
-            elif isinstance(value, SimpleNamespace) or _is_own_class(type(value)):
+            elif isinstance(value, SimpleNamespace) or _is_own_class(value.__class__):
                 space = getattr(value, "__dict__", {})
                 yield space
                 members += [_Variable(space, name) for name in space]

@@ -15,7 +15,7 @@ from rnncells.backends import dynamo, effects, recording
 from rnncells.backends.reference import select
 from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.cells import stepwise
-from rnncells.cells.capture import capture
+from rnncells.cells.capture import capture, known_output
 from rnncells.cells.masks import put_masks_back, set_masks_aside
 from rnncells.cells.reading import blind
 from rnncells.cells.state import conform, describe
@@ -147,7 +147,9 @@ class Cell(torch.nn.Module):
 
     def _output_like(self, x: Any) -> Any:
         """Tensors like the output for the input ``x``, whatever their values."""
-        return trial(self, self.forward, x, self.initial_state(x))[0]
+        state = self.initial_state(x)
+        found = known_output(self, x, state)
+        return trial(self, self.forward, x, state)[0] if found is None else found
 
     def _hidden(self, state: Any) -> list[bool]:
         """Marks the leaves of the state that are an ``h``: the one so named, or else the first."""

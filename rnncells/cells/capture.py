@@ -35,6 +35,7 @@ from rnncells.compiler.tracer import Draw, as_matrix
 _refusals: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
 _own: weakref.WeakKeyDictionary[Any, dict[Any, dynamo.Guarded]] = weakref.WeakKeyDictionary()
 _warnings: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_fused: weakref.WeakSet[Any] = weakref.WeakSet()  # the cells for which a trace has been made
 
 
 def capture(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
@@ -62,6 +63,18 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
         return (_exported if exported else _eagerly)(function, x, state, walk)
     except Unfusable as refusal:
         return str(refusal)
+
+
+def known_output(cell: torch.nn.Module, x: Any, state: Any) -> Any:
+    """Zeros like the output of a cell that has been fused and still is, without a call; or None."""
+    if torch.compiler.is_dynamo_compiling() or is_observed() or cell not in _fused:
+        return None
+    like = tree_leaves(x)[0]
+    step = "" if is_autocast(like) else attempt(cell, x, state, Walk(0, like.shape[0]))
+    if isinstance(step, str) or step.refusal:
+        _fused.discard(cell)
+        return None
+    return step.assemble([like.new_zeros(like.shape[0], *shape) for shape in step.equations[2]])
 
 
 def _outside_reason() -> str | None:
@@ -152,6 +165,7 @@ def _eagerly(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
         recipe = probed.recipe(values, samples[:count], samples[count:])
         token.known[key] = recipe, tree_structure(output)
     recipe, output_spec = token.known[key]
+    _fused.add(owner)
     return _assemble(recipe, values, leaves[0], output_spec, walk)
 
 
