@@ -10,8 +10,26 @@
 
 #include "simd.h"
 
+#ifdef RNNCELLS_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace rnncells {
 namespace {
+
+// AddressSanitizer sees only whole blocks, so it is told which parts are in use. Those start as NaN.
+#ifdef RNNCELLS_SANITIZE
+constexpr Index kRedZoneBytes = 4096;
+inline void forbid(void* start, Index bytes) { __asan_poison_memory_region(start, bytes); }
+inline void allow(void* start, Index bytes) {
+  __asan_unpoison_memory_region(start, bytes);
+  std::memset(start, 0xff, bytes);
+}
+#else
+constexpr Index kRedZoneBytes = 0;
+inline void forbid(void*, Index) {}
+inline void allow(void*, Index) {}
+#endif
 
 // Hands out uninitialized memory. The pages, never their contents, are kept for the next call:
 // faulting them in again would cost a small call more than its work.
@@ -21,11 +39,14 @@ class Arena {
   T* take(Index count) {
     static_assert(std::is_trivially_destructible_v<T>);
     if (count < 0 || count > kMostItems) throw std::bad_alloc();
-    const Index bytes = ceil_div(count * sizeof(T), kLineBytes) * kLineBytes;
+    constexpr Index slack = std::max<Index>(Index{alignof(T)} - kLineBytes, 0);
+    const Index bytes = slack + ceil_div(count * sizeof(T), kLineBytes) * kLineBytes + kRedZoneBytes;
     if (blocks_.empty() || used_ + bytes > size_) grow(std::max({bytes, taken_, wanted_}));
+    char* start = blocks_.back().get() + (slack ? ceil_div(used_, alignof(T)) * Index{alignof(T)} : used_);
     used_ += bytes;
     taken_ += bytes;
-    return reinterpret_cast<T*>(blocks_.back().get() + used_ - bytes);
+    allow(start, count * sizeof(T));
+    return reinterpret_cast<T*>(start);
   }
 
   Real* zeros(Index count) {
@@ -38,6 +59,7 @@ class Arena {
   void reset() {
     wanted_ = taken_ <= kKeptBytes ? taken_ : 0;
     if (blocks_.size() > 1 || size_ > kKeptBytes) blocks_.clear();
+    if (!blocks_.empty()) forbid(blocks_.back().get(), used_);
     used_ = taken_ = 0;
   }
 
@@ -52,6 +74,7 @@ class Arena {
 #ifdef MADV_HUGEPAGE
     madvise(block.get(), size, MADV_HUGEPAGE);
 #endif
+    forbid(block.get(), size);
     blocks_.push_back(std::move(block));
     size_ = size;
     used_ = 0;
