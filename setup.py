@@ -2,8 +2,12 @@
 
 They are separate because a linker may merge an AVX-512 inline function into baseline code. No
 torch header is used, so one wheel serves every version of torch and of Python.
+
+CXX, CXXFLAGS and LDFLAGS are honoured. RNNCELLS_BUILDS="avx2 portable" makes only those libraries,
+and "all" makes each that the platform has; with either, a failure to build is an error.
 """
 
+import os
 import platform
 import shlex
 import subprocess
@@ -21,6 +25,11 @@ BUILDS = {"portable": ""}
 if platform.machine() in ("x86_64", "AMD64"):
     BUILDS["avx2"] = "-mavx2 -mfma"
     BUILDS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
+REQUIRED = os.environ.get("RNNCELLS_BUILDS", "").split()
+if REQUIRED not in ([], ["all"]):
+    if not BUILDS.keys() >= {*REQUIRED}:
+        sys.exit(f"RNNCELLS_BUILDS must be all or some of {[*BUILDS]}, got {REQUIRED}")
+    BUILDS = {build: BUILDS[build] for build in REQUIRED}
 
 FORMATS = {
     "float": "-DRNNCELLS_REAL=float",
@@ -37,14 +46,19 @@ FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=
 OPENMP = "-fopenmp" if sys.platform == "linux" else "-Wno-unknown-pragmas"
 LINK = "-undefined dynamic_lookup" if sys.platform == "darwin" else ""
 
+# Written into the rules, so that ninja builds again when they change.
+CXX, CXXFLAGS, LDFLAGS = (
+    os.environ.get(name, "").replace("$", "$$") for name in ("CXX", "CXXFLAGS", "LDFLAGS")
+)
+
 RULES = f"""
 rule compile
-  command = $${{CXX:-c++}} {FLAGS} {OPENMP} $flags $$CXXFLAGS -MMD -MF $out.d -c $in -o $out
+  command = {CXX or "c++"} {FLAGS} {OPENMP} $flags {CXXFLAGS} -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = compiling $out
 rule link
-  command = $${{CXX:-c++}} -shared {OPENMP} {LINK} $$LDFLAGS $in -o $out
+  command = {CXX or "c++"} -shared {OPENMP} {LINK} {LDFLAGS} $in -o $out
   description = linking $out
 """
 
@@ -80,7 +94,7 @@ class NinjaBuild(build_ext):
 setup(
     # Optional: with no compiler the package still installs, and runs on the reference loop.
     ext_modules=[
-        Extension(f"rnncells.backends.cpu._{build}", [], optional=True, py_limited_api=True)
+        Extension(f"rnncells.backends.cpu._{build}", [], optional=not REQUIRED, py_limited_api=True)
         for build in BUILDS
     ],
     cmdclass={"build_ext": NinjaBuild},
