@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv, which uses an installed torch if there is one.
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= torch==2.13.0
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint bench gpu-check engine
+.PHONY: demo test lint sanitize package-check arm-check bench gpu-check engine
 
 demo: $(VENV)/.demo engine
 	$(RUN) examples/language_model.py $(if $(TEXT),"$(TEXT)")
@@ -15,6 +16,15 @@ lint: $(VENV)/.dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+sanitize: $(VENV)/.dev
+	$(RUN) -m tools.sanitize $(ARGS)
+
+package-check: $(VENV)/.release
+	$(RUN) -m tools.package '$(TORCH)'
+
+arm-check: $(VENV)/.release
+	$(RUN) -m tools.arm $(ARGS)
 
 bench: $(VENV)/.bench engine
 	TORCH_CPP_LOG_LEVEL=ERROR $(RUN) -m bench.cpu
@@ -31,10 +41,18 @@ $(VENV)/.base:
 	$(PYTHON) -m venv $(VENV)
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
 		> "$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')/installed.pth"
-	$(RUN) -c 'import torch' 2>/dev/null || $(RUN) -m pip install --quiet torch==2.13.0
+	$(RUN) -c 'import torch' 2>/dev/null || $(RUN) -m pip install --quiet '$(TORCH)'
 	$(RUN) -m pip install --quiet 'setuptools>=77' ninja
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.base
+# torch's CUDA wheels bring their own Triton and NVRTC. Other builds get those of torch 2.13.
+$(VENV)/.gpu: $(VENV)/.base
+	$(RUN) -c 'import triton' 2>/dev/null || $(RUN) -m pip install --quiet \
+		'triton==3.7.*; sys_platform == "linux"' 'nvidia-cuda-nvrtc==13.0.*; sys_platform == "linux"'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.gpu
+
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench $(VENV)/.release: $(VENV)/.%: pyproject.toml $(VENV)/.base
 	$(RUN) -m pip install --quiet --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -8,6 +8,20 @@ if not torch.cuda.is_available():
 
 from support import TARGETS, on_target
 
+from rnncells.backends import cpu, fused
+from rnncells.backends.cpu import recycle
+from rnncells.backends.gpu.call import Call
+
+
+def poisoned(allocate):
+    return lambda *args: allocate(*args).fill_(torch.nan)
+
+
+# Results and scratch start as NaN, so an element that a back end leaves unwritten shows. This is
+# no fixture because the engine keeps the functions that it is given when it is loaded.
+cpu.empty, recycle.empty = poisoned(cpu.empty), poisoned(recycle.empty)
+fused._allocate, Call.allocate = poisoned(fused._allocate), poisoned(Call.allocate)
+
 
 @pytest.fixture(autouse=True, scope="session")
 def own_compile_cache(tmp_path_factory):
@@ -21,16 +35,10 @@ def seed():
 
 
 @pytest.fixture(autouse=True)
-def poison(monkeypatch):
-    """Results and scratch start as NaN, so an element that a back end leaves unwritten shows."""
-    from rnncells.backends import fused
-    from rnncells.backends.gpu.call import Call
-
-    def poisoned(allocate):
-        return lambda *args: allocate(*args).fill_(torch.nan)
-
-    monkeypatch.setattr(fused, "_allocate", poisoned(fused._allocate))
-    monkeypatch.setattr(Call, "allocate", poisoned(Call.allocate))
+def saved_values_on_the_heap(request, monkeypatch):
+    """AddressSanitizer does not know where a tensor in a recycled block ends."""
+    if "RNNCELLS_SANITIZED" in os.environ and "recycled" not in request.node.name:
+        monkeypatch.setattr(recycle, "LEAST_BYTES", 1 << 62)
 
 
 @pytest.fixture(params=TARGETS)

@@ -1,0 +1,43 @@
+"""Builds the engine another way, in a copy of the tree, and runs its tests there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+# Pytest's arguments for the tests that run the engine in its own right.
+ENGINE_TESTS = [
+    *("tests/test_engine.py", "tests/test_layers.py", "tests/test_masks.py"),
+    *("tests/test_precision.py", "tests/test_dense.py", "tests/test_torch_cells.py"),
+    *("tests/test_operations.py", "tests/test_random_programs.py", "tests/test_short_way.py"),
+]
+NOT_THE_ENGINE = "reference or interpreter or triton or cuda or compile"
+
+
+def run(*command: str | Path, cwd: Path = ROOT, **environment: str) -> None:
+    """Ends the script if the command fails."""
+    if status := subprocess.call(command, cwd=cwd, env=os.environ | environment):
+        sys.exit(f"failed with status {status}: {' '.join(map(str, command))}")
+
+
+def build(name: str, **environment: str) -> Path:
+    """The copy, under ``build/``. Its object files are kept from one run to the next."""
+    tree = ROOT / "build" / name / "tree"
+    for folder in ("rnncells", "tests", "examples", "bench"):
+        shutil.rmtree(tree / folder, ignore_errors=True)
+        shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("*.so"))
+    for file in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy2(ROOT / file, tree)
+    run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", cwd=tree, **environment)
+    return tree
+
+
+def test(tree: Path, python: str | Path, arguments: list[str], **environment: str) -> None:
+    """Runs pytest on the copy. A ``-k`` or ``-n`` among the arguments replaces the one here."""
+    options = ("-q", "-n", "2", "-k", f"not ({NOT_THE_ENGINE})")
+    run(python, "-m", "pytest", *options, *arguments, cwd=tree, PYTHONPATH=str(tree), **environment)
