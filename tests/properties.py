@@ -1,8 +1,8 @@
 """What the property-based tests share: seeds, random calls, and the plain loop that judges them.
 
-A long run, of about five cases for each example::
+A long run, of about seven cases for each example::
 
-    RNNCELLS_EXAMPLES=5000 RNNCELLS_SEED=1 pytest tests/test_random_*.py
+    RNNCELLS_EXAMPLES=3000 RNNCELLS_SEED=1 pytest tests/test_random_*.py
 """
 
 import copy

@@ -142,7 +142,7 @@ def check_layer(rng, target, call, sizes):
     compare(rng, target, call, layer.train(rng.random() < 0.7), args, run, expected, dtype)
 
 
-@cases(2.5)
+@cases(4)
 def test_random_layers(rng):
     is_large = rng.random() < 0.1  # enough work for threads, packed weights and several chunks
     call = Call.random(rng, (1, 5, 13), (1, 5, 37)) if is_large else Call.random(rng)

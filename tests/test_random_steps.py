@@ -205,7 +205,7 @@ def test_random_steps(rng):
     check_step(rng, target, writer, Written(writer), Call.random(rng), traced, dtype)
 
 
-@cases(0.04)
+@cases(0.035)
 def test_random_steps_captured(rng):
     draws = rng.random() < 0.4
     writer, route = Writer(rng, CAPTURED, CHANCE * draws), rng.choice([unrolled, scanned])
