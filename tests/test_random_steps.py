@@ -18,7 +18,7 @@ from rnncells.backends.choice import Refused
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
 
-pytestmark = pytest.mark.filterwarnings("ignore:var..: degrees")  # the oracle's steps with no row
+pytestmark = pytest.mark.filterwarnings("ignore:var.* degrees")  # the oracle's steps with no row
 
 # Of rows x and y and a vector v. Those that fix or change a shape, or have a pole, are left out.
 LEFT_OUT = r"\[|12|glu|unsqueeze|\.tan\(|atan2|hypot"
