@@ -74,6 +74,15 @@ def test_an_initial_state_that_takes_only_sizes_serves_resets(name):
     assert_close(cell.unroll(x, resets=resets)[0], expected)
 
 
+def test_a_stack_makes_no_initial_state_from_a_stand_in():
+    below, above = rnncells.GRUCell(4, 4), Mean(READING["itself"])
+    stack, x = rnncells.SequentialRNNCell(below, above), torch.randn(5, 3, 4)
+    assert_close(stack.unroll(x)[0], python_loop(above, python_loop(below, x)[0])[0])
+    for call in (stack, rnncells.StateHistoryCell(stack)):
+        with pytest.raises(ValueError, match="above another cell in a stack"):
+            call(x[0])
+
+
 def test_an_initial_state_is_watched_when_compiled():
     x, resets = torch.randn(5, 3, 4), torch.eye(5, 3).bool()
     layer = rnncells.Recurrent(Mean(BLIND["learned"]))

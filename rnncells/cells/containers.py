@@ -16,6 +16,7 @@ from rnncells.cells.base import Cell, check_cell, first_step, zero_padding
 from rnncells.cells.compose import assembler, call, chain, identity, split_off
 from rnncells.cells.composite import Composite, entries
 from rnncells.cells.equations import Results, Tensors
+from rnncells.cells.reading import blind
 from rnncells.cells.step import Step
 from rnncells.compiler.trace import Equations
 
@@ -46,7 +47,10 @@ class SequentialRNNCell(Composite):
         return SequentialRNNCell(*found) if isinstance(found, list) else found
 
     def initial_state(self, x: Any) -> tuple[Any, ...]:
-        return tuple(cell.initial_state(x) for cell, x in self._with_inputs(x))
+        return tuple(
+            blind(cell, below, "above another cell in a stack") if i else cell.initial_state(x)
+            for i, (cell, below) in enumerate(self._with_inputs(x))
+        )
 
     def forward(self, x: Any, state: Any) -> tuple[Any, tuple[Any, ...]]:
         new = []
