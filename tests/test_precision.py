@@ -224,3 +224,20 @@ def test_what_cannot_be_quantized_changes_nothing():
         rnncells.quantize(rnncells.GRU(None, 5))
     with pytest.raises(ValueError, match="convert"):
         rnncells.quantize(torch.nn.GRU(4, 5))
+
+
+@pytest.mark.parametrize("route", ["reference", "autocast", "transform", "double backward"])
+def test_the_reference_loop_keeps_a_16_bit_state_in_float32(route):
+    """The state adds up 1,000 ones. In bfloat16 it would stop at 256."""
+    layer = rnncells.RNN(1, 1, nonlinearity="relu", bias=False)
+    layer.load_state_dict({name: torch.ones(1, 1) for name in layer.state_dict()})
+    x = torch.ones(1000, 1, 1, dtype=torch.bfloat16, requires_grad=True)
+    layer = layer if route == "autocast" else layer.bfloat16()
+    if route == "transform":
+        h = torch.func.vjp(layer, x)[0][1]
+    elif route == "double backward":  # the input weight's gradient is the same sum
+        (h,) = torch.autograd.grad(layer(x)[1].sum(), layer.weight_ih_l0, create_graph=True)
+    else:
+        with rnncells.use_backend("reference"), torch.autocast("cpu", enabled=route == "autocast"):
+            h = layer(x)[1]
+    assert (h.dtype, h.item()) == (torch.bfloat16, 1000)

@@ -192,7 +192,9 @@ def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
 def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
     """The loop's results from the reference loop."""
     graph, walk = loop.graph, loop.walk
-    inputs, states, params = loop.split([x.to(operands[0].dtype) for x in operands])
+    dtype = operands[0].dtype
+    precise = torch.promote_types(dtype, torch.float32)
+    inputs, states, params = loop.split([x.to(precise) for x in operands])
     count, step, results = len(graph.params), functools.partial(evaluate.step, graph), []
     for d, reverse in enumerate(walk.reverse):
         xs = [
@@ -203,7 +205,7 @@ def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
         ys, last = reference.scan(step, own, xs, first, walk._replace(reverse=(reverse,)))
         results.append(ys + last)
     axes = [-1] * len(graph.outputs) + [0] * len(states)
-    return [torch.cat(parts, axis) for *parts, axis in zip(*results, axes, strict=True)]
+    return [torch.cat(parts, axis).to(dtype) for *parts, axis in zip(*results, axes, strict=True)]
 
 
 def plain_gradients(
