@@ -12,7 +12,7 @@ from exported import Gated
 from support import assert_close, twins
 from torch import func, nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 from tracing import gradients, python_loop
 
 import rnncells
@@ -127,13 +127,18 @@ def test_checkpointing_with_dropout_and_backward_in_another_thread(kind, backend
         assert_close(pool.submit(backward).result(), expected)
 
 
-def test_a_recomputation_on_another_loop_is_refused(module, x):
-    with rnncells.use_backend("reference"):
-        backward = checkpointed(module, x, False)
-    with pytest.raises(CheckpointError, match=r"(?i)recomput"):
-        backward()
-    pinned = rnncells.use_backend("reference")(lambda x: module(x, **MASKS)[0])
-    assert_close(checkpointed(module, x, False, pinned)(), checkpointed(module, x, None)())
+@pytest.mark.parametrize("names", [("reference", "auto"), ("auto", "reference")], ids="-".join)
+def test_a_recomputation_runs_where_forward_ran(module, x, names):
+    def call(x):
+        with rnncells.use_backend(names[1]):
+            inner = module(x, **MASKS)[0]
+        return inner * module(x)[0]
+
+    with rnncells.use_backend(names[0]):
+        backward = checkpointed(module, x, False, call)
+    with rnncells.use_backend(names[1]):
+        actual = backward()
+    assert_close(actual, checkpointed(module, x, None, call)())
 
 
 @pytest.mark.filterwarnings("error")

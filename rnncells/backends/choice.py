@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rnncells.backends import interpreter, report
+from rnncells.backends import checkpoints, interpreter, report
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.compiler.graph import Graph
@@ -40,6 +40,7 @@ class Backend(Protocol):
 class _Setting(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
+        self.checkpoint = None  # the one in which the innermost use_backend block began
 
 
 setting = _Setting()
@@ -55,11 +56,18 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}, got {name!r}")
-    previous, setting.name = setting.name, name
+    previous = setting.name, setting.checkpoint
+    setting.name, setting.checkpoint = name, checkpoints.innermost()
     try:
         yield
     finally:
-        setting.name = previous
+        setting.name, setting.checkpoint = previous
+
+
+def keep_for_recomputation() -> None:
+    """Makes a checkpoint around this loop recompute under the setting that it began with."""
+    if (hook := checkpoints.innermost()) is not None and hook is not setting.checkpoint:
+        checkpoints.wrap_recomputation(hook, use_backend(setting.name))
 
 
 class Refused(RuntimeError):

@@ -37,6 +37,7 @@ def scan(
     ``fresh`` ``(B, ...)``, or to zero if that is None. A ``refusal`` says why the step must not
     be traced.
     """
+    choice.keep_for_recomputation()
     setting, x = choice.setting.name, inputs[0]
     dtype = result_dtype(x)
     reason = refusal or obstacle(inputs, [*states, *params])

@@ -136,6 +136,7 @@ def _train(
     for weight in weights:
         if not getattr(weight, "requires_grad", False):
             return None
+    choice.keep_for_recomputation()
     arguments = (route.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     found = _Node.apply(route, arguments, x, *states, *weights)
     return found and (found[0], found[1] if len(found) == 2 else found[1:])

@@ -100,6 +100,7 @@ class _Stack:
         level = functools.partial(_scan_level, walk, resets)
         ours = functools.partial(self._by_levels, level, walk, config)
         if native.route(self.layer, x, walk.lengths, resets).taken:
+            choice.keep_for_recomputation()
             return native.run(config, x, states, weights, walk, ours)
         return ours(x, states, weights)
 

@@ -1,0 +1,25 @@
+"""All that rnncells knows of the private parts of ``torch.utils.checkpoint``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def innermost() -> Any:
+    """Stands for the non-reentrant checkpoint, or other saved-tensor hooks, now in force."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def wrap_recomputation(hook: Any, decorator: Callable[[Any], Any]) -> None:
+    """If ``hook`` is a checkpoint's, decorates its recomputation, unless that is done already."""
+    if getattr(hook, "__module__", None) == "torch.utils.checkpoint":
+        frame = inspect.getclosurevars(hook).nonlocals.get("frame")
+        if frame is not None and not hasattr(frame, "_rnncells"):
+            frame.recompute_fn, frame._rnncells = decorator(frame.recompute_fn), True
