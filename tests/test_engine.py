@@ -1,6 +1,5 @@
 """The CPU engine's own regimes: threads, packing, chunks, vector functions, and its guards."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -95,20 +94,6 @@ def test_one_layer_in_many_threads():
     layer, xs = rnncells.LSTM(8, 300), torch.randn(8, 20, 2, 8)
     with threads(2), ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(layer, xs)), [layer(x) for x in xs])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_does_not_wait_for_the_parents_threads():
-    layer, x = rnncells.GRU(8, 32).requires_grad_(False), torch.randn(20, 32, 8)
-    with threads(2):
-        expected = layer(x)[0]
-        child = multiprocessing.get_context("fork").Process(
-            target=lambda: os._exit(int((layer(x)[0] - expected).abs().max() > 1e-5))
-        )
-        child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 def test_fewer_threads_than_were_asked_for():

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from rnncells.compiler.forks import delaying_forks
 from rnncells.compiler.graph import Unfusable
 
 MOST_GRAPHS = 32  # for a kind and size of cell, and then for one cell
@@ -111,6 +112,7 @@ class Guarded:
 
     _numbers = itertools.count()
 
+    @delaying_forks()
     def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
         # Dynamo keeps its graphs, its limit on them and its memory of sizes per code object.
         name = f"{function.__name__}_{next(self._numbers)}"
@@ -123,6 +125,7 @@ class Guarded:
     def is_full(self) -> bool:
         return self._graphs >= MOST_GRAPHS
 
+    @delaying_forks()
     def compile(self, *args: Any) -> Any:
         """Adds a graph for these arguments, or raises ``Unfusable``."""
         settings = {

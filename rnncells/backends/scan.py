@@ -50,20 +50,17 @@ def scan(
     else:
         _note(walk, "reference", "it was asked for")
     if results is None:
-        step = functools.partial(equations[0], *equations[1:])
-        if (
-            dtype in (torch.float16, torch.bfloat16)
-            and not refusal
-            and reason in (None, choice.transform_in_use())
-        ):
-            # Traced equations keep their state and sums in float32, as on the other back ends.
-            wide = [_cast(part, torch.float32) for part in (params, inputs, states, fresh or ())]
+        loop = functools.partial(reference.scan, functools.partial(equations[0], *equations[1:]))
+        is_traceable = not refusal and reason in (None, choice.transform_in_use())
+        if is_traceable and dtype in (torch.float16, torch.bfloat16):
+            # The state and the sums stay in float32, as on the other back ends.
+            params, inputs, states, fresh = (
+                _cast(part, torch.float32) for part in (params, inputs, states, fresh or ())
+            )
             with torch.autocast(x.device.type, enabled=False):
-                results = reference.scan(
-                    step, wide[0], wide[1], wide[2], walk, resets, wide[3] or None
-                )
+                results = loop(params, inputs, states, walk, resets, fresh or None)
         else:
-            results = reference.scan(step, params, inputs, states, walk, resets, fresh)
+            results = loop(params, inputs, states, walk, resets, fresh)
             if not is_autocast(x):
                 return results
     return _cast(results[0], dtype), _cast(results[1], dtype)

@@ -11,6 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from rnncells.backends.walk import is_observed
 from rnncells.cells.options import check_size
+from rnncells.compiler.forks import delaying_forks, new_lock
+
+_first_call = new_lock()  # threads that share a module may all find its size unknown
 
 
 class LazyInput(torch.nn.Module):
@@ -50,13 +53,15 @@ class LazyInput(torch.nn.Module):
             )
         check_size("the input size", size)
         shape, like = self._input_weight_shape(size), self._hidden_weight()
-        with torch.inference_mode(False):
+        with delaying_forks(), _first_call, torch.inference_mode(False):
+            if self.input_size is not None:
+                return
             for name in self._input_weights():
                 weight = getattr(self, name)
                 if is_lazy(weight):
                     weight.materialize(shape, like.device, like.dtype)
                     self._draw(weight)
-        self.input_size = size
+            self.input_size = size
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self.input_size is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from rnncells.compiler.forks import delaying_forks
 from rnncells.compiler.graph import (
     Node,
     add_all,
@@ -70,6 +71,7 @@ def parameter_effects(gradients: dict[Node, Node], targets: dict[int, int]) -> l
     return effects
 
 
+@delaying_forks()
 def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node]:
     """The narrowest set of forward values from which the backward effects can be computed.
 

@@ -27,11 +27,12 @@ outer      adds ``args[0].T @ args[1]``, over steps and rows, to a block of a pa
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from rnncells.compiler.forks import new_lock
 
 EFFECTS = ("store", "next", "total", "outer")
 
@@ -122,7 +123,7 @@ class Graph:
 
 
 _nodes: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()
-_nodes_lock = threading.Lock()
+_nodes_lock = new_lock()
 
 
 def node(

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rnncells.compiler.forks import delaying_forks
 from rnncells.compiler.graph import Block, Graph, Node, Unfusable, ancestors, node, substitute
 from rnncells.compiler.plan import CACHE_SIZE
 from rnncells.compiler.split import Splitter
@@ -56,6 +58,7 @@ def trace(equations: Equations, inputs: Shapes, states: Shapes, params: Shapes) 
     return found
 
 
+@delaying_forks()
 def record(
     step: Callable[..., tuple[Tensors, Tensors]], *examples: Sequence[Example], parts: bool = False
 ) -> Trace:
@@ -63,9 +66,19 @@ def record(
 
     With ``parts``, the graph may ask for strided parts of the parameters as further ones.
     """
-    # Autocast, inference mode, fake tensors and default devices are all set per thread.
-    with ThreadPoolExecutor(1) as fresh_thread:
-        return fresh_thread.submit(_record, step, examples, parts).result()
+    found: Future[Trace] = Future()
+
+    def work() -> None:
+        try:
+            found.set_result(_record(step, examples, parts))
+        except BaseException as error:
+            found.set_exception(error)
+
+    # Autocast, inference mode, fake tensors and default devices are all set per thread. An executor
+    # would refuse the work once the main thread has ended.
+    (fresh_thread := threading.Thread(target=work)).start()
+    fresh_thread.join()
+    return found.result()
 
 
 def _record(step: Callable[..., tuple[Tensors, Tensors]], examples: Any, parts: bool) -> Trace:

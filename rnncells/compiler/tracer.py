@@ -68,6 +68,14 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports Dynamo
 
+    def __enter__(self) -> Tracer:
+        """The default also flags the whole process, and two threads would leave that flag set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def declare(self, tensor: Tensor, op: str, array: int) -> None:
         """Makes ``tensor`` an input or a state of the step."""
         self._leaf(tensor, op, array)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,10 +16,11 @@ from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, pla
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compiler.evaluate import block_view
+from rnncells.compiler.forks import new_lock
 from rnncells.compiler.program import Program
 
 FULL, LENGTHS, PACKED = range(3)  # how rows end
-_matmul_flag = threading.Lock()
+_matmul_flag = new_lock()
 
 
 class Variant(NamedTuple):

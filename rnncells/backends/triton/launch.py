@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,10 +21,11 @@ from rnncells.backends.gpu.call import Call
 from rnncells.backends.triton.cache import checked_cache
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.source import Source
+from rnncells.compiler.forks import new_lock
 from rnncells.compiler.plan import CACHE_SIZE
 
 PIPELINE_DEPTH = 3  # of a streamed product's loads
-_interpreter = threading.Lock()  # it patches triton.language while it runs
+_interpreter = new_lock()  # it patches triton.language while it runs
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -1,0 +1,56 @@
+"""Keeps a forked child from waiting for threads that only its parent has."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+_PATIENCE = 60  # seconds; the thread that forks may hold a lock that the others wait for
+_gate = threading.Condition()
+_busy: list[int] = []
+_locks: list[threading.Lock] = []
+
+
+def new_lock() -> threading.Lock:
+    """A lock for a module, which a child finds open."""
+    _locks.append(lock := threading.Lock())
+    return lock
+
+
+@contextlib.contextmanager
+def delaying_forks() -> Iterator[None]:
+    """For a first call's work, which holds import locks and Dynamo's. Threads may share it."""
+    with _gate:
+        _busy.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _gate:
+            _busy.remove(threading.get_ident())
+            _gate.notify_all()
+
+
+def _before() -> None:
+    _gate.acquire()
+    _gate.wait_for(lambda: set(_busy) <= {threading.get_ident()}, _PATIENCE)
+    # In a child, GNU OpenMP waits for the threads that it had, in torch's operations too. So they
+    # end here, and parent and child each start new ones when they need them.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)  # omp_pause_soft
+
+
+def _in_child() -> None:
+    _busy[:] = [thread for thread in _busy if thread == threading.get_ident()]
+    for lock in _locks:
+        if lock.locked():
+            lock.release()
+    _gate.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_gate.release, after_in_child=_in_child)
