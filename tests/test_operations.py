@@ -23,6 +23,8 @@ x.sigmoid().logit(); x.sigmoid().logit(0.3); x.logaddexp(y); x.sin(); x.cos(); x
 x.floor() * y; x.ceil() * y; x.round() * y; x.trunc() * y; x.frac(); x.div(2, rounding_mode='trunc')
 x.clamp(-1, 1); x.clamp(min=0); x.clamp_max(1); x.clamp(min=y - 0.01); x.where(x > y, v)
 torch.where((x > 0) & (y <= 0) | ~(x != 1), x, 0.5); x * ((x >= 0) ^ (y < 0)); x * (y == 0).to(x)
+x.clamp(min=y); x.clamp_max(y); x.clamp(y, y + 1); x.clamp(y, y - 1); x.clamp(0, 0); x.fmin(y)
+x.clamp(y.detach(), y.detach().abs())
 x.masked_fill(y > 0, 2); x * y.bool(); x.nan_to_num(0, 1, -1); x * x.isfinite()
 x % 0.75; x % (y.abs() + 1); x.fmod(-0.75); (x // 0.75).detach() * y; x.fmax(y)
 x.fmin(v); x.copysign(y); x.copysign(-1); x.heaviside(y).detach() * y; x.hypot(v); x.atan2(v)

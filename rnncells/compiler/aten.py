@@ -10,10 +10,16 @@ import functools
 import math
 from collections.abc import Callable
 
+import torch
+
 from rnncells.compiler.graph import Node, Operand, apply, const
 from rnncells.compiler.ops import where
 
 Rule = Callable[..., Node]
+
+# From this version on, clamp, fmax and fmin split the gradient between tensors that tie, and clamp
+# passes none at a bound that is a number.
+_SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"
 
 exp, expm1, log, log1p, sqrt, tanh, sigmoid, floor, lt, le, eq = (
     functools.partial(apply, op)
@@ -89,7 +95,8 @@ def _sinc(a: Node) -> Node:
 
 
 def _unless_nan(picks_first: Node, a: Node, b: Node) -> Node:
-    return where(picks_first + _not(eq(b, b)), a, b)
+    picked = where(picks_first + _not(eq(b, b)), a, b)
+    return where(eq(a, b), apply("maximum", a, b), picked) if _SPLITS_TIES else picked
 
 
 def _pow(a: Operand, b: Operand) -> Node:
@@ -110,6 +117,19 @@ def _clamp(a: Node, min: Operand | None = None, max: Operand | None = None) -> N
     if max is not None:
         a = where(lt(max, a) + _not(eq(max, max)) if isinstance(max, Node) else lt(max, a), max, a)
     return a
+
+
+def _torch_clamp(a: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    if not _SPLITS_TIES:
+        return _clamp(a, min, max)
+    y = a
+    if min is not None:
+        y = apply("maximum", y, min) if isinstance(min, Node) else where(le(y, min), min, y)
+    if max is not None:
+        y = apply("minimum", y, max) if isinstance(max, Node) else where(le(max, y), max, y)
+    if isinstance(min, Node) and isinstance(max, Node):  # bounds that meet split nothing
+        return where(eq(min, max), _clamp(a, min, max), y)
+    return y
 
 
 def _hardtanh(a: Node, min_val: float = -1, max_val: float = 1) -> Node:
@@ -231,9 +251,9 @@ ELEMENTWISE_RULES: dict[str, Rule] = {
     "trunc": _trunc,
     "round": _round,
     "frac": lambda a: a - _trunc(a),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda a, max: _clamp(a, None, max),
+    "clamp": _torch_clamp,
+    "clamp_min": _torch_clamp,
+    "clamp_max": lambda a, max: _torch_clamp(a, None, max),
     "masked_fill": lambda a, mask, value: _where(mask, value, a),
     "nan_to_num": _nan_to_num,
     "relu": lambda a: where(le(a, 0), 0, a),
