@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch.ao.quantization import quantize_dynamic
+from torch.nn.functional import cross_entropy
 
 import rnncells
 from bench import workloads
 from bench.contest import Contest, verify
 from bench.report import machine
 from bench.timing import race
+from examples import language_model as demo
 
 LARGE = [w for w in workloads.CPU if w.hidden >= 256]
 
@@ -55,6 +57,26 @@ def measure(workload: workloads.Workload, seconds: float) -> list[str]:
     return cells + ratios({"float32": full.training()[0], **steps}, seconds)
 
 
+def demo_losses() -> None:
+    """Trains the demo's model, and gives its loss in each format on text that it has not seen."""
+    alphabet, data = demo.encode(demo.read(None))
+    seen, unseen = data.tensor_split([len(data) * 9 // 10])
+    trainer = demo.Trainer(rnncells.LSTM, len(alphabet))
+    for _ in range(1200):
+        trainer.step(demo.random_window(seen))
+    windows = unseen.unfold(0, demo.LENGTH + 1, demo.LENGTH).t()
+    models = {
+        "float32": trainer.model,
+        "bf16": copy.deepcopy(trainer.model).bfloat16(),
+        "int8": rnncells.quantize(copy.deepcopy(trainer.model)),
+    }
+    print("\nThe demo's loss, in nats per character:")
+    with torch.no_grad():
+        for name, model in models.items():
+            logits = model(windows[:-1])[0].float().flatten(0, 1)
+            print(f"  {name}: {cross_entropy(logits, windows[1:].flatten()):.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and row")
@@ -65,6 +87,7 @@ def main() -> None:
     print("|---|" + "--:|" * 7)
     for workload in LARGE:
         print("| " + " | ".join([workload.name, *measure(workload, seconds)]) + " |", flush=True)
+    demo_losses()
 
 
 if __name__ == "__main__":

@@ -16,13 +16,10 @@ class Product {
   // which tiles read them; `streamed` says that they will not stay in cache.
   Product(const Program& program, const Stage& stage, Range columns, Index rows, bool pack, bool streamed, Arena& arena)
       : program_(&program), stage_(&stage), streamed_(streamed) {
-    const Index vectors = vectors_in(columns.size());
-    columns_ = {arena.take<Column>(vectors * stage.results.size()), 0};
-    for (const Result& result : stage.results) {
-      for (Index first = columns.begin; first < columns.end; first += kLanes)
-        columns_[columns_.size++] = {&result, first, std::min(kLanes, columns.end - first)};
-      for (const Block& block : result.blocks) pack |= block.transposed;
-    }
+    bool transposed = false;
+    for (const Result& result : stage.results)
+      for (const Block& block : result.blocks) transposed |= block.transposed;
+    cut_columns(columns, rows, pack && !transposed, arena);
     factors_ = arena.take<Rows>(stage.factors.size());
     if constexpr (kGroup > 1) {
       scalings_ = arena.take<Scaling>(rows);
@@ -31,7 +28,7 @@ class Product {
         factors_[i] = {arena.take<Real>(rows * stride), stride};
       }
     }
-    if (!pack) return;
+    if (!pack && !transposed) return;
     panels_ = Parts(columns_.size, tile_vectors(rows));
     packed_ = arena.take<Real>(columns_.size * kLanes * cut_slabs(arena));
   }
@@ -46,9 +43,10 @@ class Product {
         for (Index i = 0; i < slab.count; to += slab.terms[i++].depth * vectors * kLanes)
           for (Index v = 0; v < vectors; ++v) {
             const Column& column = columns_[panels_.begin(p) + v];
-            with_corner<Weight>(params, column.result->blocks[slab.terms[i].factor], [&](auto from) {
-              pack({to + v * kLanes, vectors * kLanes}, from, column, slab.terms[i]);
-            });
+            for (Index j = 0; j < column.results; ++j)
+              with_corner<Weight>(params, column.result[j].blocks[slab.terms[i].factor], [&](auto from) {
+                pack({to + v * kLanes, vectors * kLanes}, from, column, slab.terms[i], j * column.lanes);
+              });
           }
       }
   }
@@ -66,23 +64,26 @@ class Product {
       const Parts tiles(rows, most_rows(panels_.length(0)));
       for (Index i = 0; i < slabs_.size; ++i)
         run_slab(slabs_[backward ? slabs_.size - 1 - i : i], buffers, tiles, i == 0, backward);
+      for (Index i = columns_.size - 1; i >= 0 && columns_[i].joint; --i) separate(columns_[i], buffers, rows);
     } else {
       for (Index i = 0; i < columns_.size; ++i)
         run_unpacked(columns_[backward ? columns_.size - 1 - i : i], buffers, rows);
     }
     if constexpr (std::is_same_v<Weight, std::int8_t>)  // such a stage has one factor and no sources
       for (Index row = 0; row < rows; ++row)
-        for (const Column& column : columns_) {
-          Real* sums = buffers[column.result->target].at(row, column.first);
-          store(sums, scalings_[row].apply(load(sums)));
-        }
+        for (const Column& column : columns_)
+          for (Index j = 0; j < column.results; ++j) {
+            Real* sums = buffers[column.result[j].target].at(row, column.first);
+            store(sums, scalings_[row].apply(load(sums)));
+          }
   }
 
  private:
   static constexpr Index kSlabDepth = 512;  // a panel this deep, and its factors, stay in L2
 
-  struct Column { const Result* result; Index first, lanes; };  // one vector of one result
-  struct Term { Index factor, first, depth; };                  // some words of one factor
+  // One vector of one result, or else the last few columns of several, summed in `joint`.
+  struct Column { const Result* result; Index first, lanes, results; Real* joint; };
+  struct Term { Index factor, first, depth; };  // some words of one factor
   struct Slab { Term terms[kMostTerms]; Index count, depth, offset; };
 
   Index width(Index factor) const { return program_->buffers[stage_->factors[factor]].width; }
@@ -91,9 +92,31 @@ class Product {
     return packed_ + (slab.offset * columns_.size + slab.depth * panels_.begin(panel)) * kLanes;
   }
 
-  Rows source(const Column& column, const Rows* buffers) const {
-    if (column.result->source == kNone) return {zero_vector, 0};
-    return buffers[column.result->source].from(column.first);
+  static Rows source(const Result& result, Index first, const Rows* buffers) {
+    return result.source == kNone ? Rows{zero_vector, 0} : buffers[result.source].from(first);
+  }
+
+  // Four gates of 20 columns take 5 vectors of 16 lanes, not 8, if they `may_join`. Joint ones come last.
+  void cut_columns(Range columns, Index rows, bool may_join, Arena& arena) {
+    const Index results = stage_->results.size(), rest = columns.size() % kLanes;
+    const Index together = may_join && rest ? std::min(kLanes / rest, results) : 1;
+    const Index end = together > 1 ? columns.end - rest : columns.end;
+    columns_ = {arena.take<Column>(vectors_in(columns.size()) * results), 0};
+    for (const Result& result : stage_->results)
+      for (Index first = columns.begin; first < end; first += kLanes)
+        columns_[columns_.size++] = {&result, first, std::min(kLanes, end - first), 1, nullptr};
+    for (Index i = 0; end < columns.end && i < results; i += together)
+      columns_[columns_.size++] = {&stage_->results[i], end, rest, std::min(together, results - i),
+                                   arena.zeros((rows + 1) * kLanes)};
+  }
+
+  static void separate(const Column& column, const Rows* buffers, Index rows) {
+    for (Index j = 0; j < column.results; ++j) {
+      const Rows from = source(column.result[j], column.first, buffers);
+      const Rows to = buffers[column.result[j].target].from(column.first);
+      const Real* sums = column.joint + j * column.lanes;
+      for (Index row = 0; row < rows; ++row) store(to.at(row), add_sums(load(from.at(row)), load(sums + row * kLanes)));
+    }
   }
 
   // Gives the depth of all slabs.
@@ -118,7 +141,7 @@ class Product {
   }
 
   template <class T>
-  void pack(Rows to, RowsOf<T> from, const Column& column, const Term& term) const {
+  void pack(Rows to, RowsOf<T> from, const Column& column, const Term& term, Index lane) const {
     const Index end = width(term.factor);
     if (column.result->blocks[term.factor].transposed) {
       for (Index k = 0; k < term.depth; ++k)
@@ -134,7 +157,7 @@ class Product {
       transpose(square);
       RNNCELLS_UNROLL
       for (Index i = 0; i < kLanes; ++i)
-        if (i < words_in(count)) store(to.at(k + i), square[i]);
+        if (i < words_in(count)) lane ? store(to.at(k + i, lane), square[i], column.lanes) : store(to.at(k + i), square[i]);
     }
   }
 
@@ -150,8 +173,8 @@ class Product {
       const Index p = backward ? panels_.count - 1 - i : i, vectors = panels_.length(p);
       for (Index v = 0; v < vectors; ++v) {
         const Column& column = columns_[panels_.begin(p) + v];
-        tile.targets[v] = buffers[column.result->target].from(column.first);
-        tile.sources[v] = first ? source(column, buffers) : tile.targets[v];
+        tile.targets[v] = column.joint ? Rows{column.joint, kLanes} : buffers[column.result->target].from(column.first);
+        tile.sources[v] = !first ? tile.targets[v] : column.joint ? Rows{zero_vector, 0} : source(*column.result, column.first, buffers);
       }
       tile.weights = weights(slab, p);
       tile.ahead = reinterpret_cast<const char*>(weights(slab, backward ? std::max<Index>(p - 1, 0) : p + 1));
@@ -184,7 +207,7 @@ class Product {
       RNNCELLS_UNROLL
       for (int r = 0; r < R; ++r) folded[r][group] = fold<N>(sums[r]);
     }
-    const Rows from = source(column, buffers), to = buffers[column.result->target].from(column.first);
+    const Rows from = source(*column.result, column.first, buffers), to = buffers[column.result->target].from(column.first);
     for (int r = 0; r < R; ++r) store(to.at(row + r), add_sums(load(from.at(row + r)), fold<kLanes / N>(folded[r])));
   }
 
