@@ -138,6 +138,7 @@ def test_an_exported_layer_loads_and_trains_at_other_sizes(strict):
     assert_close(evaluate(torch.export.load(file).module(), args), evaluate(layer, args))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_records_the_loop():
     layer = rnncells.GRU(4, 6)

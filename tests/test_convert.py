@@ -114,6 +114,7 @@ class Tagger(nn.Module):
         return self.layer(x)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
 def test_a_reverted_layer_can_be_scripted_and_reads_new_weights():
     ours, x = rnncells.LSTM(4, 6, 2, forget_bias=1.0), torch.randn(3, 2, 4)

@@ -26,7 +26,7 @@ def _marks(tree: Any, rate: float, chosen: Sequence[bool] | None = None) -> Mark
     leaves = tree_leaves(tree)
     chosen = [True] * len(leaves) if chosen is None else chosen
     pairs = zip(leaves, chosen, strict=True)
-    return tuple(bool(rate > 0 and mark and x.is_floating_point()) for x, mark in pairs)
+    return tuple(mark and x.is_floating_point() if rate > 0 else False for x, mark in pairs)
 
 
 def _marked(tree: Any, marks: Marks) -> list[Tensor]:
@@ -163,7 +163,9 @@ class _DropoutAround(Wrapper):
         return assembler(tree)(_multiply(tree_leaves(tree), marks, factors))
 
     def _is_one_loop(self) -> bool:
-        return bool(self.training and self.drop_states > 0) or super()._is_one_loop()
+        if self.training and self.drop_states > 0:  # Dynamo can branch on a symbolic rate
+            return True
+        return super()._is_one_loop()
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
         if not self.training:
