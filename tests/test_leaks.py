@@ -71,14 +71,14 @@ def empty_our_caches():
 
 
 def make_and_drop(make, numbers):
+    params = []
     for i in numbers:
         layer = make(i)
         train(layer, torch.randn(3, 2, 4))
-        params = [weakref.ref(p) for p in layer.parameters()]
-        del layer
-        if any(p() is not None for p in params):
-            gc.collect()
-            assert all(p() is None for p in params)
+        params += [weakref.ref(p) for p in layer.parameters()]
+    del layer
+    gc.collect()
+    assert all(p() is None for p in params)
 
 
 def growth_over_cells():

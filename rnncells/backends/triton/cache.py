@@ -10,7 +10,6 @@ import functools
 import hashlib
 import json
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,9 @@ from typing import Any
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
-_setting = threading.Lock()
+from rnncells.compiler.forks import new_lock
+
+_setting = new_lock()
 
 
 @contextlib.contextmanager
