@@ -60,6 +60,13 @@ def test_an_example_of_one_row_leaves_the_batch_free():
     check(model, model, 0, "Scan", example=(5, 1))
 
 
+@pytest.mark.parametrize("steps", [3, 0])
+def test_fixed_sizes(steps):
+    model = GRU(4, 6, batch_first=True).eval()
+    args = (torch.randn(2, steps, 4), torch.randn(1, 2, 6))
+    assert_close(torch.onnx.export(model, args, dynamo=True, verbose=False)(*args), model(*args))
+
+
 def test_a_program_that_was_exported_earlier():
     model = Masked(LSTM(4, 6)).eval()
     program = torch.export.export(model, arguments(5, 3, 1), dynamic_shapes=free_sizes(1))

@@ -41,19 +41,6 @@ def scan(
     return [y.flip(0) if reverse else y for y in results[count:]], results[:count]
 
 
-def shortfall(size: Any) -> Any:
-    """1 if the size is 0 when the model runs, and otherwise 0."""
-    return torch.sym_max(1 - size, 0)
-
-
-def unless_empty(steps: Any, finals: Tensors, states: Tensors) -> Tensors:
-    """The final states, or the initial ones if the model is run on no steps."""
-    if isinstance(steps, int):
-        return finals if steps else states
-    has_steps = torch.scalar_tensor(steps, dtype=torch.int64) > 0
-    return [torch.where(has_steps, a, b) for a, b in zip(finals, states, strict=True)]
-
-
 def _operator(step: Any, states: Tensors, inputs: Tensors, fixed: Sequence[Any]) -> Tensors:
     """Sizes are not passed in: the step finds them on its tensors."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import _register_namedtuple
 
-from rnncells.backends import fused, library, rolled
+from rnncells.backends import fused, library
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.reference import select
 from rnncells.backends.scan import graph_of
@@ -63,7 +63,9 @@ def onnx_loop(loop: Loop, operands: Tensors) -> Tensors | None:
     walk, (inputs, states, params) = loop.walk, loop.split(operands)
     if walk.batch_sizes is not None:
         return None
-    steps, rows = rolled.shortfall(walk.steps), rolled.shortfall(walk.batch)
+    if all(isinstance(size, int) and size for size in (walk.steps, walk.batch)):
+        return _native(loop, operands)
+    steps, rows = (torch.sym_max(1 - size, 0) for size in (walk.steps, walk.batch))
     lengths = None if walk.lengths is None else pad(walk.lengths, (0, rows))
     loop = loop._replace(
         walk=walk._replace(
@@ -75,7 +77,9 @@ def onnx_loop(loop: Loop, operands: Tensors) -> Tensors | None:
     results = _native(loop, operands) or fused.plain(loop, operands)
     results, count = [y.narrow(1, 0, walk.batch) for y in results], len(loop.graph.outputs)
     outputs = [walk.restore(y.narrow(0, 0, walk.steps)) for y in results[:count]]
-    return [*outputs, *rolled.unless_empty(walk.steps, results[count:], states)]
+    has_steps = torch.scalar_tensor(walk.steps, dtype=torch.int64) > 0
+    finals = zip(results[count:], states, strict=True)
+    return outputs + [torch.where(has_steps, final, first) for final, first in finals]
 
 
 def _native(loop: Loop, operands: Tensors) -> Tensors | None:
@@ -93,7 +97,7 @@ def _native(loop: Loop, operands: Tensors) -> Tensors | None:
     hidden, count = loop.graph.states[0], len(walk.reverse)
     y, *finals = torch.onnx.ops.symbolic_multi_out(
         node.operator,
-        [x, *_weights(params, node.gates, count), steps, *states],
+        [walk.time_major(x), *_weights(params, node.gates, count), steps, *states],
         {"hidden_size": hidden, "direction": direction[walk.reverse], **node.attributes},
         dtypes=[x.dtype] * (1 + len(states)),
         shapes=[(walk.steps, count, walk.batch, hidden), *(h.shape for h in states)],
@@ -102,7 +106,7 @@ def _native(loop: Loop, operands: Tensors) -> Tensors | None:
     if lengths is not None and (valid := walk.valid(x.device)) is not None:
         y = select(valid, y, None)
         finals = [select(lengths[None] > 0, a, b) for a, b in zip(finals, states, strict=True)]
-    return [y, *finals]
+    return [walk.restore(y), *finals]
 
 
 def _weights(params: Tensors, gates: Sequence[int], directions: int) -> list[Tensor | None]:
