@@ -33,9 +33,10 @@ _SIZED = (
     *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
     *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
 )
-_ASSIGNMENTS = (operator.setitem, Tensor.set_)
-# How Dynamo spells the start of a block. A trace that stopped inside one would leave it open.
-_BLOCKS = {
+_SETS_DATA = ("set_", "shallow_copy_data_")  # Dynamo's spellings of `x.data = y`
+# Calls that are never traced. Most start a block, which a trace that stopped would leave open.
+_REFUSED = {
+    **dict.fromkeys(_SETS_DATA, "it assigns to a tensor's data"),
     "_enter_autocast": "it turns autocast on or off",
     "_enter_inference_mode": "it turns inference mode on or off",
     "_enter_dual_level": "it uses forward-mode differentiation",
@@ -114,8 +115,8 @@ class Probed:
         for x in fixed:
             copies[x] = self.prologue.node_copy(x, copies.__getitem__)
         self.prologue.output([copies[x] for x in self._frontier])
-        blocks = (_BLOCKS.get(getattr(x.target, "__name__", "")) for x in module.graph.nodes)
-        self._refusal = next(filter(None, blocks), None)
+        reasons = (_REFUSED.get(_name(x)) for x in module.graph.nodes)
+        self._refusal = next(filter(None, reasons), None)
         self._batch_sized = self._find_batch_sized()
         self._recipes: dict[Any, Recipe | str] = {}
         self._general: dict[Any, Recipe | None] = {}
@@ -124,7 +125,7 @@ class Probed:
         step: dict[fx.Node, None] = {}
         fixed: dict[fx.Node, None] = {}
         # Unlike other changes in place, assignments leave a fake tensor's version as it was.
-        assignments = [x for x in self._module.graph.nodes if x.target in _ASSIGNMENTS]
+        assignments = self._module.graph.find_nodes(op="call_function", target=operator.setitem)
         assigned = {_memory(dynamo.example(x.args[0])) for x in assignments}
         for x in self._module.graph.nodes:
             if x is self._end:
@@ -141,7 +142,7 @@ class Probed:
     def _is_pure(self, x: fx.Node, assigned: set[int]) -> bool:
         """Whether the node gives the same every time, and nothing changes what it gave."""
         value = dynamo.example(x)
-        if x.op == "get_attr" or value is None or _is_higher_order(x):
+        if x.op == "get_attr" or value is None or _is_higher_order(x) or _name(x) in _REFUSED:
             return False
         tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
         if not tensors or any(y._version or _memory(y) in assigned for y in tensors):
@@ -310,6 +311,11 @@ def _describe(value: Any, batch: int | None, mixed: bool) -> Any:
             raise Unfusable("it passes several fixed tensors as one value")
         return tuple(_describe(item, None, mixed) for item in value)
     return _SYMBOLS[type(value)](value) if type(value) in _SYMBOLS else value
+
+
+def _name(x: fx.Node) -> str:
+    """Of the function that the node calls."""
+    return getattr(x.target, "__name__", "")
 
 
 def _has_effect(x: fx.Node) -> bool:
