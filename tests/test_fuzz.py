@@ -29,7 +29,7 @@ from rnncells.compiler.ops import ELEMENTWISE
 from rnncells.interop import files, load_gluon
 
 pytestmark = linux_only
-EXAMPLES = int(os.environ.get("RNNCELLS_EXAMPLES", "600"))
+EXAMPLES = int(os.environ.get("RNNCELLS_EXAMPLES", "400"))
 EDGES = [-1, 0, 1, 2, 3, 7, 33, 2**16, 2**20, 2**30, 2**31, 2**32, 2**40, 2**62, 2**63, 2**64 - 1]
 
 

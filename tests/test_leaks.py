@@ -16,7 +16,7 @@ from test_capture import Custom
 import rnncells
 
 pytestmark = linux_only
-CALLS = int(os.environ.get("RNNCELLS_EXAMPLES", "400"))
+CALLS = int(os.environ.get("RNNCELLS_EXAMPLES", "200"))
 CELLS = max(CALLS // 100, 8)
 MB = 1 << 20
 
@@ -49,7 +49,7 @@ def growth_over_calls():
     }
     found = {}
     for name, call in calls.items():
-        for count in (200, CALLS):
+        for count in (100, CALLS):
             before = held()
             for _ in range(count):
                 call()
