@@ -12,6 +12,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from rnncells.backends import checkpoints, interpreter, report
@@ -82,7 +83,7 @@ def fall_back(name: str, reason: str) -> None:
 
 def transform_in_use() -> str | None:
     """Names an active transform that has to see every operation of every step."""
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.autograd.function import Function
 
 from rnncells.backends import choice, cpu, fused
@@ -98,20 +99,21 @@ def run(
     engine = cpu.engine()
     if engine is None:
         return None
-    if may_mix := torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+    if may_mix := _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if route.form != "layer" or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
         x, state = _rounded(x), _rounded(state)
         masks = masks and (*masks[:2], _rounded(masks[2]))
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         weights, names = weights if names is None else registered(weights, names), None
         if weights is None:
             return None
         states = () if state is None else state if type(state) is tuple else (state,)
         if not fused.is_inference((*weights, x, *states)):
             return _train(route, x, state, states, weights, masks, may_mix)
-    threads = torch.get_num_threads()
-    return engine.run_stack(route.inference, x, state, weights, names, masks, may_mix, threads)
+    return engine.run_stack(
+        route.inference, x, state, weights, names, masks, may_mix, get_num_threads()
+    )
 
 
 def _rounded(x: Any) -> Any:

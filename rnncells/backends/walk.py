@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 
 class Walk(NamedTuple):
@@ -124,7 +126,7 @@ def directed_resets(resets: Tensor, walk: Walk) -> list[Tensor]:
 
 def as_tensor(name: str, values: Any) -> Tensor:
     if not isinstance(values, Tensor):
-        if hasattr(values, "__array_interface__") and not torch.compiler.is_dynamo_compiling():
+        if hasattr(values, "__array_interface__") and not is_dynamo_compiling():
             values = values.astype("float64" if values.dtype.kind in "iuf" else values.dtype).copy()
         try:
             values = torch.tensor(values, device="cpu")
@@ -151,11 +153,7 @@ def is_observed() -> bool:
 
     ``torch.compiler.is_compiling`` would also be true while another thread compiles.
     """
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def has_values(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
@@ -69,17 +69,17 @@ class Stateful(torch.nn.Module):
         kept.state = self._with_rows(chosen, tree_map(torch.zeros_like, kept.state), kept.state)
 
     def forward(self, inputs: Any, **masks: Any) -> tuple[Any, Any]:
-        module, kept = self._modules["module"], self._kept
-        assert module is not None
+        own = self.__dict__  # a module's attributes are slow to read
+        module, kept = own["_modules"]["module"], own["_kept"]
         if is_observed() and dynamo.is_exporting():
             raise RuntimeError("an exported program keeps no state; export .module and pass it")
         state = kept.state if kept.restarted is None else self._restart(inputs, kept.restarted)
         try:
-            output, state = module(inputs, state, **masks)
+            output, state = module(inputs, state, **masks) if masks else module(inputs, state)
         except (RuntimeError, ValueError):
             self._check_batch(inputs)
             raise
-        kept.state = tree_map(Tensor.detach, state) if torch.is_grad_enabled() else state
+        kept.state = tree_map(Tensor.detach, state) if is_grad_enabled() else state
         kept.restarted = None
         return output, state
 

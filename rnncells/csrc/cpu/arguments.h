@@ -147,6 +147,9 @@ class Arguments {
     return engine_ && (weights != kInt8 || program.takes_int8);
   }
 
+  // Roughly, in multiply-adds.
+  double work() const { return double(call_.tokens) * call_.directions * call_.program->work; }
+
   // Needs no GIL.
   void run(Index threads, Index turn) {
     call_.threads = threads, call_.turn = turn;

@@ -17,7 +17,11 @@ void run_all(Arguments* calls, Index count, PyObject* threads) {
   if (PyErr_Occurred()) throw Raised();
   thread_local Index turns = 0;
   const Index turn = ++turns;
-  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(PyEval_SaveThread(), PyEval_RestoreThread);
+  // A few microseconds' work is less than another thread needs to wake up and take the GIL.
+  double work = 0;
+  for (Index i = 0; i < count; ++i) work += calls[i].work();
+  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr,
+                                                                             PyEval_RestoreThread);
   for (Index i = 0; i < count; ++i) calls[i].run(forked ? 1 : most, turn);
 }
 

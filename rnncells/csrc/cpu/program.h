@@ -102,6 +102,7 @@ struct Program {
   std::vector<Total> totals;
   Section once, before, loop, after;
   std::vector<Role> roles;  // per parameter
+  double work;              // per token, roughly, in multiply-adds
   bool takes_int8;  // no product has a source, two factors or a transposed block
 
   Index count(ArrayKind kind) const {

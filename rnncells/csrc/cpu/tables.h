@@ -62,6 +62,9 @@ class Reader {
             (stage.kind == StageKind::dot ? role.is_weight : role.is_gradient) = true;
             program.takes_int8 &= result.source == kNone && result.blocks.size() == 1 && !block.transposed;
           }
+    for (const Section* section : {&program.before, &program.loop, &program.after})
+      for (const Stage& stage : section->stages)
+        program.work += (stage.width + 16.0) * (stage.results.size() * program.depth(stage) + 4.0 * stage.instructions.size());
     for (const Stage& stage : program.once.stages)
       for (const Instruction& x : stage.instructions)
         if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;
