@@ -103,3 +103,28 @@ def growth_over_cells():
 def test_many_cells():
     print(found := isolated(growth_over_cells, seconds=300 + CELLS))
     assert all(blocks < 20 + CELLS for blocks, _ in found.values()), found
+
+
+def growth_over_classes():
+    def make(i):
+        return rnncells.Recurrent(type(f"Made{i}", (Custom,), {})(lambda cell, y, h: y))
+
+    def graphs_and_finalizers():
+        empty_our_caches()
+        gc.collect()
+        graphs = sum(type(x) is rnncells.cells.probe.Probed for x in gc.get_objects())
+        return graphs, len(weakref.finalize._registry)
+
+    make_and_drop(make, range(1))
+    before = graphs_and_finalizers()
+    count = CALLS // 100
+    for start in range(0, count, 100):
+        make_and_drop(make, range(start, min(start + 100, count)))
+        print(start + 100, held().tolist(), flush=True)
+    return before, graphs_and_finalizers()
+
+
+def test_many_classes():
+    """Dynamo would keep every graph and its guards for good."""
+    before, after = isolated(growth_over_classes, seconds=300 + 2 * CELLS)
+    assert before == after and after[0] == 0

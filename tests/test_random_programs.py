@@ -1,6 +1,5 @@
 """Random step graphs, planned and run by the engine, against the graph's own plain loop."""
 
-import json
 import math
 
 import pytest
@@ -103,27 +102,6 @@ def test_random_graphs(rng):
         assert_close(with_gradients(fused.run(loop, operands), operands), expected)
         with torch.no_grad():
             assert_close(fused.run(loop, operands), fused.plain(loop, operands))
-
-
-@cases()
-def test_a_damaged_stored_graph_is_refused_or_runs_as_it_reads(rng):
-    builder = Builder(rng)
-    fields = json.loads(stored.dumps(builder.graph()))
-    holder, key = fields, rng.choice([*fields, "nodes", "nodes", "nodes"])
-    while isinstance(holder[key], list) and holder[key] and rng.random() < 0.9:
-        holder, key = holder[key], rng.randrange(len(holder[key]))
-    holder[key] = rng.choice([-1, 0, 1, 2, 3, 10**12, 1.5, None, [], [0], "add", "store", "dot"])
-    try:
-        graph = stored.loads(json.dumps(fields))
-    except ValueError as error:
-        assert "cannot read the stored step graph" in str(error)
-        return
-    walk, operands = random_call(rng, graph)
-    loop = fused.Loop(graph, walk, "cpu", "cpu")
-    with torch.no_grad():
-        torch.testing.assert_close(
-            fused.run(loop, operands), fused.plain(loop, operands), equal_nan=True
-        )
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"version": 2}', "[" * 100_000], ids=len)

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -116,7 +117,9 @@ class Guarded:
     def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
         # Dynamo keeps its graphs, its limit on them and its memory of sizes per code object.
         name = f"{function.__name__}_{next(self._numbers)}"
-        own = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+        scope = dict(function.__globals__)  # Dynamo puts its graphs there
+        own = FunctionType(function.__code__.replace(co_name=name), scope, name)
+        weakref.finalize(self, _forget, own).atexit = False
         self._compiled = torch.compile(own, backend=backend, fullgraph=True)
         self.cached = torch._dynamo.run(own)  # gives None if no graph's guards hold
         self._graphs = 0
@@ -151,6 +154,25 @@ class Guarded:
             raise Unfusable("torch.compile is switched off")
         self._graphs += 1
         return result
+
+
+def _forget(function: FunctionType) -> None:
+    """Frees what Dynamo would keep of a function's graphs for good: 0.6 MB for each."""
+    from torch._dynamo import eval_frame
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    entries = eval_frame._debug_get_cache_entry_list(function.__code__)
+    guards = {id(entry.guard_manager) for entry in entries}
+    del entries
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        callback = (finalizer.peek() or [None, None])[1]  # these wait for torch's classes to die
+        owner = getattr(getattr(callback, "func", None), "__self__", None)
+        is_dynamos = type(owner) is torch._dynamo.guards.CheckFunctionManager
+        if is_dynamos and id(getattr(owner, "guard_manager", None)) in guards:
+            finalizer.detach()
+    eval_frame.reset_code(function.__code__)
+    function.__globals__.clear()
+    ShapeEnv.get_implications.cache_clear()
 
 
 def is_users(file: str) -> bool:
