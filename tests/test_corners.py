@@ -133,6 +133,12 @@ def test_interleaved_gates(target, compiled):
     assert_close(gradients(run(step, xs, h), sources), gradients(python_loop(step, xs, h), sources))
 
 
+def test_a_float64_step_with_a_number_beyond_float32():
+    xs = torch.tensor([[[torch.inf, 1.0]]] * 2, dtype=torch.float64)
+    with rnncells.use_backend("cpu"):
+        assert torch.equal(scan(lambda x, h: (x.nan_to_num(), h), xs, ())[0], xs.nan_to_num())
+
+
 def test_an_output_that_happens_to_be_three_long():
     three = torch.arange(3.0)
     y, _ = scan(lambda x, h: ((three * 1, torch.randn(3)), h + x), torch.ones(6, 5), torch.ones(5))

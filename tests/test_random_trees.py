@@ -86,7 +86,8 @@ class Grower:
                 rng.setstate(state)
             return BidirectionalCell(left, below(outputs=outputs - outputs // 2))
         if kind == "residual" and (inputs == outputs or self.kind == "own"):
-            return ResidualCell(below(), rng.choice([None, gated]) if self.kind == "own" else None)
+            joins = [None] * (inputs == outputs) + [gated] * (self.kind == "own")
+            return ResidualCell(below(), rng.choice(joins))
         if kind == "dropout":
             rates, wrap = self.rates(3), rnncells.DropoutWrapper
             if rng.random() < 0.5:

@@ -123,6 +123,8 @@ class Tracer(TorchDispatchMode):
 
     def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         addresses = self._translate(func, name, args, kwargs)
+        if name == "new_full":  # a replayed float64 step may hold a number too large for the trace
+            args = [*args[:-1], 0]
         result = func(*args, **kwargs)
         for tensor, found in zip(tree_leaves(result), tree_leaves(addresses), strict=False):
             self._check_dtype(name, tensor)
