@@ -112,7 +112,8 @@ def growth_over_classes():
     def graphs_and_finalizers():
         empty_our_caches()
         gc.collect()
-        graphs = sum(type(x) is rnncells.cells.probe.Probed for x in gc.get_objects())
+        kinds = (rnncells.cells.probe.Probed, torch.fx.experimental.symbolic_shapes.ShapeEnv)
+        graphs = sum(type(x) in kinds for x in gc.get_objects())
         return graphs, len(weakref.finalize._registry)
 
     make_and_drop(make, range(1))

@@ -119,8 +119,14 @@ class Guarded:
         name = f"{function.__name__}_{next(self._numbers)}"
         scope = dict(function.__globals__)  # Dynamo puts its graphs there
         own = FunctionType(function.__code__.replace(co_name=name), scope, name)
-        weakref.finalize(self, _forget, own).atexit = False
-        self._compiled = torch.compile(own, backend=backend, fullgraph=True)
+        modes: list[Any] = []
+        weakref.finalize(self, _forget, own, modes).atexit = False
+
+        def noting_backend(*args: Any) -> Any:
+            modes.append(torch._guards.TracingContext.get().fake_mode)
+            return backend(*args)
+
+        self._compiled = torch.compile(own, backend=noting_backend, fullgraph=True)
         self.cached = torch._dynamo.run(own)  # gives None if no graph's guards hold
         self._graphs = 0
 
@@ -156,7 +162,7 @@ class Guarded:
         return result
 
 
-def _forget(function: FunctionType) -> None:
+def _forget(function: FunctionType, fake_modes: list[Any]) -> None:
     """Frees what Dynamo would keep of a function's graphs for good: 0.6 MB for each."""
     from torch._dynamo import eval_frame
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -172,7 +178,13 @@ def _forget(function: FunctionType) -> None:
             finalizer.detach()
     eval_frame.reset_code(function.__code__)
     function.__globals__.clear()
-    ShapeEnv.get_implications.cache_clear()
+    for mode in fake_modes:  # a cycle through its tensors' C++ sizes, which Python cannot collect
+        mode.shape_env.tracked_fakes = None
+        mode.shape_env.fake_tensor_cache.clear()
+    fake_modes.clear()
+    for method in vars(ShapeEnv).values():  # their caches hold each graph's environment
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
 
 
 def is_users(file: str) -> bool:
