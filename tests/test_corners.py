@@ -291,3 +291,13 @@ def test_a_kernel_with_any_stride_on_an_axis_of_one():
     expected = gradients(python_loop(cell, x), weight)
     weight.data = x.new_empty_strided((1, 2, 3), (2, 1, 2)).copy_(weight.data)
     assert_close(gradients(cell.unroll(x), weight), expected)
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+def test_parts_of_a_tensor_that_has_a_storage_offset():
+    weight, total, xs = torch.randn(9)[2:].detach(), torch.zeros(9)[2:], torch.randn(3, 4, 2)
+    with rnncells.use_backend("cpu"):
+        y, _ = scan(lambda x, h: (x * weight[:2].softmax(0), h), xs, ())
+    assert_close(y, xs * weight[:2].softmax(0))
+    y, _ = scan(lambda x, h: (x * 0 + total[:2].add_(1), h), xs, ())
+    assert y[:, 0, 0].tolist() == [1, 2, 3]

@@ -145,12 +145,19 @@ class Probed:
         if x.op == "get_attr" or value is None or _is_higher_order(x) or _name(x) in _REFUSED:
             return False
         tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
-        if not tensors or any(y._version or _memory(y) in assigned for y in tensors):
+        if not tensors or any(_memory(y) in assigned for y in tensors):
             return not tensors
+        # The fake of an argument with a storage offset starts with a version, as do its views.
+        changed = {_memory(y) for y in tensors if y._version}
+        given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
+        if changed and not changed <= {_memory(y) for y in given if isinstance(y, Tensor)}:
+            return False
         args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
         if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
-            return True
-        with mode, torch.no_grad(), _ChanceWatch() as watch:  # a checkpoint would count its saves
+            return not changed
+        watch = _ChanceWatch()
+        watch.stops_changes = bool(changed)
+        with mode, torch.no_grad(), watch:  # a checkpoint would count its saves
             getattr(fx.Interpreter(self._module), x.op)(x.target, args, kwargs)
         return not watch.seen
 
@@ -335,8 +342,12 @@ class _ChanceWatch(TorchDispatchMode):
     """Also sees a batch norm in training, which updates its statistics without saying so."""
 
     seen = False
+    stops_changes = False  # a change in place is then seen, and not made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.stops_changes and hasattr(func, "_schema") and func._schema.is_mutable:
+            self.seen = True
+            return args[0]
         self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
         return func(*args, **(kwargs or {}))
