@@ -79,7 +79,7 @@ class Product {
   }
 
  private:
-  static constexpr Index kSlabDepth = 512;  // a panel this deep, and its factors, stay in L2
+  static constexpr Index kSlabDepth = 1280;  // a panel this deep, and its factors, stay in L2
 
   // One vector of one result, or else the last few columns of several, summed in `joint`.
   struct Column { const Result* result; Index first, lanes, results; Real* joint; };

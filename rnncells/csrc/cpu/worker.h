@@ -98,7 +98,7 @@ class Worker {
     else
       for (Index i = own.begin; i < own.end; ++i) rows_[rows_.size++] = {i, call_.steps};
     const Index bytes = (load.loop_weights + load.other_weights) * kVectorBytes / division_.members;
-    const Index target = bytes < kCacheBytes / 16 ? 32 : bytes < kCacheBytes ? 96 : 256;
+    const Index target = bytes < kCacheBytes / 16 ? 32 : bytes < kCacheBytes ? 96 : load.gradients ? 256 : 128;
     // Packing paid from this many tokens on; it costs most when the weights come from memory.
     packs_ = call_.steps * rows_.size > (bytes < kCacheBytes / 2 ? 12 : bytes < 4 * kCacheBytes ? 24 : 56);
     passes_ = Parts(rows_.size, target);
