@@ -149,7 +149,7 @@ class _Node(Function):
 
     @staticmethod
     def forward(ctx: Any, route: Route, arguments: Any, *operands: Tensor) -> Tensors | None:
-        found = cpu.engine().run_stack(*arguments, torch.get_num_threads())  # type: ignore[union-attr]
+        found = cpu.engine().run_stack(*arguments, get_num_threads())  # type: ignore[union-attr]
         if found is None:
             return None
         y, state, kept = found

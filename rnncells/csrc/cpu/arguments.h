@@ -8,7 +8,7 @@
 namespace rnncells {
 namespace {
 
-using Run = void (*)(const Call&);
+using Run = void (*)(const Call*, Index);
 
 // The engine for arrays of one type and weights of another; null if there is none.
 inline Run engine_for(Type arrays, Type weights) {
@@ -147,14 +147,8 @@ class Arguments {
     return engine_ && (weights != kInt8 || program.takes_int8);
   }
 
-  // Roughly, in multiply-adds.
-  double work() const { return double(call_.tokens) * call_.directions * call_.program->work; }
-
-  // Needs no GIL.
-  void run(Index threads, Index turn) {
-    call_.threads = threads, call_.turn = turn;
-    engine_(call_);
-  }
+  Run engine() const { return engine_; }
+  const Call& call() const { return call_; }
 
  private:
   // The first type that is seen is the one that the others must have.
@@ -191,8 +185,8 @@ class Arguments {
     return x.shape[time] == call_.steps && x.shape[1 - time] == call_.batch;
   }
 
-  Call call_;
-  Run engine_;
+  Call call_{};
+  Run engine_ = nullptr;
   std::vector<Tensor> tensors_;
   std::vector<double> zeros_;
   Index entries_ = kNone;  // in each state tensor

@@ -12,17 +12,20 @@ namespace {
 bool forked = false;  // a forked child has lost OpenMP's threads, and would wait for them
 
 // Runs checked calls one after another.
-void run_all(Arguments* calls, Index count, PyObject* threads) {
+void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index most = PyLong_AsLongLong(threads);
   if (PyErr_Occurred()) throw Raised();
   thread_local Index turns = 0;
   const Index turn = ++turns;
-  // A few microseconds' work is less than another thread needs to wake up and take the GIL.
   double work = 0;
-  for (Index i = 0; i < count; ++i) work += calls[i].work();
+  for (Call* call = calls; call < calls + count; ++call) {
+    call->threads = forked ? 1 : most, call->turn = turn;
+    work += call->program->work * call->tokens * call->directions;
+  }
+  // A few microseconds' work is less than another thread needs to wake up and take the GIL.
   const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr,
                                                                              PyEval_RestoreThread);
-  for (Index i = 0; i < count; ++i) calls[i].run(forked ? 1 : most, turn);
+  engine(calls, count);
 }
 
 // read(bytes): a program.
@@ -55,7 +58,7 @@ Object run(PyObject* const* args) {
   fits = fits && params.views.size() == program.params.size() * directions;
   Arguments arguments;
   fits = fits && arguments.read(program, walk, arrays.data(), params.views.data(), PyLong_AsLongLong(args[4]));
-  if (fits) run_all(&arguments, 1, args[5]);
+  if (Call call = arguments.call(); fits) run_all(arguments.engine(), &call, 1, args[5]);
   return share(fits ? Py_True : Py_False);
 }
 
@@ -63,7 +66,7 @@ Object run(PyObject* const* args) {
 Object run_stack(PyObject* const* args) {
   Stack stack;
   if (!stack.read(args[0], args[1], args[2], args[3], args[4], args[5], args[6] == Py_True)) return share(Py_None);
-  run_all(stack.levels.data(), stack.levels.size(), args[7]);
+  run_all(stack.engine(), stack.calls.data(), stack.calls.size(), args[7]);
   return stack.results();
 }
 

@@ -87,6 +87,7 @@ struct Stage {
   std::vector<Instruction> instructions;
   std::vector<Index> factors;
   std::vector<Result> results;
+  bool only_loads;
 };
 
 struct Section {
@@ -103,6 +104,7 @@ struct Program {
   Section once, before, loop, after;
   std::vector<Role> roles;  // per parameter
   double work;              // per token, roughly, in multiply-adds
+  bool is_one_round;  // a step's products read only its inputs and its old state, and it sums no row
   bool takes_int8;  // no product has a source, two factors or a transposed block
 
   Index count(ArrayKind kind) const {
@@ -139,11 +141,12 @@ struct Call {
   const Index* starts;   // [steps] each step's first token; null unless packed
 };
 
-// Each is engine.cpp, compiled for one format, and may throw std::bad_alloc.
-void run_float(const Call& call);
-void run_double(const Call& call);
-void run_int8(const Call& call);      // float, with int8 for the weights of all products
-void run_vnni(const Call& call);      // the same with AVX-512's instruction for it
-void run_bfloat16(const Call& call);  // AVX-512 only; the gradients of parameters are float
+// Each is engine.cpp, compiled for one format. It runs so many calls, one after another, and may
+// throw std::bad_alloc.
+void run_float(const Call*, Index);
+void run_double(const Call*, Index);
+void run_int8(const Call*, Index);      // float, with int8 for the weights of all products
+void run_vnni(const Call*, Index);      // the same with AVX-512's instruction for it
+void run_bfloat16(const Call*, Index);  // AVX-512 only; the gradients of parameters are float
 
 }  // namespace rnncells

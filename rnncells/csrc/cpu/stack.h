@@ -23,7 +23,9 @@ class Stack {
  public:
   enum Form { kLayer, kUnroll, kStep };  // a cell's states have no axis for entries, and its step none for time
 
-  std::vector<Arguments> levels;
+  std::vector<Call> calls;  // one for each level
+
+  Run engine() const { return levels_[0].engine(); }
 
   // `route` is (programs, levels, reverse, batch_first, form), and `masks` is None or
   // (lengths, batch_sizes, a further input for all levels).
@@ -43,12 +45,15 @@ class Stack {
     const Index per_level = lowest.params.size() * directions;
     if (Index(params_->views.size()) != count * per_level) return false;
     if (!read_given(lowest, mask(2), states, count * directions)) return false;
-    levels.resize(count);
+    levels_.resize(count);
+    calls.resize(count);
     for (Index i = 0; i < count; ++i) {
       const Program& program = program_in(PyTuple_GetItem(programs_.get(), i));
       if (program.arrays.size() != arrays_.size() || program.params.size() != lowest.params.size()) return false;
       make_results(program, i, x);
-      if (!levels[i].read(program, walk_, arrays_.data(), params_->views.data() + i * per_level, i * directions)) return false;
+      if (!levels_[i].read(program, walk_, arrays_.data(), params_->views.data() + i * per_level, i * directions)) return false;
+      if (levels_[i].engine() != engine()) return false;
+      calls[i] = levels_[i].call();
     }
     return true;
   }
@@ -140,6 +145,7 @@ class Stack {
   }
 
   Form form_;
+  std::vector<Arguments> levels_;
   Walk walk_;
   View x_;
   int sequence_axis_ = kNone, state_axis_ = kNone;  // those that the caller's tensors lack

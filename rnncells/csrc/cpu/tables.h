@@ -17,6 +17,7 @@ class Reader {
     each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after);
     expect(next_ == end_);
     classify(x);
+    x.is_one_round = is_one_round(x);
   }
 
  private:
@@ -35,7 +36,11 @@ class Reader {
   }
   void read(bool& flag) { flag = word(); }
   void read(Result& x) { each(x.target, x.source, x.blocks); }
-  void read(Stage& x) { each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results); }
+  void read(Stage& x) {
+    each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results);
+    x.only_loads = x.kind == StageKind::map;
+    for (const Instruction& instruction : x.instructions) x.only_loads &= instruction.op == Op::load_;
+  }
   void read(Section& x) { each(x.reads_states, x.stages); }
 
   Index word() {
@@ -68,6 +73,21 @@ class Reader {
     for (const Stage& stage : program.once.stages)
       for (const Instruction& x : stage.instructions)
         if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;
+  }
+
+  static bool is_one_round(const Program& program) {
+    std::vector<bool> is_given(program.buffers.size());
+    for (const Carry& carry : program.carries) is_given.at(carry.buffer) = true;
+    bool found = program.before.stages.empty() && program.after.stages.empty() && program.totals.empty();
+    for (const Stage& stage : program.loop.stages) {
+      found &= stage.kind == StageKind::map || stage.kind == StageKind::dot;
+      for (Index factor : stage.factors) found &= is_given.at(factor);
+      for (const Instruction& x : stage.instructions) {
+        found &= x.op != Op::spread_;
+        if (stage.only_loads) found &= is_given.at(x.target) = program.buffers.at(x.target).is_shared;
+      }
+    }
+    return found;
   }
 
   const char *next_, *end_;

@@ -8,7 +8,6 @@
 #include <sched.h>
 
 #include <atomic>
-#include <limits>
 
 #include "format.h"
 
@@ -31,7 +30,7 @@ struct alignas(2 * kLineBytes) Counter {
 
 struct Member {
   Index rank = 0, size = 1;
-  Counter* counters = nullptr;  // [size]
+  Counter* counters = nullptr;  // [size]; null if the members exchange nothing
   Index meetings = 0;
 
   // This member's columns. They start on a cache line, so that no two members write to one.
@@ -43,7 +42,7 @@ struct Member {
 
   // Spins briefly and then yields, since the member that is awaited may have no core.
   void meet() {
-    if (size == 1) return;
+    if (!counters) return;
     counters[rank].value.store(++meetings, std::memory_order_release);
     for (Index other = 0; other < size; ++other)
       for (Index spins = 0; counters[other].value.load(std::memory_order_acquire) < meetings; ++spins) {
@@ -85,12 +84,17 @@ struct Load {
 
 constexpr Index kCacheBytes = 1 << 20;  // a core's L2, on the servers and desktops of recent years
 
+constexpr double kStartCycles = 8000;  // to wake other threads and wait for them
+
 struct Division {
   Index members = 1;     // per team
   Index directions = 1;  // that run side by side
   Index parts = 1;       // of the batch, per direction
 
   Index threads() const { return members * directions * parts; }
+
+  // For a single round, each member reads all of the inputs and the state for itself.
+  bool exchanges(const Call& call) const { return members > 1 && !(call.steps == 1 && call.program->is_one_round); }
 
   // A rough count of cycles, with constants measured on Zen 5. Only the order of the counts matters.
   double cycles(const Call& call, const Load& load) const {
@@ -101,19 +105,20 @@ struct Division {
     const double fetch = (weights * kVectorBytes > kCacheBytes ? 3.0 : 1.2) * kVectorBytes / kLineBytes;
     const double products = std::max(rows * 0.5, fetch) * weights + 0.25 * fetch * weights;
     // As between cores that share no cache, which is the worse case and the common one on servers.
-    const double exchange = members > 1 ? 2000 * load.meetings + 22 * rows * load.exchanged : 0;
+    const double exchange = exchanges(call) ? 2000 * load.meetings + 22 * rows * load.exchanged : 0;
     const double step = products + rows * fraction * (0.5 * load.other_weights + 2.5 * load.elementwise) + exchange;
     const double setup = (call.tokens > 1 ? 5 * all : 0) + (parts > 1 ? 4.0 * load.gradients : 0);
-    return call.directions / directions * (call.steps * step + setup) + (threads() > 1 ? 6000 + 300 * threads() : 0);
+    return call.directions / directions * (call.steps * step + setup) + (threads() > 1 ? kStartCycles + 300 * threads() : 0);
   }
 };
 
 inline Division divide(const Call& call, const Load& load, Index threads) {
   Division best;
   if (threads == 1) return best;
-  double least = std::numeric_limits<double>::max();
+  double least = best.cycles(call, load);
+  threads = std::min<double>(threads, (least - kStartCycles) / 300);  // more would cost more than all the work
   for (Index directions = 1; directions <= std::min(call.directions, threads); ++directions)
-    for (Index members = 1; members * directions <= threads; ++members)
+    for (Index members = 1; members * directions <= threads && members <= ceil_div(load.widest, kLine); ++members)
       for (Index parts = std::min(call.batch, threads / (members * directions)); parts > 0; parts /= 2) {
         const Division division{members, directions, parts};
         const double cycles = division.cycles(call, load);

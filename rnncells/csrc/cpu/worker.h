@@ -24,6 +24,7 @@ class Worker {
   Worker(const Call& call, const Load& load, const Division& division, Index thread, Arena& arena)
       : call_(call), program_(*call.program), division_(division) {
     member_ = {thread % division.members, division.members};
+    is_apart_ = division.members > 1 && !division.exchanges(call);
     part_ = thread / division.members % division.parts;
     direction_ = thread / division.members / division.parts;
     choose_rows(load, arena);
@@ -41,7 +42,7 @@ class Worker {
     after_ = prepare(program_.after, chunk_rows_, streamed, arena);
   }
 
-  // `leader` is this team's first member.
+  // `leader` is this team's first member, or this one if they exchange nothing.
   void run(const Worker& leader) {
     if (this != &leader) team_ = leader.team_;
     member_.counters = team_.counters;
@@ -109,12 +110,12 @@ class Worker {
   // What only its owner reads lies apart, with just that member's columns. Side by side in one row,
   // each core's prefetcher would keep taking its neighbour's lines.
   void allocate_buffers(Arena& arena) {
-    const bool leads = member_.rank == 0;
-    if (leads) {
+    const bool leads = member_.rank == 0 || is_apart_;
+    if (leads && division_.exchanges(call_)) {
       team_.counters = arena.take<Counter>(member_.size);
       std::uninitialized_default_construct_n(team_.counters, member_.size);
-      if (part_ > 0) allocate_gradients(arena);
     }
+    if (leads && part_ > 0) allocate_gradients(arena);
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
       const auto [scope, width, _] = program_.buffers[i];
       if (scope == Scope::tile) homes_[i] = {arena.take<Real>(kTile), -1};
@@ -145,6 +146,7 @@ class Worker {
     Span<Task> tasks{arena.take<Task>(section.stages.size()), 0};
     for (const Stage& stage : section.stages) {
       Task& task = tasks[tasks.size++] = {&stage, member_.columns(stage.width), tile_rows(stage.width, member_), nullptr, nullptr};
+      if (is_apart_ && stage.only_loads) task.columns = {0, stage.width};
       if (stage.kind == StageKind::dot)
         task.product = new (arena.take<Product>(1)) Product(program_, stage, task.columns, rows, packs_, streamed, arena);
       if (stage.kind == StageKind::outer) task.outer = new (arena.take<Outer>(1)) Outer(program_, stage, rows, arena);
@@ -259,7 +261,8 @@ class Worker {
   void move_states(Span<Row> rows, Range which, bool starting) {
     if (which.size() <= 0) return;
     for (const Carry& carry : program_.carries) {
-      const Range columns = member_.columns(program_.buffers[carry.buffer].width);
+      const Index width = program_.buffers[carry.buffer].width;
+      const Range columns = is_apart_ && starting && is_shared(carry.buffer) ? Range{0, width} : member_.columns(width);
       const Block block{starting ? carry.initial : carry.final, carry.column, 0, false};
       for (Index i = which.begin; i < which.end && columns.size(); ++i) {
         Real* inside = buffers_[carry.buffer].at(i, columns.begin);
@@ -312,7 +315,7 @@ class Worker {
   Token* tokens_;             // [chunk_rows_]
   Index* counts_;             // [chunk_rows_]
   Index unflushed_ = 0, steps_taken_ = 0;
-  bool odd_step_ = false, packs_;
+  bool odd_step_ = false, packs_, is_apart_;
 };
 
 }  // namespace
