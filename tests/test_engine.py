@@ -33,6 +33,8 @@ def build(request):
         ("tanh", (3, 1150), 40, 9, {}),
         ("gru", (7, 20, 2), 31, 150, {"bidirectional": True}),
         ("lstm", (33, 40), 300, 2, {}),
+        ("lstm", (300, 403, 3), 1, 1, {}),  # one step: the threads exchange nothing within a level
+        ("gru", (1400, 149, 2), 1, 70, {"bidirectional": True}),
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])

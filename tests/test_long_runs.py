@@ -121,3 +121,17 @@ def test_errors_do_not_grow(kind, dtype, build):
     for errors in (outputs, inputs):
         assert errors.max() < min(TOLERANCE[dtype], 1.5 * errors.min())
     assert max(weights) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("build", CPU_TARGETS)
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_long_memory_keeps_its_gradients_in_bfloat16(kind, build):
+    layer = twins(kind, 4, 8, bidirectional=True)[0].bfloat16()
+    for bias in (layer.bias_hh_l0, layer.bias_hh_l0_reverse):
+        bias.data[:8], bias.data[8:16] = -7, 7  # a memory of 1,000 steps
+    x, upstream = torch.randn(3000, 2, 4).bfloat16(), torch.randn(3000, 2, 16).bfloat16()
+    exact = long_results(copy.deepcopy(layer).double(), x, upstream)
+    with on_target(build):
+        found = long_results(layer, x, upstream)
+    for a, e in zip(found, exact, strict=True):
+        assert (a - e).norm() < TOLERANCE[torch.bfloat16] * e.norm()

@@ -150,6 +150,8 @@ def _allocate(array: Array, loop: Loop, x: Tensor) -> Tensor:
     shape = (*((walk.steps, walk.batch) if time_major else x.shape[:-1]), directions * array.width)
     if array.kind == "saved" and loop.backend == "cpu":
         return recycle.empty(shape, x)
+    if array.kind == "saved" and x.is_cpu and loop.setting in ("auto", "cpu"):  # its fake
+        return x.new_empty(*shape, dtype=recycle.saved_dtype(x))
     return x.new_empty(*shape)
 
 
@@ -170,7 +172,7 @@ def gradients(
     shapes = [(*operands[0].shape[:-1], directions * y.width) for y in graph.outputs]
     shapes += [(directions, loop.walk.batch, width) for width in graph.states]
     seeds = [
-        saved.new_zeros(shape[-1]).expand(*shape) if g is None else g
+        operands[0].new_zeros(shape[-1]).expand(*shape) if g is None else g
         for g, shape in zip(grads, shapes, strict=True)
     ]
     found = iter(run_backward(loop, operands, live, saved, seeds))

@@ -23,17 +23,22 @@ MOST_IDLE_BYTES = 1 << 28
 _idle: collections.deque[mmap.mmap] = collections.deque()
 
 
+def saved_dtype(like: Tensor) -> torch.dtype:
+    """In bfloat16 a forget gate of 0.999 would be saved as 1, and its gradient would be lost."""
+    return torch.float64 if like.dtype == torch.float64 else torch.float32
+
+
 def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    count = math.prod(shape)
-    size = count * like.element_size()
+    count, dtype = math.prod(shape), saved_dtype(like)
+    size = count * dtype.itemsize
     if not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=dtype)
     if (block := _take(size)) is None:  # idle blocks may have used the memory up
         _idle.clear()
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=dtype)
     lease = memoryview(block)  # lives as long as the tensor's storage
     weakref.finalize(lease, _give_back, block).atexit = False  # it may still be in use then
-    return torch.frombuffer(lease, dtype=like.dtype, count=count).view(shape).detach()
+    return torch.frombuffer(lease, dtype=dtype, count=count).view(shape).detach()
 
 
 def _take(size: int) -> mmap.mmap | None:

@@ -126,9 +126,11 @@ class Arguments {
         tensors_[i] = {zeros(program), 0, 0, 0};
         continue;
       }
-      if (x.axes == 0 || !agree(type, x.type)) return false;
+      const bool is_float = array.kind == ArrayKind::saved && type == kBfloat16;
+      if (x.axes == 0 || !(is_float ? x.type == kFloat : agree(type, x.type))) return false;
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
+      tensors_[i].is_float = is_float;
       if (array.kind == ArrayKind::output || array.kind == ArrayKind::saved) x.ask_for_huge_pages();
     }
     for (Index d = 0, to = count; d < call_.directions; ++d)

@@ -162,12 +162,18 @@ RowsOf<T> corner(const Tensor* params, const Block& block) {
   return {static_cast<T*>(param.data) + block.row * param.row + block.column, param.row};
 }
 
-// Calls `use` with a block of a parameter that the engine reads, which is usually made of T.
+// Calls `use` with an item of the tensor's type, which is usually T.
+template <class T, class Use>
+RNNCELLS_INLINE void with_type(const Tensor& tensor, Use use) {
+  if constexpr (!std::is_same_v<Stored, Real>)
+    if (tensor.is_float) return use(Real{});
+  use(T{});
+}
+
+// Calls `use` with a block of a parameter that the engine reads.
 template <class T, class Use>
 RNNCELLS_INLINE void with_corner(const Tensor* params, const Block& block, Use use) {
-  if constexpr (!std::is_same_v<Stored, Real>)
-    if (params[block.array].is_float) return use(corner<Real>(params, block));
-  use(corner<T>(params, block));
+  with_type<T>(params[block.array], [&](auto item) __attribute__((always_inline)) { use(corner<decltype(item)>(params, block)); });
 }
 
 // Words that run down the columns: term i of each is from row `row + i`, or zero from `rows` on.
@@ -190,7 +196,8 @@ RNNCELLS_INLINE void copy_in(Real* buffer, const T* from, Index count) {
   store(buffer, load(from, count));
 }
 
-RNNCELLS_INLINE void copy_out(Stored* to, const Real* buffer, Index count) {
+template <class T>
+RNNCELLS_INLINE void copy_out(T* to, const Real* buffer, Index count) {
   for (; count > kLanes; count -= kLanes, buffer += kLanes, to += kLanes) store(to, load(buffer));
   store(to, load(buffer), count);
 }

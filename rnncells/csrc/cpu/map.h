@@ -31,9 +31,10 @@ struct Frame {
   const Token* tokens;   // one for each row of the buffers
   Index lookahead;       // steps, with the sign of the direction
 
-  Stored* at(const Block& block, Token token, Index column) const {
+  template <class T = Stored>
+  T* at(const Block& block, Token token, Index column) const {
     const Tensor& array = arrays[block.array];
-    return static_cast<Stored*>(array.data) + token.step * array.step + token.row * array.row + block.column + column;
+    return static_cast<T*>(array.data) + token.step * array.step + token.row * array.row + block.column + column;
   }
 };
 
@@ -93,13 +94,16 @@ inline void run_instructions(const Stage& stage, const Frame& frame, Index row, 
       case Op::store_: {
         const bool is_load = instruction.op == Op::load_;
         Real* tile = operand(is_load ? instruction.target : instruction.operands[0]);
-        const Index ahead = frame.lookahead * frame.arrays[instruction.block.array].step;
-        for (Index r = 0; r < rows; ++r, tile += padded) {
-          Stored* outside = frame.at(instruction.block, frame.tokens[row + r], column);
-          if (ahead)
-            for (Index j = 0; j < count; j += kLineBytes / sizeof(Stored)) __builtin_prefetch(outside + ahead + j, 0, 2);
-          is_load ? copy_in(tile, outside, count) : copy_out(outside, tile, count);
-        }
+        const Tensor& array = frame.arrays[instruction.block.array];
+        const Index ahead = frame.lookahead * array.step;
+        with_type<Stored>(array, [&](auto item) __attribute__((always_inline)) {
+          for (Index r = 0; r < rows; ++r, tile += padded) {
+            auto* outside = frame.at<decltype(item)>(instruction.block, frame.tokens[row + r], column);
+            if (ahead)
+              for (Index j = 0; j < count; j += kLineBytes / sizeof item) __builtin_prefetch(outside + ahead + j, 0, 2);
+            is_load ? copy_in(tile, outside, count) : copy_out(outside, tile, count);
+          }
+        });
         break;
       }
     }

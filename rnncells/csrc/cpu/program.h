@@ -125,7 +125,7 @@ struct Tensor {
   Index step;       // from one time step, or one packed token, to the next
   Index row;        // from one batch row, or one row of a parameter, to the next
   Index direction;  // from the first direction's part to the second's
-  bool is_float = false;  // a parameter that is, among bfloat16 arrays
+  bool is_float = false;  // among bfloat16 ones: the saved values, and perhaps a parameter
 };
 
 struct Call {

@@ -157,7 +157,8 @@ class Worker {
   void bind(Index direction) {
     for (Index i = 0; i < Index(program_.arrays.size()); ++i) {
       arrays_[i] = call_.arrays[i];
-      arrays_[i].data = static_cast<Stored*>(arrays_[i].data) + direction * arrays_[i].direction;
+      const Index bytes = arrays_[i].is_float ? sizeof(Real) : sizeof(Stored);
+      arrays_[i].data = static_cast<char*>(arrays_[i].data) + direction * arrays_[i].direction * bytes;
     }
     const Index count = program_.params.size();
     for (Index i = 0; i < count; ++i) {
