@@ -191,6 +191,7 @@ class Product {
   // For a few rows, packing would cost more than the product: the weights are read as they lie.
   void run_unpacked(const Column& column, const Rows* buffers, Index rows) const {
     constexpr Index kMost = kRegisters > 16 ? 4 : 2;
+    if (rows == 1 && column.lanes == kLanes) return inner_products<1, true>(column, buffers, 0);  // a streaming step
     for (Index row = 0; row < rows; row += kMost) switch (std::min(kMost, rows - row)) {
         case 1: inner_products<1>(column, buffers, row); break;
         case 2: inner_products<2>(column, buffers, row); break;
@@ -199,16 +200,18 @@ class Product {
       }
   }
 
-  template <int R>
+  template <int R, bool Whole = false>
   void inner_products(const Column& column, const Rows* buffers, Index row) const {
-    constexpr int N = std::min<int>(R == 1 ? 8 : 4, kLanes);  // rows of the weight at a time
+    constexpr int N = std::min<int>(Whole && kGroup > 2 && kRegisters > 16 ? 16 : R == 1 ? 8 : 4, kLanes);  // rows of the weight at a time
     Vec folded[R][kLanes / N];
+    const Index lanes = Whole ? kLanes : column.lanes;
+    RNNCELLS_UNROLL
     for (Index group = 0; group < kLanes / N; ++group) {
       Vec sums[R][N] = {};
-      for (Index i = 0; group * N < column.lanes && i < Index(stage_->factors.size()); ++i)
+      for (Index i = 0; group * N < lanes && i < Index(stage_->factors.size()); ++i)
         with_corner<Weight>(params_, column.result->blocks[i], [&](auto weights) __attribute__((always_inline)) {
           weights.data = weights.at(column.first + group * N);
-          accumulate_rows(sums, {factors_[i].at(row), factors_[i].stride}, weights, column.lanes - group * N, width(i));
+          accumulate_rows(sums, {factors_[i].at(row), factors_[i].stride}, weights, lanes - group * N, width(i));
         });
       RNNCELLS_UNROLL
       for (int r = 0; r < R; ++r) folded[r][group] = fold<N>(sums[r]);
