@@ -19,7 +19,7 @@ void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index turn = ++turns;
   double work = 0;
   for (Call* call = calls; call < calls + count; ++call) {
-    call->threads = forked ? 1 : most, call->turn = turn;
+    call->threads = forked ? 1 : most, call->levels = count, call->turn = turn;
     work += call->program->work * call->tokens * call->directions;
   }
   // A few microseconds' work is less than another thread needs to wake up and take the GIL.

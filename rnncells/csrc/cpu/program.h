@@ -133,7 +133,8 @@ struct Call {
   const Tensor* arrays;
   const Tensor* params;  // [directions, program->params.size()]
   Index steps, batch, tokens, directions, threads;
-  Index turn;  // counts this thread's calls of whole layers
+  Index levels;  // the calls that run together, this one included
+  Index turn;    // counts this thread's calls of whole layers
   bool reverse[2];
   // All three are null if every row has every step.
   const Index* order;    // [batch] the rows, longest first

@@ -84,7 +84,7 @@ struct Load {
 
 constexpr Index kCacheBytes = 1 << 20;  // a core's L2, on the servers and desktops of recent years
 
-constexpr double kStartCycles = 8000;  // to wake other threads and wait for them
+constexpr double kStartCycles = 8000;  // to wake other threads and wait for them, once for all levels
 
 struct Division {
   Index members = 1;     // per team
@@ -102,13 +102,13 @@ struct Division {
     const double fraction = double(ceil_div(lines, members)) / lines;
     const double rows = double(call.tokens) / (call.steps * call.batch) * ceil_div(call.batch, parts);
     const double weights = load.loop_weights * fraction, all = weights + load.other_weights * fraction;
-    const double fetch = (weights * kVectorBytes > kCacheBytes ? 3.0 : 1.2) * kVectorBytes / kLineBytes;
+    const double fetch = (weights * kVectorBytes > kCacheBytes ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
     const double products = std::max(rows * 0.5, fetch) * weights + 0.25 * fetch * weights;
     // As between cores that share no cache, which is the worse case and the common one on servers.
     const double exchange = exchanges(call) ? 2000 * load.meetings + 22 * rows * load.exchanged : 0;
     const double step = products + rows * fraction * (0.5 * load.other_weights + 2.5 * load.elementwise) + exchange;
     const double setup = (call.tokens > 1 ? 5 * all : 0) + (parts > 1 ? 4.0 * load.gradients : 0);
-    return call.directions / directions * (call.steps * step + setup) + (threads() > 1 ? kStartCycles + 300 * threads() : 0);
+    return call.directions / directions * (call.steps * step + setup) + (threads() > 1 ? kStartCycles / call.levels + 300 * threads() : 0);
   }
 };
 
@@ -116,7 +116,7 @@ inline Division divide(const Call& call, const Load& load, Index threads) {
   Division best;
   if (threads == 1) return best;
   double least = best.cycles(call, load);
-  threads = std::min<double>(threads, (least - kStartCycles) / 300);  // more would cost more than all the work
+  threads = std::min<double>(threads, (least - kStartCycles / call.levels) / 300);  // more would cost more than all the work
   for (Index directions = 1; directions <= std::min(call.directions, threads); ++directions)
     for (Index members = 1; members * directions <= threads && members <= ceil_div(load.widest, kLine); ++members)
       for (Index parts = std::min(call.batch, threads / (members * directions)); parts > 0; parts /= 2) {
