@@ -87,14 +87,12 @@ def all_steps(
     lengths = row_lengths(clock, rows, ENDS)
     at_state = (tl.program_id(2) * batch + rows, rows < batch, rows < batch)
     fixed, state = start(memory, at_state)
-    at = locate(clock, 0, rows, lengths, ENDS)
-    inputs = fetch(memory, at)
+    inputs = fetch(memory, locate(clock, 0, rows, lengths, ENDS))
     for i in range(steps):
         # The next step's inputs travel while this one computes.
-        at_next = locate(clock, i + 1, rows, lengths, ENDS)
-        next_inputs = fetch(memory, at_next)
-        state = step(memory, at, fixed, inputs, state)
-        at = at_next
+        next_inputs = fetch(memory, locate(clock, i + 1, rows, lengths, ENDS))
+        # Located again: carrying the place from the last step spilled registers.
+        state = step(memory, locate(clock, i, rows, lengths, ENDS), fixed, inputs, state)
         inputs = next_inputs
     finish(memory, at_state, state)
 
