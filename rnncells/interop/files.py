@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+import numpy
 from torch import Tensor
 
 from rnncells.nn.slots import as_tensor
@@ -34,22 +35,20 @@ def read(source: Any, allow_params: bool = False) -> dict[str, Tensor]:
 
 
 def _read_file(path: str, allow_params: bool) -> dict[str, Any]:
-    import numpy  # only files need it
-
     with open(path, "rb") as file:
         magic = file.read(len(_PARAMS_MAGIC))
         try:
             if magic.startswith(b"PK"):
-                return _read_npz(numpy, file)
+                return _read_npz(file)
             if magic == _PARAMS_MAGIC and allow_params:
-                return _ParamsFile(numpy, file).arrays()
+                return _ParamsFile(file).arrays()
         except Exception as error:  # zipfile, zlib and NumPy's parser raise a dozen types
             raise ValueError(f"cannot read {path}: {error}") from error
     kinds = "an .npz or MXNet .params file" if allow_params else "an .npz file"
     raise ValueError(f"{path} is not {kinds}: it starts with {magic[:8]!r}")
 
 
-def _read_npz(numpy: Any, file: BinaryIO) -> dict[str, Any]:
+def _read_npz(file: BinaryIO) -> dict[str, Any]:
     arrays, npy = {}, numpy.lib.format
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
@@ -74,8 +73,8 @@ def _read_npz(numpy: Any, file: BinaryIO) -> dict[str, Any]:
 class _ParamsFile:
     """MXNet 1's format, after its magic number: a list of arrays, then a list of their names."""
 
-    def __init__(self, numpy: Any, file: BinaryIO) -> None:
-        self.numpy, self.file = numpy, file
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
         self.size = os.fstat(file.fileno()).st_size
 
     def arrays(self) -> dict[str, Any]:
@@ -93,9 +92,9 @@ class _ParamsFile:
         *shape, _, _, code = self._numbers(f"<{rank}q3i", what)  # between them lies the device
         if code not in _PARAMS_DTYPES or min(shape, default=0) < 0:
             raise ValueError(f"{what} has the type code {code} and the shape {tuple(shape)}")
-        dtype = self.numpy.dtype(_PARAMS_DTYPES[code])
+        dtype = numpy.dtype(_PARAMS_DTYPES[code])
         data = self._bytes(math.prod(shape) * dtype.itemsize, what)
-        return self.numpy.frombuffer(data, dtype).reshape(shape)
+        return numpy.frombuffer(data, dtype).reshape(shape)
 
     def _count(self, what: str) -> int:
         (count,) = self._numbers("<Q", what)
