@@ -38,7 +38,7 @@ def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
 def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
     finished, x, state, template, loop_state = _call(loop_fn, 0, None, None, None)
     _check_finished(finished, len(tree_leaves(x)[0]))
-    if state is None or type(cell).initial_state is not Cell.initial_state:
+    if state is None or not cell._has_no_initial_state():
         state = conform(state, cell.initial_state(x))
     emits: list[Any] = []
     while not finished.all():
