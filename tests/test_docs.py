@@ -11,7 +11,7 @@ import torch
 import rnncells
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.M | re.S)
 NEEDS_GPU = re.compile(r'"cuda"|\.cuda\(')
 
@@ -62,14 +62,21 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         pytest.skip(f"{skipped} of the blocks need a GPU; the others ran")
 
 
-def test_links_lead_to_files():
-    links = [
-        (page, target)
-        for page in PAGES
-        for target in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text(encoding="utf-8"))
-    ]
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text)
     assert links
-    assert [(p.name, target) for p, target in links if not (p.parent / target).exists()] == []
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_reference_is_current():
