@@ -20,6 +20,9 @@ TARGETS = ["reference", "interpreter", *CPU_TARGETS, *GPU_TARGETS]
 HAS_STANDIN = GPU_TARGETS == ["triton"] and importlib.util.find_spec("cuda") is not None
 STANDIN_TARGETS = ["cuda"] if HAS_STANDIN else []
 
+# For 4 steps of 3 rows.
+MASKS = {"lengths": [4, 0, 2], "resets": [[1, 0, 0], [0, 1, 1], [1, 0, 1], [0, 0, 0]]}
+
 # Relative to the largest magnitude in the expected tensor, or to 1 if that is smaller.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -119,6 +122,12 @@ def check(module, args, expected, device, dtype=torch.float32, call=None, **kwar
         torch.manual_seed(1)
         results = call(module, *args, **kwargs) if call else module(*args, **kwargs)
     assert_close(results, expected[0], dtype)
+
+
+def train_once(layer, x):
+    """The output, and the gradients of its sum for the parameters. The layer is not copied."""
+    y = layer(x)[0]
+    return [y, *torch.autograd.grad(y.sum(), list(layer.parameters()))]
 
 
 KINDS = {

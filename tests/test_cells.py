@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_close, check, evaluate, twins
+from support import MASKS, assert_close, check, evaluate, twins
 from torch.utils._pytree import tree_map
 from tracing import python_loop, unroll
 
@@ -15,7 +15,6 @@ CELLS = {
     "lstm": lambda: rnncells.LSTMCell(4, 7),
     "lstmp": lambda: rnncells.LSTMPCell(4, 7, 3),
 }
-MASKS = {"lengths": [4, 0, 2], "resets": [[1, 0, 0], [0, 1, 1], [1, 0, 1], [0, 0, 0]]}
 
 
 class Nested(rnncells.Cell):

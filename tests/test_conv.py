@@ -4,11 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_close, check, evaluate, on_target
-from test_cells import MASKS, python_loop, unroll
-from test_wrappers import check_compiled
+from support import MASKS, assert_close, check, evaluate, on_target
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
+from tracing import check_compiled, python_loop, unroll
 
 import rnncells
 

@@ -1,15 +1,16 @@
 """The CUDA kernels against the float64 reference: on a card, or else through ``standin``."""
 
-import contextlib
 import itertools
 from types import SimpleNamespace
 from unittest import mock
 
+import gpu_checks
+import graphs
 import pytest
-import test_triton as steps
 import torch
+from gpu_checks import check_graph, loop_results
+from graphs import Step, stock
 from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
-from test_triton import Step, check_graph, loop_results, stock
 
 import rnncells
 from rnncells.backends import choice, fused
@@ -19,6 +20,7 @@ from rnncells.compiler import plan
 from rnncells.compiler.graph import apply, const, node
 from rnncells.compiler.ops import ELEMENTWISE
 
+pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 import standin
@@ -52,14 +54,14 @@ def forget_kernels():
 @pytest.fixture
 def device():
     forget_kernels()
-    with on_target("cuda") as device, contextlib.nullcontext() if HAS_CARD else standin.installed():
+    with on_target("cuda") as device:
         yield device
     forget_kernels()
 
 
 @pytest.fixture(params=["single-block", "cooperative"], ids=["single", "cooperative"])
 def regime(request):
-    with steps.only(request.param), regimes.recording() as found:
+    with gpu_checks.only(request.param), regimes.recording() as found:
         yield request.param
     assert {regime.name for regime in found} == {request.param}
 
@@ -89,12 +91,12 @@ def test_built_in_cells(device, regime, dtype, sizes, walk):
 @pytest.mark.parametrize(
     ("make", "dtype", "walk"),
     [
-        (steps.layer_norm, "fp32", "lengths"),
-        (steps.chained, "tf32", "plain"),
-        (steps.narrow, "fp16", "lengths"),
-        (steps.narrow, "fp64", "packed"),
-        (steps.elementwise, "fp32", "plain"),
-        (steps.no_input_read, "fp32", "lengths"),
+        (graphs.layer_norm, "fp32", "lengths"),
+        (graphs.chained, "tf32", "plain"),
+        (graphs.narrow, "fp16", "lengths"),
+        (graphs.narrow, "fp64", "packed"),
+        (graphs.elementwise, "fp32", "plain"),
+        (graphs.no_input_read, "fp32", "lengths"),
     ],
 )
 def test_steps_of_every_shape(device, regime, make, dtype, walk):
@@ -116,7 +118,7 @@ def test_layers_with_masks(device, regime):
         ("fp16", lambda: stock("LSTM", 128), "single-block"),
         ("tf32", lambda: stock("LSTM", 128), "single-block"),
         ("bf16", lambda: stock("RNN_TANH", 290), "cooperative"),  # warps have 1 or 2 chunks
-        ("fp32", lambda: steps.layer_norm(140), "cooperative"),  # a lane sums two tiles
+        ("fp32", lambda: graphs.layer_norm(140), "cooperative"),  # a lane sums two tiles
     ],
 )
 def test_sizes_that_fill_a_block(device, dtype, graph, expected):
@@ -140,7 +142,7 @@ def test_a_batch_too_large_for_one_launch(device, monkeypatch, dtype):
         return SimpleNamespace(resident_blocks=7, launch=record)
 
     monkeypatch.setattr(driver, "load", on_a_small_card)
-    with steps.only("cooperative"):
+    with gpu_checks.only("cooperative"):
         check_in(dtype, stock("GRU", 32), Walk(2, 70, BOTH), device)
     assert launches == [6, 6] * 3
 
@@ -154,7 +156,7 @@ def test_teams_take_as_few_rows_as_the_fewest_launches_allow():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_elementwise_operations(device, dtype):
     """Each operand is a state and each result a new state, which keeps them in the loop."""
-    operands = {op: steps.hard_operands(op, dtype) for op in ELEMENTWISE}
+    operands = {op: gpu_checks.hard_operands(op, dtype) for op in ELEMENTWISE}
     given = [x for args in operands.values() for x in args]
     step, batch = Step((1,), (16,) * len(given)), max(x.shape[1] for x in given)
     states, updates, places = iter(step.leaves[1:]), [], {}
@@ -165,7 +167,7 @@ def test_elementwise_operations(device, dtype):
     loop = fused.Loop(step.graph((), tuple(updates)), Walk(1, batch), "cuda", "cuda")
     finals = fused.run(loop, [x.to(device) for x in (padded[0][..., :1], *padded)])
     for op, args in operands.items():
-        steps.assert_means(op, args, finals[places[op]][:, : args[0].shape[1]])
+        gpu_checks.assert_means(op, args, finals[places[op]][:, : args[0].shape[1]])
 
 
 def test_constants_keep_their_value(device):
@@ -182,7 +184,7 @@ def test_constants_keep_their_value(device):
 
 
 def test_16_bit_types_keep_the_state_in_float32(device):
-    steps.assert_state_is_float32(device)
+    gpu_checks.assert_state_is_float32(device)
 
 
 def test_wild_lengths_and_a_row_of_nan_change_no_bit_of_the_others(device, regime):
@@ -206,7 +208,7 @@ def test_a_block_that_never_arrives_is_an_error(device, monkeypatch):
     launch = standin.Function.launch
     monkeypatch.setattr(standin.Function, "polls", 100)
     monkeypatch.setattr(standin.Function, "launch", lambda f, n, *rest: launch(f, n - 1, *rest))
-    with steps.only("cooperative"), pytest.raises(RuntimeError, match="stopped: trap"):
+    with gpu_checks.only("cooperative"), pytest.raises(RuntimeError, match="stopped: trap"):
         check_graph(stock("GRU", 32), Walk(2, 1), device)
 
 
@@ -257,7 +259,7 @@ def test_long_runs_on_many_blocks(device, dtype, sizes):
 @needs_card
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 def test_a_cuda_graph_replays_the_loop(device, regime, place):
-    steps.assert_a_graph_replays(device, place)
+    gpu_checks.assert_a_graph_replays(device, place)
 
 
 @needs_card

@@ -3,10 +3,10 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import graphs
 import pytest
-import test_triton as steps
 import torch
-from test_triton import stock
+from graphs import stock
 from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage
 
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED, Variant
@@ -27,7 +27,7 @@ SINGLE, COOPERATIVE = "single-block", "cooperative"
 
 
 def every_operation():
-    step = steps.Step((4,), (4,))
+    step = graphs.Step((4,), (4,))
     x, h = step.leaves
     values = [node(name, 4, [h, x, h][: op.arity]) for name, op in ELEMENTWISE.items()]
     return step.graph((), (add_all(values) + torch.inf,))
@@ -50,10 +50,10 @@ def cases(architecture):
         "small projection": (stock("LSTM", 128, 64), "bf16", 1, FULL, SINGLE),
         "large projection": (stock("LSTM", 1024, 512), "fp16", 1, FULL, COOPERATIVE),
         "elman": (stock("RNN_RELU", 256), "fp16", 1, FULL, SINGLE),
-        "small layer norm": (steps.layer_norm(128), "tf32", 1, LENGTHS, SINGLE),
-        "large layer norm": (steps.layer_norm(512), "fp16", 1, FULL, COOPERATIVE),
-        "narrow": (steps.narrow(300), "fp16", 1, FULL, COOPERATIVE),
-        "weightless": (steps.elementwise(300), "fp32", 2, LENGTHS, COOPERATIVE),
+        "small layer norm": (graphs.layer_norm(128), "tf32", 1, LENGTHS, SINGLE),
+        "large layer norm": (graphs.layer_norm(512), "fp16", 1, FULL, COOPERATIVE),
+        "narrow": (graphs.narrow(300), "fp16", 1, FULL, COOPERATIVE),
+        "weightless": (graphs.elementwise(300), "fp32", 2, LENGTHS, COOPERATIVE),
         "operations": (every_operation(), "fp32", 1, FULL, SINGLE),
     }
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from isolated import isolated, linux_only, spare_memory
-from support import assert_close, on_target
+from support import assert_close, on_target, train_once
 
 import rnncells
 from rnncells.backends.cpu import recycle
@@ -16,28 +16,23 @@ pytestmark = linux_only
 MB = 1 << 20
 
 
-def train(layer, x):
-    y = layer(x)[0]
-    return y, torch.autograd.grad(y.sum(), list(layer.parameters()))
-
-
 def run_with_ever_more_memory(sizes, shape):
     """The kinds of error on the way to a limit under which the call succeeds."""
     for option, value in {-8: 1, -3: MB // 8}.items():  # one heap, which keeps no large block
         ctypes.CDLL(None).mallopt(option, value)
     layer, x, errors = rnncells.LSTM(*sizes), torch.randn(shape), set()
     torch.zeros(MB)  # starts OpenMP's threads, for want of which it would end the process
-    train(layer, x[:2, :1])
+    train_once(layer, x[:2, :1])
     for spare in range(2 * MB, 400 * MB, 3 * MB):
         try:
             with spare_memory(spare):
-                found = train(layer, x)
+                found = train_once(layer, x)
             break
         except (MemoryError, RuntimeError) as error:
             assert type(error) is MemoryError or "allocate memory" in str(error)
             errors.add(type(error))
     with on_target("reference"):
-        assert_close(found, train(layer, x))
+        assert_close(found, train_once(layer, x))
     return errors
 
 
@@ -51,12 +46,12 @@ def test_a_failed_allocation_raises_and_the_layer_goes_on(sizes, shape, error, t
 
 
 def allocate_beside_idle_blocks():
-    like = torch.empty(0, dtype=torch.uint8)
-    recycle.empty((128 * MB,), like)
+    like = torch.empty(0)
+    recycle.empty((128 * MB // 4,), like)
     with spare_memory(4 * MB):
-        size = recycle.empty((40 * MB,), like).fill_(1).numel()
+        size = recycle.empty((40 * MB // 4,), like).fill_(1).nbytes
         with pytest.raises(RuntimeError, match="allocate memory"):
-            recycle.empty((200 * MB,), like)
+            recycle.empty((200 * MB // 4,), like)
     return size
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from support import KINDS, assert_close, check, evaluate, on_target, twins
-from test_cells import MASKS
+from support import KINDS, MASKS, assert_close, check, evaluate, on_target, twins
 from torch.nn.utils import prune
 
 import rnncells

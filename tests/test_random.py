@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import assert_close, check, evaluate, on_target
-from test_cells import python_loop, unroll
+from tracing import python_loop, unroll
 
 import rnncells
 from rnncells import DropoutCell, DropoutWrapper, LSTMCell, LSTMState, ZoneoutCell

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from isolated import isolated, linux_only
-from support import assert_close, on_target, threads
+from support import assert_close, on_target, threads, train_once
 from test_capture import Changeable, Custom
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -24,8 +24,7 @@ pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 def results(layer, x, train=True):
     with torch.set_grad_enabled(train):
-        y = layer(x)[0]
-    return [y, *torch.autograd.grad(y.sum(), list(layer.parameters()))] if train else [y]
+        return train_once(layer, x) if train else [layer(x)[0]]
 
 
 def assert_right(found, *call):

@@ -1,26 +1,43 @@
 """The Triton back end: each regime, steps that no built-in cell has, and every operation."""
 
-import functools
 import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
+from gpu_checks import (
+    assert_a_graph_replays,
+    assert_means,
+    assert_state_is_float32,
+    check_graph,
+    hard_operands,
+    loop_results,
+    only,
+)
+from graphs import (
+    Step,
+    chained,
+    elementwise,
+    layer_norm,
+    narrow,
+    no_input_read,
+    no_parameter,
+    no_state,
+    stock,
+    summed_state,
+)
 from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 
 import rnncells
 from rnncells.backends import choice, fused
 from rnncells.backends import triton as backend
-from rnncells.backends.gpu import regimes, tasks
+from rnncells.backends.gpu import tasks
 from rnncells.backends.walk import Walk
 from rnncells.compiler import plan
-from rnncells.compiler.graph import Block, Graph, apply, cat, columns, const, node, row_sum
+from rnncells.compiler.graph import node
 from rnncells.compiler.ops import ELEMENTWISE
-from rnncells.compiler.trace import trace
-from rnncells.nn.config import Config
 
 pytest.importorskip("triton")
 
@@ -29,13 +46,6 @@ from rnncells.backends.triton import launch
 
 def template_of(source):
     return source.text.splitlines()[-1].split("(")[0].strip()
-
-
-def only(name):
-    """Leaves one regime in the table, for loops of any size."""
-    (regime,) = [regime for regime in regimes.REGIMES if regime.name == name]
-    unlimited = regime._replace(limits=regimes.REGIMES[-1].limits)
-    return mock.patch.object(regimes, "REGIMES", (unlimited,))
 
 
 @pytest.fixture
@@ -65,138 +75,6 @@ def regime(request, launches):
         yield request.param
     assert ("all_steps" if request.param == "stepped" else "one_step") not in launches
     assert launches
-
-
-class Step:
-    """Builds a graph by hand."""
-
-    def __init__(self, inputs, states):
-        self.inputs, self.states, self.shapes = inputs, states, []
-        ops = ["load"] * len(inputs) + ["state"] * len(states)
-        pairs = enumerate(zip(ops, inputs + states, strict=True))
-        self.leaves = [node(op, width, blocks=[Block(i)]) for i, (op, width) in pairs]
-
-    def vector(self, width):
-        self.shapes.append((width,))
-        return node("vector", width, blocks=[Block(len(self.shapes) - 1)])
-
-    def linear(self, x, width, transposed=False):
-        self.shapes.append((x.width, width) if transposed else (width, x.width))
-        return node("dot", width, [x], [Block(len(self.shapes) - 1, transposed=transposed)])
-
-    def norm(self, x):
-        x = x - row_sum(x) / x.width
-        return x / apply("sqrt", row_sum(x * x) / x.width + 1e-2) * self.vector(x.width)
-
-    def graph(self, outputs, updates):
-        return Graph(self.inputs, self.states, tuple(self.shapes), outputs, updates)
-
-
-tanh, sigmoid = functools.partial(apply, "tanh"), functools.partial(apply, "sigmoid")
-
-
-def layer_norm(n):
-    """Sums before and in the loop, and one product over ``cat([x, h])``."""
-    step = Step((5,), (n,))
-    x, h = step.leaves
-    gates = step.norm(step.linear(cat([step.norm(x), h]), 2 * n))
-    z = sigmoid(columns(gates, 0, n))
-    h = z * h + (1 - z) * tanh(columns(gates, n, 2 * n))
-    return step.graph((h,), (h,))
-
-
-def chained(n):
-    """A product between two elementwise stages, and a normalized head after the loop."""
-    step = Step((5,), (n,))
-    x, h = step.leaves
-    r = sigmoid(step.linear(step.linear(x, 4), n) + step.linear(h, n) + step.vector(n))
-    h = tanh(step.linear(r * h, n, transposed=True) + step.linear(x, n))
-    return step.graph((step.norm(step.linear(h, 6)), step.linear(h, 3), x), (h,))
-
-
-def narrow(n):
-    """Width-1 inputs, states, parameters, factors, products and outputs."""
-    step = Step((1, n), (n, 1))
-    a, x, h, s = step.leaves
-    gate = sigmoid(step.linear(h, 1) + step.vector(1) * a + s)
-    h = tanh(gate * h + x + step.linear(s, n))
-    return step.graph((gate, h), (h, s * 0.5 + gate))
-
-
-def elementwise(n):
-    step = Step((n, 1), (n, 1))
-    x, a, h, s = step.leaves
-    h = tanh(x + step.vector(n) * h * s)
-    return step.graph((h,), (h, sigmoid(s + a)))
-
-
-def no_parameter(n):
-    """Its backward pass needs nothing saved."""
-    step = Step((n,), (n,))
-    x, h = step.leaves
-    return step.graph((h + x,), (h + x,))
-
-
-def no_input_read(n):
-    """States that swap, stand still or become a constant."""
-    step = Step((2,), (n, n, n, 3))
-    _, a, b, c, _ = step.leaves
-    return step.graph((step.linear(a, n), step.vector(2)), (b, a, c, const(2, 3)))
-
-
-def summed_state(n):
-    """The gradient of the vector is a sum of the backward state itself."""
-    step = Step((n,), (n,))
-    x, h = step.leaves
-    return step.graph((h * x,), (x + step.vector(n),))
-
-
-def no_state(n):
-    step = Step((5,), ())
-    hidden = tanh(step.linear(step.leaves[0], n) + step.vector(n))
-    return step.graph((step.linear(step.norm(hidden), 3),), ())
-
-
-def stock(mode, hidden, projection=0):
-    config = Config(mode, hidden, hidden, 1, True, False, projection)
-    states = tuple((width,) for width in config.state_widths())
-    return trace(config.equations(), ((hidden,),), states, config.weight_shapes(0)).graph
-
-
-def forced(graph, walk):
-    """The loop on the back end in use."""
-    return fused.Loop(graph, walk, choice.setting.name, choice.setting.name)
-
-
-def loop_results(graph, walk, device, dtype, run):
-    """Results with and without gradients, and the gradients. Padding is NaN on the way in."""
-    generator, count = torch.Generator().manual_seed(0), len(walk.reverse)
-    valid = walk.valid(torch.device("cpu"))
-
-    def random(*shape, is_sequence=False):
-        x = torch.randn(shape, generator=generator)
-        if is_sequence and walk.lengths is not None:
-            x[~walk.time_major(valid)] = torch.nan
-        return x.to(device, dtype)
-
-    tokens = (walk.batch, walk.steps) if walk.batch_first else (walk.steps, walk.batch)
-    tokens = tokens if walk.batch_sizes is None else (int(valid.sum()),)
-    operands = [random(*tokens, width, is_sequence=True) for width in graph.inputs]
-    operands += [random(count, walk.batch, width) for width in graph.states]
-    operands += [random(*shape) / max(shape) ** 0.5 for shape in graph.params * count]
-    loop = forced(graph, walk)
-    inferred = run(loop, operands)
-    results = run(loop, [x.requires_grad_() for x in operands])
-    outputs = len(graph.outputs)
-    seeds = [random(*y.shape, is_sequence=i < outputs) for i, y in enumerate(results)]
-    pairs = [(y, g) for y, g in zip(results, seeds, strict=True) if y.requires_grad]
-    ys, seeds = zip(*pairs, strict=True)
-    return inferred, results, torch.autograd.grad(ys, operands, seeds, materialize_grads=True)
-
-
-def check_graph(graph, walk, device, dtype=torch.float32):
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
-    assert_close(loop_results(graph, walk, device, dtype, fused.run), expected, dtype)
 
 
 WALKS = {
@@ -263,16 +141,6 @@ def test_16_bit_types_keep_the_state_and_the_sums_in_float32(device, regime):
     assert_state_is_float32(device)
 
 
-def assert_state_is_float32(device):
-    step = Step((1,), (1,))
-    x, h = step.leaves
-    graph = step.graph((), (h + x * step.vector(1),))
-    values = [((8, 1, 1), 0.5), ((1, 1, 1), 2048.0), ((1,), 1.0)]  # float16 has no 2048.5
-    operands = [torch.full(s, v, dtype=torch.float16, device=device) for s, v in values]
-    (final,) = fused.run(forced(graph, Walk(8, 1)), operands)
-    assert final.item() == 2052
-
-
 def test_lengths_on_the_device_may_hold_anything(device, regime):
     wild, tame = torch.tensor([-(2**40), 2**32, 2]), torch.tensor([0, 3, 2])
     walk, graph = Walk(3, 3, (False, True)), stock("GRU", 5)
@@ -315,25 +183,6 @@ def test_elementwise_operations(device, op, dtype):
     graph = step.graph((node(op, 16, step.leaves),), ())
     loop = fused.Loop(graph, Walk(1, args[0].shape[1]), "triton", "triton")
     assert_means(op, args, *fused.run(loop, [x.to(device) for x in args]))
-
-
-def hard_operands(op, dtype):
-    arity = ELEMENTWISE[op].arity
-    values = torch.tensor([0, 1, 2, 0.5, 1e-20, 1e30, torch.inf, torch.nan])
-    if op.endswith("_grad"):
-        values = values[:4]
-    elif arity == 1:
-        values = torch.cat([values, torch.logspace(-9, 0, 40), torch.linspace(0.2, 4, 40)])
-    values = torch.cat([values, -values]).to(dtype)
-    return [x.reshape(1, -1, 16) for x in torch.meshgrid(*[values] * arity, indexing="ij")]
-
-
-def assert_means(op, args, actual):
-    expected = ELEMENTWISE[op].meaning(*[x.double() for x in args]).to(actual.dtype)
-    info = torch.finfo(actual.dtype)
-    torch.testing.assert_close(
-        actual.cpu(), expected, rtol=8 * info.eps, atol=2 * info.tiny, equal_nan=True
-    )
 
 
 def test_constants_keep_their_value(device):
@@ -401,15 +250,3 @@ def test_triton_is_imported_only_when_used():
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 def test_a_cuda_graph_replays_the_loop(device, regime, place):
     assert_a_graph_replays(device, place)
-
-
-def assert_a_graph_replays(device, place):
-    layer, x = rnncells.GRU(4, 21, device=device), torch.randn(5, 3, 4, device=device)
-    lengths, graph = torch.tensor([5, 0, 2], device=place), torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        layer(x, lengths=lengths)
-        with torch.cuda.graph(graph):
-            found = layer(x, lengths=lengths)
-        x.normal_()
-        graph.replay()
-        torch.testing.assert_close(found, layer(x, lengths=lengths), rtol=0, atol=0)

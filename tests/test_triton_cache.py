@@ -15,7 +15,7 @@ def compile_into(folder):
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     import torch
-    from test_triton import elementwise
+    from graphs import elementwise
     from triton.backends.compiler import GPUTarget
 
     from rnncells.backends.gpu.call import FULL, Variant

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_close, check, evaluate, on_target
-from test_cells import MASKS, python_loop, unroll
+from support import MASKS, assert_close, check, evaluate, on_target
 from torch.utils._pytree import tree_leaves, tree_map
+from tracing import check_compiled, python_loop, unroll
 
 import rnncells
 from rnncells import BidirectionalCell as Bi
@@ -270,25 +270,6 @@ X = torch.zeros(3, 2, 4)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def check_compiled(layer, features, backend):
-    """One graph gives eager mode's results and gradients at two sizes."""
-    torch.compiler.reset()
-    compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
-    for stance, steps, batch in [("default", 7, 9), ("fail_on_recompile", 8, 11)]:
-        x, found = torch.randn(steps, batch, *features, requires_grad=True), []
-        masks = {
-            "lengths": torch.randint(steps, (batch,)),
-            "resets": torch.rand(steps, batch) < 0.3,
-        }
-        for module in (compiled, layer):
-            torch.manual_seed(3)
-            with torch.compiler.set_stance(stance if module is compiled else "default"):
-                results = module(x, **masks)
-            loss = sum(y.square().sum() for y in tree_leaves(results))
-            found.append((results, torch.autograd.grad(loss, [x, *layer.parameters()])))
-        assert_close(*found)
 
 
 @pytest.mark.parametrize("name", TREES)

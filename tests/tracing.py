@@ -1,6 +1,8 @@
 """What the tests of compiled and captured steps share."""
 
 import torch
+from support import assert_close
+from torch.utils._pytree import tree_leaves
 
 
 def unroll(cell, *args, **kwargs):
@@ -28,5 +30,24 @@ class Counter:
 
 
 def gradients(results, sources):
-    loss = sum(y.sin().sum() for y in torch.utils._pytree.tree_leaves(results))
+    loss = sum(y.sin().sum() for y in tree_leaves(results))
     return results, torch.autograd.grad(loss, sources)
+
+
+def check_compiled(layer, features, backend):
+    """One graph gives eager mode's results and gradients at two sizes."""
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
+    for stance, steps, batch in [("default", 7, 9), ("fail_on_recompile", 8, 11)]:
+        x, found = torch.randn(steps, batch, *features, requires_grad=True), []
+        masks = {
+            "lengths": torch.randint(steps, (batch,)),
+            "resets": torch.rand(steps, batch) < 0.3,
+        }
+        for module in (compiled, layer):
+            torch.manual_seed(3)
+            with torch.compiler.set_stance(stance if module is compiled else "default"):
+                results = module(x, **masks)
+            loss = sum(y.square().sum() for y in tree_leaves(results))
+            found.append((results, torch.autograd.grad(loss, [x, *layer.parameters()])))
+        assert_close(*found)

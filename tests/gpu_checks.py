@@ -1,0 +1,97 @@
+"""The checks that both GPU back ends must pass, on whichever is in use."""
+
+from unittest import mock
+
+import torch
+from graphs import Step
+from support import assert_close
+
+import rnncells
+from rnncells.backends import choice, fused
+from rnncells.backends.gpu import regimes
+from rnncells.backends.walk import Walk
+from rnncells.compiler.ops import ELEMENTWISE
+
+
+def only(name):
+    """Leaves one regime in the table, for loops of any size."""
+    (regime,) = [regime for regime in regimes.REGIMES if regime.name == name]
+    unlimited = regime._replace(limits=regimes.REGIMES[-1].limits)
+    return mock.patch.object(regimes, "REGIMES", (unlimited,))
+
+
+def forced(graph, walk):
+    """The loop on the back end in use."""
+    return fused.Loop(graph, walk, choice.setting.name, choice.setting.name)
+
+
+def loop_results(graph, walk, device, dtype, run):
+    """Results with and without gradients, and the gradients. Padding is NaN on the way in."""
+    generator, count = torch.Generator().manual_seed(0), len(walk.reverse)
+    valid = walk.valid(torch.device("cpu"))
+
+    def random(*shape, is_sequence=False):
+        x = torch.randn(shape, generator=generator)
+        if is_sequence and walk.lengths is not None:
+            x[~walk.time_major(valid)] = torch.nan
+        return x.to(device, dtype)
+
+    tokens = (walk.batch, walk.steps) if walk.batch_first else (walk.steps, walk.batch)
+    tokens = tokens if walk.batch_sizes is None else (int(valid.sum()),)
+    operands = [random(*tokens, width, is_sequence=True) for width in graph.inputs]
+    operands += [random(count, walk.batch, width) for width in graph.states]
+    operands += [random(*shape) / max(shape) ** 0.5 for shape in graph.params * count]
+    loop = forced(graph, walk)
+    inferred = run(loop, operands)
+    results = run(loop, [x.requires_grad_() for x in operands])
+    outputs = len(graph.outputs)
+    seeds = [random(*y.shape, is_sequence=i < outputs) for i, y in enumerate(results)]
+    pairs = [(y, g) for y, g in zip(results, seeds, strict=True) if y.requires_grad]
+    ys, seeds = zip(*pairs, strict=True)
+    return inferred, results, torch.autograd.grad(ys, operands, seeds, materialize_grads=True)
+
+
+def check_graph(graph, walk, device, dtype=torch.float32):
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    assert_close(loop_results(graph, walk, device, dtype, fused.run), expected, dtype)
+
+
+def assert_state_is_float32(device):
+    step = Step((1,), (1,))
+    x, h = step.leaves
+    graph = step.graph((), (h + x * step.vector(1),))
+    values = [((8, 1, 1), 0.5), ((1, 1, 1), 2048.0), ((1,), 1.0)]  # float16 has no 2048.5
+    operands = [torch.full(s, v, dtype=torch.float16, device=device) for s, v in values]
+    (final,) = fused.run(forced(graph, Walk(8, 1)), operands)
+    assert final.item() == 2052
+
+
+def hard_operands(op, dtype):
+    arity = ELEMENTWISE[op].arity
+    values = torch.tensor([0, 1, 2, 0.5, 1e-20, 1e30, torch.inf, torch.nan])
+    if op.endswith("_grad"):
+        values = values[:4]
+    elif arity == 1:
+        values = torch.cat([values, torch.logspace(-9, 0, 40), torch.linspace(0.2, 4, 40)])
+    values = torch.cat([values, -values]).to(dtype)
+    return [x.reshape(1, -1, 16) for x in torch.meshgrid(*[values] * arity, indexing="ij")]
+
+
+def assert_means(op, args, actual):
+    expected = ELEMENTWISE[op].meaning(*[x.double() for x in args]).to(actual.dtype)
+    info = torch.finfo(actual.dtype)
+    torch.testing.assert_close(
+        actual.cpu(), expected, rtol=8 * info.eps, atol=2 * info.tiny, equal_nan=True
+    )
+
+
+def assert_a_graph_replays(device, place):
+    layer, x = rnncells.GRU(4, 21, device=device), torch.randn(5, 3, 4, device=device)
+    lengths, graph = torch.tensor([5, 0, 2], device=place), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(x, lengths=lengths)
+        with torch.cuda.graph(graph):
+            found = layer(x, lengths=lengths)
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(found, layer(x, lengths=lengths), rtol=0, atol=0)
