@@ -111,6 +111,20 @@ def test_fewer_threads_than_were_asked_for():
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
 
 
+def test_python_may_exit_while_a_daemon_thread_is_in_the_engine():
+    program = (
+        "import threading, time, torch, rnncells\n"
+        "layer, x = rnncells.GRU(8, 256).requires_grad_(False), torch.randn(1000, 8, 8)\n"
+        "kept = [layer(x)]\n"
+        "def serve():\n"
+        "    while True:\n"
+        "        kept.append(layer(x))\n"  # torch's own code aborts if the thread ends in a release
+        "threading.Thread(target=serve, daemon=True).start()\n"
+        "time.sleep(0.05)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
 def test_without_the_engine_the_layers_work_and_say_so_once(monkeypatch):
     ours, theirs = twins("lstm", 4, 6)
     x = torch.randn(3, 2, 4)

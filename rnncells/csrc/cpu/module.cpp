@@ -2,6 +2,7 @@
 #include "tensors.h"  // Python.h has to come first
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include "stack.h"
 #include "tables.h"
@@ -10,6 +11,14 @@ namespace rnncells {
 namespace {
 
 bool forked = false;  // a forked child has lost OpenMP's threads, and would wait for them
+
+// Once Python is exiting, it ends a daemon thread that asks for the GIL. Unwinding that thread would
+// abort the process, so it waits instead, as it does from Python 3.14 on.
+void take_gil(PyThreadState* state) try {
+  PyEval_RestoreThread(state);
+} catch (...) {
+  for (;;) pause();
+}
 
 // Runs checked calls one after another.
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
@@ -23,8 +32,7 @@ void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
     work += call->program->work * call->tokens * call->directions;
   }
   // A few microseconds' work is less than another thread needs to wake up and take the GIL.
-  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr,
-                                                                             PyEval_RestoreThread);
+  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr, take_gil);
   engine(calls, count);
 }
 
