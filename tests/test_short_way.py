@@ -1,14 +1,17 @@
 """The way to the CPU engine that skips Python's checks: what it takes, and what it must not."""
 
+import contextlib
 import sys
 from unittest import mock
 
 import pytest
 import torch
 from engine_calls import short_calls
-from support import assert_close, evaluate, twins
+from support import assert_close, evaluate, random_state, twins
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
 from rnncells.backends import cpu
@@ -44,6 +47,61 @@ def test_the_gradient_of_one_result(which):
     for layer in (ours, theirs):
         tree_leaves(layer(x))[which].square().sum().backward()
     assert_close(*([p.grad for p in layer.parameters()] for layer in (ours, theirs)))
+
+
+@pytest.mark.parametrize("pair", [list, rnncells.LSTMState._make])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_any_pair_is_a_state_to_train(pair, dtype):
+    ours, theirs = twins("lstm", 4, 6, 2)
+    args = (torch.randn(3, 2, 4), random_state(ours, 2))
+
+    def call(layer, x, state):
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            return layer(x, pair(state))
+
+    found = evaluate(ours, args, dtype=torch.float32, call=call)
+    assert_close(found, evaluate(theirs, args), dtype)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_autocast_applies_to_a_parameter_as_input(grad):
+    layer, x = rnncells.GRU(4, 6), torch.randn(3, 2, 4)
+    with torch.autocast("cpu"), torch.set_grad_enabled(grad):
+        torch.testing.assert_close(layer(torch.nn.Parameter(x)), layer(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("which", range(2))
+def test_a_tensor_subclass_is_taken_and_given_back(which):
+    class Tagged(torch.Tensor):
+        pass
+
+    def call(layer, *args):
+        results = layer(*[x.as_subclass(Tagged) if i == which else x for i, x in enumerate(args)])
+        assert all(type(y) is Tagged for y in results)
+        return results
+
+    ours, theirs = twins("gru", 4, 6, 2)
+    args = (torch.randn(3, 2, 4), random_state(ours, 2))
+    assert_close(evaluate(ours, args, call=call), evaluate(theirs, args))
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_saves_the_same_if_one_pass_is_watched(watched):
+    ours, theirs = twins("gru", 4, 6, 2)
+    x, modes = torch.randn(3, 2, 4), {watched: FlopCounterMode(display=False)}
+    for layer in (ours, theirs):
+        with modes.get("forward", contextlib.nullcontext()):
+            y, _ = checkpoint(layer, x, use_reentrant=False)
+        with modes.get("backward", contextlib.nullcontext()):
+            y.sum().backward()
+    assert_close(*([p.grad for p in layer.parameters()] for layer in (ours, theirs)))
+
+
+@pytest.mark.parametrize("sizes", [(0, 6), (4, 0)])
+@torch.no_grad()
+def test_torchs_cells_may_have_a_size_of_zero(sizes):
+    cell, x = rnncells.nn.GRUCell(*sizes), torch.randn(2, sizes[0])
+    assert_close(cell(x), torch.nn.GRUCell.forward(cell, x))
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch.autograd.function import Function
 
-from rnncells.backends import choice, cpu, fused
+from rnncells.backends import checkpoints, choice, cpu, fused
 from rnncells.backends.walk import Walk
 from rnncells.compiler import plan
 from rnncells.compiler.graph import Graph
@@ -27,6 +27,8 @@ from rnncells.compiler.trace import Tensors
 Form = Literal["layer", "unroll", "step"]  # a cell's states are (B, H), and its step has no T
 Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes, reset flags
 State = Any  # None for zeros, a tensor, or a tuple of two
+
+_PLAIN = (Tensor, torch.nn.Parameter)  # the classes that the engine reads
 
 
 class _Programs(dict[int, tuple[object, ...]]):
@@ -102,13 +104,13 @@ def run(
     if may_mix := _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if route.form != "layer" or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
-        x, state = _rounded(x), _rounded(state)
-        masks = masks and (*masks[:2], _rounded(masks[2]))
+        state = tuple(map(_rounded, state)) if isinstance(state, tuple) else _rounded(state)
+        x, masks = _rounded(x), masks and (*masks[:2], _rounded(masks[2]))
     if is_grad_enabled():
         weights, names = weights if names is None else registered(weights, names), None
         if weights is None:
             return None
-        states = () if state is None else state if type(state) is tuple else (state,)
+        states = () if state is None else state if isinstance(state, tuple) else (state,)
         if not fused.is_inference((*weights, x, *states)):
             return _train(route, x, state, states, weights, masks, may_mix)
     return engine.run_stack(
@@ -117,9 +119,7 @@ def run(
 
 
 def _rounded(x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(map(_rounded, x))
-    return x.bfloat16() if type(x) is Tensor and x.dtype == torch.float32 and x.is_cpu else x
+    return x.bfloat16() if type(x) in _PLAIN and x.dtype == torch.float32 and x.is_cpu else x
 
 
 def _train(
@@ -133,12 +133,15 @@ def _train(
 ) -> Any:
     """For batched layers with no frozen weight; the general route spares a frozen one's work."""
     is_packed = masks is not None and masks[1] is not None
-    if route.form != "layer" or type(x) is not Tensor or x.dim() != 3 - is_packed:
+    if route.form != "layer" or type(x) not in _PLAIN or x.dim() != 3 - is_packed:
         return None
     for weight in weights:
         if not getattr(weight, "requires_grad", False):
             return None
-    choice.keep_for_recomputation()
+    # A checkpoint's recomputation has to save the same tensors, even if it is refused here, or
+    # its forward pass was: a dispatch mode may watch just one of them.
+    if checkpoints.innermost() is not None:
+        return None
     arguments = (route.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     found = _Node.apply(route, arguments, x, *states, *weights)
     return found and (found[0], found[1] if len(found) == 2 else found[1:])

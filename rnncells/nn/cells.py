@@ -29,11 +29,13 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     found = own["_parameters"]
     bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
     route = _route(mode, cell.input_size, cell.hidden_size, bias)
-    return stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
+    return route and stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
 
 
 @functools.lru_cache(plan.CACHE_SIZE)
-def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> stacked.Route:
+def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> stacked.Route | None:
+    if not (input_size and hidden_size):
+        return None
     config = Config(mode, input_size, hidden_size, 1, bias, False, 0)
     return stacked.Route(direct.route(config, False, False).graphs, "step")
 

@@ -92,9 +92,10 @@ def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], firs
     if attempt(program, walk, arrays, params, first):
         return
     check_storage([x for x in arrays + params if x is not None])
-    # The engine wants adjacent columns. What it writes has them, so only what it reads is copied.
+    # The engine wants plain tensors with adjacent columns. What it writes has such columns, so only
+    # what it reads is copied.
     arrays, params = (
-        [x if x is None else x.resolve_neg().contiguous() for x in tensors]
+        [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in tensors]
         for tensors in (arrays, params)
     )
     if not attempt(program, walk, arrays, params, first):
