@@ -28,6 +28,9 @@ class Options:
         if name != "gain": raise AttributeError(name)
         return 1.0
 
+class Table(dict):
+    __getattr__ = lambda self, name: self[name] if name in self else getattr({{}}, name)
+
 class Pair(collections.namedtuple("Pair", "a")):
     def method(self, y): return y
 
@@ -42,7 +45,7 @@ def function(y, gain=1.0): return y * gain
 def twice(self, y): return 2 * y
 
 helper, options, pair, linear = Helper(), Options(), Pair(1), torch.nn.Linear(4, 4)
-library = type(torch)("library")
+library, table = type(torch)("library"), Table(gain=1.0)
 """
 
 CHANGES = {
@@ -57,6 +60,8 @@ CHANGES = {
     "pair.method(y)": "Pair.method = twice",
     "options.gain * y": "options.gain = 2.0",
     "y * options.gain": "Options.gain = 2.0",
+    "table.gain * y": "table['gain'] = 2.0",
+    "y * table.gain": "table.gain = 2.0",
     "function(y)": "function.__defaults__ = (2.0,)",
     "getattr(library, 'gain', 1.0) * y": "library.gain = 2.0",
     "getattr(helper, 'new', 1.0) * y": "helper.new = 2.0",

@@ -49,11 +49,15 @@ def _build(theirs: set[CodeType], builder: Any, guard: Any) -> None:
     absent += itertools.product([vars(x) for x in values if type(x) is ModuleType], spelled)
     for kind in filter(_has_fallback, kinds):
         absent += itertools.product(map(vars, kind.__mro__[:-1]), names)
-    dynamo.add_check(builder, None, _Unchanged(attributes, absent), "a definition has changed")
     for own, value in guarded:
-        if _has_fallback(type(value)) and hasattr(value, "__dict__"):
+        if not (_has_fallback(type(value)) and hasattr(value, "__dict__")):
+            continue
+        if isinstance(value, dict):  # Dynamo takes no check of ours on a dict
+            absent += itertools.product([vars(value)], names)
+        else:
             check = functools.partial(_lacks, names - vars(value).keys())
             dynamo.add_check(builder, own, check, "an attribute is new")
+    dynamo.add_check(builder, None, _Unchanged(attributes, absent), "a definition has changed")
 
 
 def _members(
