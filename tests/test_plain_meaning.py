@@ -1,7 +1,11 @@
 """Where an unroll cannot do just what a Python loop does, nothing shows or it raises."""
 
 import collections
+import multiprocessing
+import threading
 import types
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -46,11 +50,14 @@ READING = {
     "computed": lambda cell, x: cell.first * x.detach().tanh(),
     "assigned": assigned,
     "copied": lambda cell, x: torch.empty_like(x).copy_(x),
+    "broadcast": lambda cell, x: torch.broadcast_tensors(cell.first, x)[1],
     "a number": lambda cell, x: x.new_full(x.shape, x.max().item()),
 }
 BLIND = {
     "like a part": lambda cell, x: torch.ones_like(x[:, :1]).repeat(1, 4),
     "learned": lambda cell, x: cell.first.to(x).type_as(x).expand_as(x),
+    "broadcast": lambda cell, x: torch.broadcast_tensors(cell.first, x)[0],
+    "an empty slice": lambda cell, x: torch.cat([x[:, :0], x.new_ones(x.shape)], 1),
     "old style": lambda cell, x: x.data.new(len(x), 4).zero_() + x.clone().zero_() + 0 * x,
 }
 
@@ -78,9 +85,25 @@ def test_a_stack_makes_no_initial_state_from_a_stand_in():
     below, above = rnncells.GRUCell(4, 4), Mean(READING["itself"])
     stack, x = rnncells.SequentialRNNCell(below, above), torch.randn(5, 3, 4)
     assert_close(stack.unroll(x)[0], python_loop(above, python_loop(below, x)[0])[0])
-    for call in (stack, rnncells.StateHistoryCell(stack)):
+    compiled = torch.compile(stack, fullgraph=True, backend="eager")
+    for cell in (stack, compiled, rnncells.ResidualCell(stack)):
+        assert_close(cell(x[0])[0], cell.unroll(x)[0][0])
+    for call in (stack.initial_state, rnncells.StateHistoryCell(stack)):
         with pytest.raises(ValueError, match="above another cell in a stack"):
             call(x[0])
+
+
+class Clipped(Mean):
+    def forward(self, x, h):
+        h = x + h if x.abs().max() < 100 else h
+        return h, h
+
+
+def test_a_step_may_read_values_though_an_initial_state_calls_it():
+    cell = rnncells.ZoneoutCell(Clipped(BLIND["learned"]), zoneout_outputs=0.5).eval()
+    x, resets = torch.randn(4, 3, 4), torch.arange(4)[:, None].expand(4, 3) == 2
+    expected = torch.cat([python_loop(cell, part)[0] for part in x.chunk(2)])
+    assert_close(cell.unroll(x, resets=resets)[0], expected)
 
 
 def test_an_initial_state_is_watched_when_compiled():
@@ -131,6 +154,74 @@ def test_hooks_and_side_effects_see_one_call_a_step(compiled):
     (torch.compile(layer, backend="eager") if compiled else layer)(torch.randn(3, 2, 4))
     counts = [CALLS - before[0], Tally.total - before[1], tally.calls, len(outputs)]
     assert [*counts, cell.box.calls, len(cell.seen), cell.plain.item()] == [3] * 7
+
+
+class Waiting(Mean):
+    """Its step lets the test's thread work in the middle of a trial."""
+
+    def __init__(self):
+        super().__init__(BLIND["learned"])
+        self.meeting, self.log, self.steps, self.seen = threading.Barrier(2), [], 0, torch.zeros(())
+
+    def forward(self, x, h):
+        self.steps += 1
+        self.last = h
+        self.meeting.wait(60)
+        self.meeting.wait(60)
+        return x, h
+
+
+def during_a_trial(cell, action):
+    wrapper = rnncells.ZoneoutCell(cell, zoneout_outputs=0.5)
+    thread = threading.Thread(target=wrapper.initial_state, args=[torch.randn(2, 4)])
+    thread.start()
+    cell.meeting.wait(60)
+    try:
+        action()
+    finally:
+        cell.meeting.wait(60)
+        thread.join()
+
+
+def test_a_trial_leaves_another_threads_changes():
+    cell = Waiting()
+    during_a_trial(cell, lambda: (cell.log.append(1), cell.eval(), cell.seen.add_(1)))
+    assert (cell.log, cell.training, cell.seen.item()) == ([1], False, 1)
+    assert cell.steps == 0 and not hasattr(cell, "last")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_child_forked_during_a_trial_can_make_its_own():
+    wrapper = rnncells.ZoneoutCell(Mean(BLIND["learned"]), zoneout_outputs=0.5)
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=wrapper.initial_state, args=[torch.randn(2, 4)], daemon=True)
+    during_a_trial(Waiting(), child.start)
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_trial_leaves_a_lazy_module_its_own_tensors():
+    cell = Busy()
+    cell.linear.scale = scale = torch.ones(4)
+    rnncells.ZoneoutCell(cell, zoneout_outputs=0.5).initial_state(torch.randn(2, 4))
+    assert cell.linear.scale is scale
+
+
+class Strict:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trial_takes_whatever_a_cell_holds():
+    cell, x = Busy(), torch.randn(2, 4)
+    cell.linear = getattr(torch.jit, "script", lambda module: module)(nn.Linear(4, 5))
+    cell.held = [Strict(), mock.Mock(), weakref.proxy(Tally())]
+    _, output = rnncells.ZoneoutCell(cell, zoneout_outputs=0.5).initial_state(x)
+    assert output.shape == (2, 5) and cell.box.calls == 0
 
 
 class Wide(Mean):

@@ -162,6 +162,7 @@ class Guarded:
         return result
 
 
+@untraced  # the collector may call it in the middle of a compiled function
 def _forget(function: FunctionType, fake_modes: list[Any]) -> None:
     """Frees what Dynamo would keep of a function's graphs for good: 0.6 MB for each."""
     from torch._dynamo import eval_frame

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.cells import stepwise
 from rnncells.cells.capture import capture, known_output
 from rnncells.cells.masks import put_masks_back, set_masks_aside
-from rnncells.cells.reading import blind
+from rnncells.cells.reading import blind, unwatched
 from rnncells.cells.state import conform, describe
 from rnncells.cells.step import Step
 
@@ -55,7 +54,7 @@ class Cell(torch.nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, state)")
 
     def __call__(self, x: Any, state: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        state = self.initial_state(x) if state is None else state
+        state = self._default_state(x) if state is None else state
         return super().__call__(x, state, *args, **kwargs)
 
     def unroll(
@@ -104,6 +103,10 @@ class Cell(torch.nn.Module):
             columns = [y.unbind(axis) for y in leaves]
             outputs = [tree_unflatten([y[t] for y in columns], spec) for t in range(steps)]
         return outputs, state
+
+    def _default_state(self, x: Any) -> Any:
+        """What ``forward`` gets in a call with no state."""
+        return self.initial_state(x)
 
     def _unroll(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
@@ -228,19 +231,16 @@ def _detached_if_traced(function: Callable[..., Any], *args: Any) -> Any:
     return tree_map(Tensor.detach, function(*args)) if is_traced else None
 
 
-_trial_lock = threading.RLock()  # else one trial would put back what another had put in place
-
-
 @dynamo.untraced
 def _eager_trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
     device = tree_leaves(args)[0].device
-    with _trial_lock, effects.undone(cell, function, *dynamo.global_hooks()):
-        if is_observed() and torch.compiler.is_exporting():
+    roots = (function, *dynamo.global_hooks())
+    if is_observed() and torch.compiler.is_exporting():
+        with unwatched(), effects.undone(cell, *roots):
             return tree_map(Tensor.detach, _sparing(cell, function, *args))
-        for attributes in map(vars, cell.modules()):
-            attributes.update({k: x.clone() for k, x in attributes.items() if type(x) is Tensor})
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            return _sparing(cell, function, *args)
+    rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with unwatched(), effects.undone_among_threads(cell, *roots), torch.no_grad(), rng:
+        return _sparing(cell, function, *args)
 
 
 def _sparing(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:

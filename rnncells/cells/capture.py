@@ -23,6 +23,7 @@ from rnncells.backends.scan import feature_rows, is_autocast, obstacle, warn_of_
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells import noise
 from rnncells.cells.probe import Probed, Recipe, marked_call, probe
+from rnncells.cells.reading import unwatched
 from rnncells.cells.step import Step, StepCallable, Tensors, plain
 from rnncells.compiler import evaluate, stored
 from rnncells.compiler.graph import Unfusable
@@ -70,7 +71,8 @@ def known_output(cell: torch.nn.Module, x: Any, state: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or is_observed() or cell not in _fused:
         return None
     like = tree_leaves(x)[0]
-    step = "" if is_autocast(like) else attempt(cell, x, state, Walk(0, like.shape[0]))
+    with unwatched():
+        step = "" if is_autocast(like) else attempt(cell, x, state, Walk(0, like.shape[0]))
     if isinstance(step, str) or step.refusal:
         _fused.discard(cell)
         return None
@@ -142,6 +144,7 @@ def _samples(signature: Any, batch: int) -> Any:
     return tree_unflatten(leaves, spec)
 
 
+@dynamo.untraced  # after a graph break, Dynamo would compile its helpers one by one
 def _eagerly(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
     leaves, spec = tree_flatten((x, state))
     _check_batch(leaves, walk)

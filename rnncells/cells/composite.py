@@ -52,6 +52,11 @@ class Composite(Cell):
         is_ours = self._inherits("forward", self._owner)
         return self._output_of_parts(x) if is_ours else super()._output_like(x)
 
+    def _default_state(self, x: Any) -> Any:
+        """None where an unroll goes part by part too: each then starts from its true input."""
+        is_ours = self._inherits("initial_state", self._owner) and self._is_as_written()
+        return None if is_ours and not self._is_one_loop() else self.initial_state(x)
+
     def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         if reason := self._why_no_step():
             raise TypeError(f"this {type(self).__name__} cannot run step by step: {reason}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 # These read no value of their first argument, and those of the second kind of no other.
@@ -36,6 +37,15 @@ def blind(cell: Any, x: Any, where: str) -> Any:
     return state
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For work that gives only sizes, whatever it reads. Dynamo would also guard on a watch."""
+    with contextlib.ExitStack() as stack:
+        while isinstance(_get_current_function_mode(), _Watch):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
+
+
 class _Watch(TorchFunctionMode):
     def __init__(self, sources: list[Tensor]) -> None:
         super().__init__()
@@ -55,7 +65,11 @@ class _Watch(TorchFunctionMode):
         written = args[0] if name == "__setitem__" else result
         if not isinstance(written, Tensor | tuple | list) or isinstance(written, torch.Size):
             return result
+        if name == "broadcast_tensors":
+            self.derived += [y for x, y in zip(args, result, strict=True) if self.depends(x)]
+            return result
         is_zero = name in _PRODUCTS and any(type(x) in (int, float) and x == 0 for x in args)
+        is_zero = is_zero or (isinstance(written, Tensor) and 0 in written.shape[1:])
         read = args[:1] if name in _AS else args[1:] if name in _LIKE else (args, kwargs)
         if not is_zero and self.depends(read):
             self.derived += tree_leaves(written)
