@@ -94,13 +94,21 @@ def _compare(
         error, allowed = _error(actual[name], reference), tolerance
         if not error <= tolerance:
             # A kink or a norm in the loop magnifies rounding, in the plain loop as much as here.
-            plain = plain or _results(cell, inputs, masks, "reference", device, dtype)
+            plain = plain or _results(_stepped(cell), inputs, masks, "reference", device, dtype)
             allowed = max(tolerance, 4 * _error(plain[name], reference))
         if not error <= allowed:
             raise AssertionError(
                 f"{name} on the {backend} back end in {dtype}{' with masks' * bool(masks)} differs "
                 f"from the float64 loop by {error:.2g} of its size; {allowed:.2g} is allowed"
             )
+
+
+def _stepped(cell: Cell) -> Cell:
+    """A copy that is called at each step, and so rounds there; a hook sees to that."""
+    cell = copy_of(cell)
+    for module in cell.modules():
+        module.register_forward_pre_hook(lambda module, args: None)
+    return cell
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

@@ -271,7 +271,8 @@ def test_stateful_around_a_fused_layer_resets_rows():
 )
 def test_check_cell_passes_right_cells(make, monkeypatch):
     monkeypatch.setattr(rnncells.testing, "os", mock.Mock(environ={}))
-    rnncells.testing.check_cell(make(), torch.randn(30, 8, 32))
+    for _ in range(3):
+        rnncells.testing.check_cell(make(), torch.randn(30, 8, 32))
 
 
 @pytest.mark.parametrize("size", [lambda h: h.shape[0], len], ids=["shape", "len"])

@@ -8,11 +8,11 @@ import pytest
 import torch
 from engine_calls import short_calls
 from support import assert_close, check, evaluate, on_target
-from test_cells import CELLS, python_loop, unroll
-from test_wrappers import check_compiled
+from test_cells import CELLS
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_map
+from tracing import check_compiled, python_loop, unroll
 
 import rnncells
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell

@@ -140,6 +140,12 @@ def test_without_the_engine_the_layers_work_and_say_so_once(monkeypatch):
         cpu.engine.cache_clear()
 
 
+def test_a_missing_build_gives_way_to_the_next(monkeypatch):
+    last = cpu.builds()[-1]
+    monkeypatch.setattr(cpu, "builds", lambda: ("missing", last))
+    assert cpu.engine.__wrapped__() is cpu.load(last)
+
+
 def test_recycled_memory_is_lent_to_one_tensor_at_a_time():
     like = torch.empty(0)
     first = recycle.empty((300, 1000), like)

@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import graphs as steps
 import pytest
-import test_triton as steps
 import torch
 import triton
+from test_triton import template_of
 from torch.torch_version import TorchVersion
 
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED, Variant
@@ -106,7 +107,7 @@ def compile_case(case, architecture):
             for task in tasks.tasks:
                 for_task(task, program, variant, tasks)
     return [
-        {"template": steps.template_of(source), "cache key": kernel.hash}
+        {"template": template_of(source), "cache key": kernel.hash}
         | {"shared": kernel.metadata.shared}
         | usage(kernel.asm["cubin"])
         for source, kernel in found.items()

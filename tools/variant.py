@@ -15,6 +15,7 @@ ENGINE_TESTS = [
     *("tests/test_engine.py", "tests/test_layers.py", "tests/test_masks.py"),
     *("tests/test_precision.py", "tests/test_dense.py", "tests/test_torch_cells.py"),
     *("tests/test_operations.py", "tests/test_random_programs.py", "tests/test_short_way.py"),
+    "tests/test_resized.py",
 ]
 NOT_THE_ENGINE = "reference or interpreter or triton or cuda or compile"
 

@@ -63,15 +63,18 @@ def _storage_queries() -> tuple[int | None, ...]:
 
 @functools.cache
 def engine() -> ModuleType | None:
-    try:
-        return load(builds()[0])
-    except ImportError as error:
-        warnings.warn(
-            f"rnncells was installed without its CPU engine ({error}), so loops on the CPU are "
-            "slow; install it again with a C++ compiler at hand",
-            stacklevel=2,
-        )
-        return None
+    errors = []
+    for build in builds():  # an old compiler may have made only the later ones
+        try:
+            return load(build)
+        except ImportError as error:
+            errors.append(error)
+    warnings.warn(
+        f"rnncells was installed without its CPU engine ({errors[0]}), so loops on the CPU are "
+        "slow; install it again with a C++ compiler at hand",
+        stacklevel=2,
+    )
+    return None
 
 
 def multiplies_in(dtype: torch.dtype) -> bool:
