@@ -3,11 +3,13 @@
 import copy
 import io
 import json
+import random
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from exported import Attending, Gated, Images, Masked, Scanned, arguments, free_sizes, wrapped
@@ -232,3 +234,15 @@ def test_a_graph_of_another_version_or_with_other_tensors_is_refused():
         LOOP(operands, graph[:-9], *rest)
     with pytest.raises(ValueError, match="expected the loop's tensor 3"):
         LOOP([*operands[:3], operands[3][1:], *operands[4:]], graph, *rest)
+
+
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand], ids=["python", "numpy"])
+def test_a_number_drawn_outside_torch_is_not_taken_for_all_steps(draw):
+    class Drawing(rnncells.Cell):
+        def forward(self, x, state):
+            return x + draw(), state
+
+    args = (torch.zeros(4, 2, 3), ())
+    with pytest.warns(UserWarning, match="Python's or NumPy's generator"):
+        program = torch.export.export(Recurrent(Drawing()), args)
+    assert len(program.module()(*args)[0].unique()) == 4

@@ -1,4 +1,4 @@
-"""All that rnncells knows of Dynamo's private parts. None of it imports Dynamo (1.4 s)."""
+"""The private parts of Dynamo that several modules need. None of it imports Dynamo (1.4 s)."""
 
 from __future__ import annotations
 

@@ -9,10 +9,13 @@ from __future__ import annotations
 import builtins
 import contextlib
 import operator
+import pickle
+import random
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
@@ -48,7 +51,7 @@ def record(function: Callable[..., Any], *args: Tensor) -> Recording:
 
     Raises ``Unfusable`` if the graph would not stand for every call.
     """
-    recorder = _Recorder()
+    recorder, seeds = _Recorder(), _generators()
     with unseen(), effects.undone(function) as changed, free_len(), torch.enable_grad():
         for x in args:
             recorder.node_of(x)
@@ -59,9 +62,15 @@ def record(function: Callable[..., Any], *args: Tensor) -> Recording:
         recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
     if changed:
         raise Unfusable("it has side effects")
+    if _generators() != seeds:
+        raise Unfusable("it draws from Python's or NumPy's generator")
     if any(x._version != version for x, version in recorder.versions):
         raise Unfusable("it changes a tensor that it does not own")
     return Recording(fx.GraphModule({}, recorder.graph), recorder.args, result)
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), numpy.random.get_state()))
 
 
 @contextlib.contextmanager
