@@ -140,6 +140,8 @@ def fork_during_first_calls():
         assert name not in sys.modules
         return lambda frame: frame.f_globals.get("__name__") == name
 
+    if not torch.cuda.is_available():  # else torch 2.11 crashes once a compiling thread has ended
+        getattr(torch._C, "_ensureCUDADeviceGuardSet", bool)()
     # Each of torch's operations takes a lock on its first use, which is not ours to guard.
     results(rnncells.GRU(4, 3), torch.randn(3, 2, 4))
     for name in [name for name in sys.modules if name.startswith("networkx")]:
