@@ -116,6 +116,9 @@ def test_children_and_data_loaders_after_the_parent_has_run():
     isolated(fork_after_training, threads=2)
 
 
+OTHER = ThreadPoolExecutor(1)  # torch 2.11 may crash once a thread that compiled has ended
+
+
 def fork_when(is_reached, layer):
     """Forks while another thread stands at a chosen frame of the layer's first call."""
     x, reached, forking = torch.randn(3, 2, 4), threading.Event(), threading.Event()
@@ -127,12 +130,11 @@ def fork_when(is_reached, layer):
             forking.wait()
             time.sleep(0.1)
 
-    threading.setprofile(stall)
-    (thread := threading.Thread(target=results, args=(layer, x))).start()
+    OTHER.submit(sys.setprofile, stall)
+    done = OTHER.submit(results, layer, x)
     assert reached.wait(120)
-    threading.setprofile(None)
     assert_right_in_a_child(layer, x)
-    thread.join()
+    done.result()
 
 
 def fork_during_first_calls():
@@ -140,8 +142,6 @@ def fork_during_first_calls():
         assert name not in sys.modules
         return lambda frame: frame.f_globals.get("__name__") == name
 
-    if not torch.cuda.is_available():  # else torch 2.11 crashes once a compiling thread has ended
-        getattr(torch._C, "_ensureCUDADeviceGuardSet", bool)()
     # Each of torch's operations takes a lock on its first use, which is not ours to guard.
     results(rnncells.GRU(4, 3), torch.randn(3, 2, 4))
     for name in [name for name in sys.modules if name.startswith("networkx")]:
