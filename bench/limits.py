@@ -22,7 +22,7 @@ FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fopenmp -fPIC -shared"
 
 
 def peak_loop() -> functools.partial[float]:
-    source = Path(rnncells.__file__).parent / "csrc/peak.cpp"
+    source = Path(rnncells.__file__).parent / "csrc/cpu/peak.cpp"
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         command = ["c++", *FLAGS.split(), "-DRNNCELLS_REAL=float", source, "-o", file.name]
         subprocess.run(command, check=True)

@@ -1,5 +1,5 @@
 // Nothing but multiply-adds in registers. bench/limits.py builds it, to measure the processor's peak.
-#include "cpu/simd.h"
+#include "simd.h"
 
 using namespace rnncells;
 
