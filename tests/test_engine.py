@@ -1,6 +1,7 @@
 """The CPU engine's own regimes: threads, packing, chunks, vector functions, and its guards."""
 
 import os
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,7 @@ def test_one_layer_in_many_threads():
         assert_close(list(pool.map(layer, xs)), [layer(x) for x in xs])
 
 
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="there torch's own GRU aborts on this")
 def test_fewer_threads_than_were_asked_for():
     program = (
         "import torch, rnncells\n"
