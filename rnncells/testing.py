@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnncells.backends import choice
 from rnncells.cells.base import Cell
+from rnncells.compat.trees import tree_leaves, tree_map_only
 from rnncells.inspection import copy_of
 
 # Relative to each tensor's largest magnitude. The reference gets the same rounded operands.

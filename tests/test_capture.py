@@ -263,7 +263,7 @@ def test_hooks_added_later(hook):
 
 
 def test_a_cell_that_keeps_changing_ends_on_the_plain_loop(monkeypatch):
-    monkeypatch.setattr(rnncells.backends.dynamo, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(rnncells.compat.dynamo, "MOST_GRAPHS", 2)
     layer = rnncells.Recurrent(Changeable())
     with pytest.warns(UserWarning, match="changed more than 2 times"):
         for layer.cell.alpha in (0.1, 0.2, 0.3, 0.4, 0.5):

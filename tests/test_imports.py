@@ -8,6 +8,7 @@ PACKAGE = Path(__file__).parents[1] / "rnncells"
 # Lowest first. A part may import those of earlier rows.
 ORDER = [
     "version",
+    "compat",
     "compiler",
     "backends",
     "cells",

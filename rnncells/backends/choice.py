@@ -12,12 +12,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
-from rnncells.backends import checkpoints, interpreter, report
+from rnncells.backends import interpreter, report
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk, is_observed
+from rnncells.compat import checkpoints, probes
+from rnncells.compat.modes import is_forward_mode, is_transform_active
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
 
@@ -83,16 +83,16 @@ def fall_back(name: str, reason: str) -> None:
 
 def transform_in_use() -> str | None:
     """Names an active transform that has to see every operation of every step."""
-    if _are_functorch_transforms_active():
+    if is_transform_active():
         return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
+    if is_forward_mode():
         return "forward-mode differentiation is active"
     return None
 
 
 def is_plain_cpu_call() -> bool:
     """Whether nothing in this thread's settings keeps CPU tensors from the engine as they are."""
-    return not (is_observed() or transform_in_use()) and (
+    return not (probes.missing or is_observed() or transform_in_use()) and (
         setting.name in ("auto", "cpu") and report.log.entries is None
     )
 

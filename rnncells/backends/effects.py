@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from rnncells.backends import dynamo
+from rnncells.compat import dynamo
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _CONTAINERS = (dict, list, set, collections.deque)

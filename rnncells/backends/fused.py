@@ -15,6 +15,7 @@ from rnncells.backends import choice, cpu, reference
 from rnncells.backends.cpu import recycle
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
+from rnncells.compat.modes import is_batched_gradient
 from rnncells.compiler import evaluate, plan
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Array, Program
@@ -186,7 +187,7 @@ def gradients(
 def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass is being differentiated (create_graph=True)"
-    if any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grads):
+    if any(g is not None and is_batched_gradient(g) for g in grads):
         return "the gradients are batched"
     return choice.transform_in_use()
 

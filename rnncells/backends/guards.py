@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
-from rnncells.backends import dynamo
+from rnncells.compat import dynamo
+from rnncells.compat.probes import constant
 
 _IMMUTABLE = 1 << 8  # in a type's flags
 _SCALARS = (bool, int, float, str, type(None))
@@ -23,7 +24,7 @@ _Attribute = tuple[Any, str]
 _Name = tuple[Mapping[str, Any], str]
 
 
-@dynamo.constant
+@constant
 def guard_code(start: int) -> bool:
     """Guards on the definitions that Dynamo has followed since its ``mark`` was ``start``."""
     theirs = {code for code in dynamo.code_since(start) if dynamo.is_users(code.co_filename)}

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from rnncells.compat.trees import tree_map_only
 
 aten = torch.ops.aten
 

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from rnncells.backends import dynamo, effects
+from rnncells.backends import effects
+from rnncells.compat import dynamo
 from rnncells.compiler.graph import Unfusable
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rnncells.backends import dynamo, recording, rolled
+from rnncells.backends import recording, rolled
 from rnncells.backends.walk import Walk, directed_resets, has_values
+from rnncells.compat import dynamo
 from rnncells.compiler.trace import Tensors
 
 MOST_UNROLLED = 32  # steps; Inductor compiles each anew

@@ -9,10 +9,13 @@ import warnings
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, cpu, dynamo, fused, library, reference, report
+from rnncells.backends import choice, cpu, fused, library, reference, report
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk, directed_resets, is_observed
+from rnncells.compat import dynamo
+from rnncells.compat.modes import is_any_autocast_enabled
+from rnncells.compat.probes import constant, lacking
 from rnncells.compiler import plan, stored
 from rnncells.compiler.graph import Graph, Unfusable
 from rnncells.compiler.trace import Equations, Results, Shapes, Tensors, trace
@@ -68,7 +71,7 @@ def scan(
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast applies to operations on ``x``."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return False
     kind = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
@@ -92,7 +95,7 @@ def obstacle(inputs: Tensors, others: Tensors) -> str | None:
             return f"a tensor is {x.dtype}"
         if x.device != device or (x.dtype != dtype and not may_mix):
             return f"one tensor is {dtype} on {device} and another is {x.dtype} on {x.device}"
-    return choice.transform_in_use()
+    return lacking() or choice.transform_in_use()
 
 
 def _fused(
@@ -168,7 +171,7 @@ def _convert(tensors: Tensors, dtype: torch.dtype, keep: torch.dtype | None = No
     return [x if x.dtype in (dtype, keep) else x.to(dtype) for x in tensors]
 
 
-@dynamo.constant
+@constant
 def _may_round(text: str, dtype: torch.dtype, given: tuple[torch.dtype, ...]) -> bool:
     """Whether the engine multiplies in ``dtype``, and autocast too would round each input.
 
@@ -223,7 +226,7 @@ def reset_flags(resets: Tensor, walk: Walk) -> Tensor:
     return walk.time_major(torch.stack(directed_resets(resets, walk), 2))  # is its own inverse
 
 
-@dynamo.constant
+@constant
 def warn_of_slow_loop(reason: str, setting: str) -> None:
     if setting == "auto":
         warnings.warn(f"this step runs in a slow Python loop: {reason}", stacklevel=2)
@@ -235,7 +238,7 @@ def graph_of(equations: Equations, signature: tuple[Shapes, ...], to_zero: bool 
     return graph if to_zero is None else plan.with_resets(graph, to_zero)
 
 
-@dynamo.constant
+@constant
 def _stored_trace(
     equations: Equations, signature: tuple[Shapes, ...], to_zero: bool | None, setting: str
 ) -> tuple[str, Shapes] | str:

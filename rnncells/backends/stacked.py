@@ -14,11 +14,12 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 from torch.autograd.function import Function
 
-from rnncells.backends import checkpoints, choice, cpu, fused
+from rnncells.backends import choice, cpu, fused
 from rnncells.backends.walk import Walk
+from rnncells.compat import checkpoints
+from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler import plan
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
@@ -101,7 +102,7 @@ def run(
     engine = cpu.engine()
     if engine is None:
         return None
-    if may_mix := _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+    if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if route.form != "layer" or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
         state = tuple(map(_rounded, state)) if isinstance(state, tuple) else _rounded(state)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+
+from rnncells.compat.modes import count_dispatch_modes, is_jit_tracing
 
 
 class Walk(NamedTuple):
@@ -153,7 +154,7 @@ def is_observed() -> bool:
 
     ``torch.compiler.is_compiling`` would also be true while another thread compiles.
     """
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    return is_dynamo_compiling() or count_dispatch_modes() > 0 or is_jit_tracing()
 
 
 def has_values(x: Tensor) -> bool:

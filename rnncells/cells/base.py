@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from rnncells.backends import dynamo, effects, recording
+from rnncells.backends import effects, recording
 from rnncells.backends.reference import select
 from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.cells import stepwise
@@ -19,6 +18,8 @@ from rnncells.cells.masks import put_masks_back, set_masks_aside
 from rnncells.cells.reading import blind, unwatched
 from rnncells.cells.state import conform, describe
 from rnncells.cells.step import Step
+from rnncells.compat import dynamo
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 
 class Cell(torch.nn.Module):

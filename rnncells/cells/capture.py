@@ -16,15 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_structure, tree_unflatten
 
-from rnncells.backends import choice, dynamo, recording
+from rnncells.backends import choice, recording
 from rnncells.backends.scan import feature_rows, is_autocast, obstacle, warn_of_slow_loop
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells import noise
 from rnncells.cells.probe import Probed, Recipe, marked_call, probe
 from rnncells.cells.reading import unwatched
 from rnncells.cells.step import Step, StepCallable, Tensors, plain
+from rnncells.compat import dynamo
+from rnncells.compat.probes import constant
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_structure, tree_unflatten
 from rnncells.compiler import evaluate, stored
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
@@ -164,7 +166,7 @@ def _eagerly(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
     found_values = [(v.shape, v.dtype) if hasattr(v, "dtype") else repr(v) for v in values]
     key = (walk.batch, *found_values)  # the graph's guards cover all else
     if key not in token.known:
-        count, samples = spec.child(0).num_leaves, tree_leaves(args[1:])
+        count, samples = len(tree_leaves(x)), tree_leaves(args[1:])
         recipe = probed.recipe(values, samples[:count], samples[count:])
         token.known[key] = recipe, tree_structure(output)
     recipe, output_spec = token.known[key]
@@ -199,9 +201,9 @@ def _compile(guarded: dynamo.Guarded, owner: Any, signature: Any, args: Any) -> 
         raise Unfusable(refused[key])
     try:
         return guarded.compile(*args)
-    except Unfusable as reason:
+    except dynamo.CannotCapture as reason:
         refused[key] = str(reason)
-        raise
+        raise Unfusable(reason) from None
 
 
 def _in_graph(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | str:
@@ -241,7 +243,7 @@ def _replace_rehearsal(context: Any) -> None:
     _recipes.append((*recipe[:2], params, per_row, *(tuple(map(tuple, x)) for x in recipe[4:])))
 
 
-@dynamo.constant
+@constant
 def _take_recipe() -> Any:
     return _recipes.pop()
 

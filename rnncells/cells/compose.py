@@ -10,10 +10,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils._pytree import tree_flatten, tree_unflatten
-
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.step import Step
+from rnncells.compat.trees import tree_flatten, tree_unflatten
 from rnncells.compiler.trace import Equations
 
 # The refusal of a step that would have none but for a convolution; ``stepwise.run`` takes it.

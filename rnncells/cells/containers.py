@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
@@ -18,6 +17,7 @@ from rnncells.cells.composite import Composite, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.reading import blind
 from rnncells.cells.step import Step
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from rnncells.compiler.trace import Equations
 
 _PER_CELL, _PER_SIDE = "one entry per cell", "the left cell's and the right cell's"

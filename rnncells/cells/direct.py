@@ -11,6 +11,7 @@ from rnncells.backends import choice, stacked
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells import equations
 from rnncells.cells.gated import GatedCell, LSTMState
+from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
 from rnncells.compiler.trace import Equations, trace
@@ -77,7 +78,7 @@ def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> stacked.Rout
 def _torchs_step(cell: GatedCell, x: Tensor, state: Any) -> Any:
     states = state if cell.gates == 4 else (state,)
     params = stacked.registered(cell.__dict__, cell._names)
-    if params is None or cell.input_size is None or torch._C._is_any_autocast_enabled():
+    if params is None or cell.input_size is None or is_any_autocast_enabled():
         return None
     try:
         function = _TORCH_STEPS[cell._equations()]

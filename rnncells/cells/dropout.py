@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnncells.backends.walk import Walk
 from rnncells.cells import masks
@@ -17,6 +16,7 @@ from rnncells.cells.composite import Composite, Wrapper, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate
 from rnncells.cells.step import Step
+from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.trace import Equations
 
 Marks = tuple[bool, ...]  # which leaves of a tree are masked

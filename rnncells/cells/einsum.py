@@ -11,7 +11,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, fx
 
-from rnncells.backends import dynamo
+from rnncells.compat import dynamo
 
 
 def lay_out_einsum_weights(graph: fx.Graph, fixed: Collection[fx.Node]) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rnncells.backends.walk import Walk, directed_resets
 from rnncells.cells.gated import LSTMState
+from rnncells.compat.trees import tree_leaves
 
 
 def is_fused_layer(module: Any) -> bool:

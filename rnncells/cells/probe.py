@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from rnncells.backends import dynamo, guards
+from rnncells.backends import guards
 from rnncells.backends.scan import is_autocast
 from rnncells.cells.einsum import lay_out_einsum_weights
 from rnncells.cells.step import FlatCall, StepCallable, Tensors
+from rnncells.compat import dynamo
+from rnncells.compat.trees import tree_leaves
 from rnncells.compiler import stored
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.layout import DiffersByRow

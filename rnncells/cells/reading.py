@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves
+
+from rnncells.compat.trees import tree_leaves
 
 # These read no value of their first argument, and those of the second kind of no other.
 _LIKE = (

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
 from rnncells.cells import noise
 from rnncells.cells.state import conform, describe
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.trace import Equations, Tensors
 
 StepCallable = Callable[[Any, Any], tuple[Any, Any]]

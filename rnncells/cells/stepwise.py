@@ -16,14 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch.utils._pytree import tree_leaves
 
-from rnncells.backends import choice, dynamo, reference
+from rnncells.backends import choice, reference
 from rnncells.backends.scan import is_autocast, result_dtype
 from rnncells.backends.walk import Walk, whole_lengths
 from rnncells.cells.compose import CONVOLUTION, assembler, call
 from rnncells.cells.equations import Tensors
 from rnncells.cells.step import Step
+from rnncells.compat import dynamo
+from rnncells.compat.probes import constant
+from rnncells.compat.trees import tree_leaves
 from rnncells.compiler.trace import Equations
 
 
@@ -80,7 +82,7 @@ def _loop(
 _enrolled: dict[str, Equations] = {}
 
 
-@dynamo.constant
+@constant
 def _enroll(equations: Equations) -> str:
     """A name under which the operator finds the equations; it is the same in every process."""
     name = _spelled(equations)

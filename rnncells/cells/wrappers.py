@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rnncells.backends.walk import Walk
 from rnncells.cells.base import Cell, check_cell, first_step, trial, zero_padding
@@ -18,6 +17,7 @@ from rnncells.cells.composite import Wrapper
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.fused_base import FusedBase, is_fused_layer
 from rnncells.cells.step import Step
+from rnncells.compat.trees import tree_leaves, tree_map, tree_map_only
 from rnncells.compiler.trace import Equations
 
 

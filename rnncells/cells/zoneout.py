@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnncells.backends.walk import Walk
 from rnncells.cells import masks
@@ -18,6 +17,7 @@ from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate, fixed
 from rnncells.cells.state import conform
 from rnncells.cells.step import Step
+from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.trace import Equations
 
 # For each leaf: None takes the new value, a float is the old value's share in a mean, and an int

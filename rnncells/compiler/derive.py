@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from rnncells.compiler.forks import delaying_forks
+from rnncells.compat.forks import delaying_forks
 from rnncells.compiler.graph import (
     Node,
     add_all,

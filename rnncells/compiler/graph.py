@@ -32,7 +32,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnncells.compiler.forks import new_lock
+from rnncells.compat.forks import new_lock
 
 EFFECTS = ("store", "next", "total", "outer")
 
@@ -120,6 +120,8 @@ class Graph:
     params: tuple[tuple[int, ...], ...]  # shapes, 1-D or 2-D
     outputs: tuple[Node, ...]
     updates: tuple[Node, ...]  # the new states
+    is_layer: bool = False  # its float32 products follow cuDNN's TF32 flag, and not that of matmul
+    float_outputs: bool = False  # its outputs stay float32 when its products are 16-bit
 
 
 _nodes: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()

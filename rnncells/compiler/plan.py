@@ -9,6 +9,7 @@ must start at zero. It walks through time the other way.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -69,7 +70,18 @@ def inference(graph: Graph, hoist: bool = True, scaled: bool = False) -> Program
         scales = {array: len(params) + i for i, array in enumerate(weights)}
         params += tuple(params[array][:1] for array in weights)
         effects = _with_scales(effects, scales)
-    return Program(tuple(arrays), params, *schedule(effects, hoist))  # type: ignore[arg-type]
+    return _program(graph, arrays, params, effects, hoist)
+
+
+def _program(
+    graph: Graph,
+    arrays: Sequence[Array],
+    params: tuple[tuple[int, ...], ...],
+    effects: Sequence[Node],
+    hoist: bool = True,
+) -> Program:
+    once, before, loop, after = schedule(effects, hoist)
+    return Program(tuple(arrays), params, once, before, loop, after, graph.is_layer)
 
 
 def _with_scales(effects: Sequence[Node], scales: dict[int, int]) -> list[Node]:
@@ -117,8 +129,8 @@ def training(
     )
     shapes = (*graph.params, *itertools.compress(graph.params, wanted[len(graph.inputs) :]))
     return Training(
-        Program((*arrays, tape), graph.params, *schedule(effects, True)),  # type: ignore[arg-type]
-        Program(backward_arrays, shapes, *schedule(backward, True)),  # type: ignore[arg-type]
+        _program(graph, (*arrays, tape), graph.params, effects),
+        _program(graph, backward_arrays, shapes, backward),
     )
 
 
@@ -205,4 +217,4 @@ def with_resets(graph: Graph, to_zero: bool) -> Graph:
     replacements = dict(zip(whole_arrays(graph)[1], selected, strict=True))
     roots = tuple(substitute(graph.outputs + graph.updates, replacements))
     count = len(graph.outputs)
-    return Graph(widths, graph.states, graph.params, roots[:count], roots[count:])
+    return dataclasses.replace(graph, inputs=widths, outputs=roots[:count], updates=roots[count:])

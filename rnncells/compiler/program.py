@@ -52,6 +52,7 @@ class Program:
     before: tuple[Stage, ...]
     loop: tuple[Stage, ...]
     after: tuple[Stage, ...]
+    is_layer: bool = False  # as the graph says
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # the back ends' forms
 
     def stages(self) -> Iterator[tuple[str, Stage]]:

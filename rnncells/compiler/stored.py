@@ -2,7 +2,8 @@
 
 The text is JSON: ``version``, the widths of ``inputs`` and ``states``, the shapes of ``params``,
 a list of ``nodes`` (each ``[op, width, arguments, blocks, value]``, arguments by position), and
-the positions of ``outputs`` and ``updates``. Reading checks everything that the planner relies on.
+the positions of ``outputs`` and ``updates``. ``is_layer`` and ``float_outputs`` stand there only if
+they are true. Reading checks everything that the planner relies on.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from rnncells.version import __version__
 
 VERSION = 1
 MAX_WIDTH = 2**30
+_FLAGS = ("is_layer", "float_outputs")
 _FREE_WIDTH = 2**16  # of a value, however small the tensors that the step is given
 _STEP_OPS = ELEMENTWISE.keys() - {"sigmoid_grad", "tanh_grad"}  # these two have no derivative
 
@@ -37,6 +39,7 @@ def dumps(graph: Graph) -> str:
         "nodes": [[x.op, x.width, [number[a] for a in x.args], x.blocks, x.value] for x in number],
         "outputs": [number[x] for x in graph.outputs],
         "updates": [number[x] for x in graph.updates],
+        **{name: True for name in _FLAGS if getattr(graph, name)},
     }
     return json.dumps(fields, separators=(",", ":"))
 
@@ -84,7 +87,8 @@ def _read(fields: dict[str, Any]) -> Graph:
     )
     if tuple(x.width for x in updates) != states:
         raise ValueError("its updates do not match its states")
-    graph = Graph(inputs, states, params, outputs, updates)
+    flags = {name: fields.get(name) is True for name in _FLAGS}
+    graph = Graph(inputs, states, params, outputs, updates, **flags)
     _check_widths(graph)
     Splitter(graph)  # refuses now what planning would refuse later
     return graph

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.compiler.forks import delaying_forks
+from rnncells.compat.forks import delaying_forks
 from rnncells.compiler.graph import Block, Graph, Node, Unfusable, ancestors, node, substitute
 from rnncells.compiler.plan import CACHE_SIZE
 from rnncells.compiler.split import Splitter

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rnncells.compat.trees import tree_leaves, tree_map_only
 from rnncells.compiler.aten import ELEMENTWISE_RULES, LOGICAL_RULES
 from rnncells.compiler.composite import COMPOSITES
 from rnncells.compiler.graph import Block, Node, Unfusable, apply, cat, columns, node, row_sum

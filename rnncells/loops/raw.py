@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnncells.backends.reference import filled, select
 from rnncells.cells.base import Cell, check_cell, trial
 from rnncells.cells.masks import put_masks_back, set_masks_aside
 from rnncells.cells.state import conform, describe
+from rnncells.compat.trees import tree_leaves, tree_map
 
 
 def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:

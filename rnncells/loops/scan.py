@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnncells.backends.walk import Walk, as_lengths, as_resets, as_tensor
 from rnncells.cells import capture
 from rnncells.cells.base import first_step
 from rnncells.cells.state import describe
 from rnncells.cells.step import Step, StepCallable, plain
+from rnncells.compat.trees import tree_leaves, tree_map
 
 
 def scan(

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-from rnncells.backends import dynamo
 from rnncells.backends.reference import select
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells.base import Recurrent, first_step
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.cells.state import conform
+from rnncells.compat import dynamo
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 
 @dataclasses.dataclass
@@ -102,8 +102,8 @@ class Stateful(torch.nn.Module):
     def _with_rows(self, rows: Tensor, new: Any, state: Any) -> Any:
         leaves, spec = tree_flatten(state)
         triples = zip(tree_leaves(new), leaves, self._batch_axes(), strict=True)
-        return spec.unflatten(
-            [select(rows[None] if axis else rows, a, b) for a, b, axis in triples]
+        return tree_unflatten(
+            [select(rows[None] if axis else rows, a, b) for a, b, axis in triples], spec
         )
 
     def _state_batch(self) -> int | None:

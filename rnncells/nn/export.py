@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import _register_namedtuple
 
 from rnncells.backends import fused, library
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.reference import select
 from rnncells.backends.scan import graph_of
 from rnncells.cells.gated import LSTMState
+from rnncells.compat.trees import register_namedtuple
 from rnncells.compiler import stored
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.trace import Equations
@@ -119,5 +119,5 @@ def _weights(params: Tensors, gates: Sequence[int], directions: int) -> list[Ten
 
 def register() -> None:
     library.onnx_nodes.append(onnx_loop)
-    _register_namedtuple(LSTMState, serialized_type_name="rnncells.LSTMState")
+    register_namedtuple(LSTMState, serialized_type_name="rnncells.LSTMState")
     torch.serialization.add_safe_globals([LSTMState])

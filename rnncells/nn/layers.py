@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import dynamo
 from rnncells.cells.containers import SequentialRNNCell
 from rnncells.cells.dense import set_forget_bias
 from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
+from rnncells.compat import dynamo
 from rnncells.nn import checks, direct, fusing, native, stack
 from rnncells.nn.config import config_of
 

@@ -15,8 +15,8 @@ from rnncells.backends.gpu.regimes import Precision, precision_of
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
+from rnncells.compat.forks import new_lock
 from rnncells.compiler.evaluate import block_view
-from rnncells.compiler.forks import new_lock
 from rnncells.compiler.program import Program
 
 FULL, LENGTHS, PACKED = range(3)  # how rows end

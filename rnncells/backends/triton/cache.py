@@ -17,7 +17,7 @@ from typing import Any
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
-from rnncells.compiler.forks import new_lock
+from rnncells.compat.forks import new_lock
 
 _setting = new_lock()
 

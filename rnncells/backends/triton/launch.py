@@ -21,7 +21,7 @@ from rnncells.backends.gpu.call import Call
 from rnncells.backends.triton.cache import checked_cache
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.source import Source
-from rnncells.compiler.forks import new_lock
+from rnncells.compat.forks import new_lock
 from rnncells.compiler.plan import CACHE_SIZE
 
 PIPELINE_DEPTH = 3  # of a streamed product's loads

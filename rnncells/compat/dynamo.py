@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rnncells.compiler.forks import delaying_forks
-from rnncells.compiler.graph import Unfusable
+from rnncells.compat.forks import delaying_forks
+from rnncells.compat.probes import constant
 
 MOST_GRAPHS = 32  # for a kind and size of cell, and then for one cell
 
@@ -28,12 +28,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BUILDER = "torch._dynamo.variables.builder"
 _OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
-
-
-def constant(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``: Dynamo runs it while tracing, on constants."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def untraced(function: _Function) -> _Function:
@@ -105,6 +99,10 @@ class _AfterImport:
         return spec
 
 
+class CannotCapture(Exception):
+    """Dynamo gives no graph of a function; the message says why."""
+
+
 class Guarded:
     """Runs ``function`` as Dynamo's graph of it, for as long as Dynamo's guards on that hold.
 
@@ -136,7 +134,7 @@ class Guarded:
 
     @delaying_forks()
     def compile(self, *args: Any) -> Any:
-        """Adds a graph for these arguments, or raises ``Unfusable``."""
+        """Adds a graph for these arguments, or raises ``CannotCapture``."""
         settings = {
             "skip_nnmodule_hook_guards": False,
             "side_effect_replay_policy": "error",
@@ -146,7 +144,7 @@ class Guarded:
             "recompile_limit": 2 * MOST_GRAPHS,
         }
         if self.is_full:
-            raise Unfusable(f"it has changed more than {MOST_GRAPHS} times")
+            raise CannotCapture(f"it has changed more than {MOST_GRAPHS} times")
         try:
             with torch._dynamo.config.patch(settings):
                 result = self._compiled(*args)
@@ -155,9 +153,9 @@ class Guarded:
             reason = lines[-1].removeprefix("Explanation: ").split("Message: ")[-1] or lines[0]
             reason = "it has side effects" if "certain side effects" in reason else reason
             stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-            raise Unfusable(f"Dynamo cannot capture it: {reason}{users_line(stack)}") from None
+            raise CannotCapture(f"Dynamo cannot capture it: {reason}{users_line(stack)}") from None
         if result is None:
-            raise Unfusable("torch.compile is switched off")
+            raise CannotCapture("torch.compile is switched off")
         self._graphs += 1
         return result
 

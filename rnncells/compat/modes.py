@@ -1,0 +1,25 @@
+"""What is in force in this thread: autocast, transforms, tracers and dispatch modes."""
+
+from __future__ import annotations
+
+from torch.autograd import forward_ad
+
+from rnncells.compat.probes import optional, required
+
+# A quick test before the public one, which has to be asked for each kind of device.
+is_any_autocast_enabled = optional("torch._C:_is_any_autocast_enabled", lambda: True)
+
+# The stand-ins of these two give the answer under which only plain operations run.
+is_transform_active = required("torch._C:_are_functorch_transforms_active", lambda: True)
+is_batched_gradient = required("torch._C:_functorch.is_legacy_batchedtensor", lambda x: True)
+
+is_jit_tracing = required("torch._C:_is_tracing", lambda: False)
+count_dispatch_modes = required("torch._C:_len_torch_dispatch_stack", lambda: 0)
+
+
+def _is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+_has_level = required("torch.autograd.forward_ad:_current_level") is not None
+is_forward_mode = _is_forward_mode if _has_level else lambda: True

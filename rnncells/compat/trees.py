@@ -1,0 +1,64 @@
+"""Nested tuples, lists and dicts of tensors, taken apart by torch's ``pytree``.
+
+That knows the classes that users have registered, and Dynamo follows it. The substitutes know
+Python's own containers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from rnncells.compat.probes import optional
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    if not isinstance(tree, tuple | list | dict):
+        return [tree], None
+    keys = tuple(tree) if isinstance(tree, dict) else None
+    parts = [_flatten(part) for part in (tree.values() if isinstance(tree, dict) else tree)]
+    leaves = [leaf for own, _ in parts for leaf in own]
+    return leaves, (type(tree), keys, tuple(spec for _, spec in parts))
+
+
+def _build(rest: Iterator[Any], spec: Any) -> Any:
+    if spec is None:
+        return next(rest)
+    kind, keys, specs = spec
+    parts = [_build(rest, part) for part in specs]
+    if keys is not None:
+        return kind(zip(keys, parts, strict=True))
+    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+
+
+def _unflatten(leaves: Iterable[Any], treespec: Any) -> Any:
+    return _build(iter(leaves), treespec)
+
+
+def _map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    leaves, spec = tree_flatten(tree)
+    rows = zip(leaves, *map(tree_leaves, others), strict=True)
+    return tree_unflatten([function(*row) for row in rows], spec)
+
+
+def _map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map(lambda x: function(x) if isinstance(x, kind) else x, tree)
+
+
+_PYTREE = "torch.utils._pytree"
+
+# These two have to agree on what a structure is.
+tree_flatten, tree_unflatten = (optional(f"{_PYTREE}:tree_{x}") for x in ("flatten", "unflatten"))
+if not (tree_flatten and tree_unflatten):
+    tree_flatten, tree_unflatten = _flatten, _unflatten
+
+tree_leaves = optional(f"{_PYTREE}:tree_leaves", lambda tree: tree_flatten(tree)[0])
+tree_map = optional(f"{_PYTREE}:tree_map", _map)
+tree_map_only = optional(f"{_PYTREE}:tree_map_only", _map_only)
+
+# Without it, saving an exported program that holds the class raises an error that names it.
+register_namedtuple = optional(f"{_PYTREE}:_register_namedtuple", lambda kind, **options: None)
+
+
+def tree_structure(tree: Any) -> Any:
+    return tree_flatten(tree)[1]
