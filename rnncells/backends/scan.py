@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,14 @@ from rnncells.compiler.trace import Equations, Results, Shapes, Tensors, trace
 from rnncells.compiler.tracer import as_matrix
 
 
+class Dtypes(NamedTuple):
+    """The dtypes of a call under autocast: of its products' operands, and of each result."""
+
+    products: torch.dtype
+    outputs: tuple[torch.dtype, ...]
+    states: tuple[torch.dtype, ...]
+
+
 def scan(
     equations: Equations,
     params: Tensors,
@@ -31,6 +40,7 @@ def scan(
     resets: Tensor | None = None,
     fresh: Tensors | None = None,
     refusal: str | None = None,
+    dtypes: Dtypes | None = None,
 ) -> Results:
     """The outputs and final states of a step, run in each of the walk's directions.
 
@@ -64,8 +74,14 @@ def scan(
                 results = loop(params, inputs, states, walk, resets, fresh or None)
         else:
             results = loop(params, inputs, states, walk, resets, fresh)
-            if not is_autocast(x):
+            if refusal or not is_autocast(x):
                 return results
+    if dtypes is not None:
+        outputs, finals = results
+        return (
+            [y.to(dtype) for y, dtype in zip(outputs, dtypes.outputs, strict=True)],
+            [h.to(dtype) for h, dtype in zip(finals, dtypes.states, strict=True)],
+        )
     return _cast(results[0], dtype), _cast(results[1], dtype)
 
 
