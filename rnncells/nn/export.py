@@ -6,6 +6,7 @@ cell, or a program that was exported earlier.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,11 @@ def _candidates(config: Config, directions: int) -> Iterator[tuple[Equations, _N
         yield equations, _Node("RNN", (0,), {"activations": [config.mode[4:].title()] * directions})
 
 
+def _equations_text(graph: Graph) -> str:
+    """The stored graph without its flags, which only choose a precision."""
+    return stored.dumps(dataclasses.replace(graph, is_layer=False, float_outputs=False))
+
+
 def _recognize(graph: Graph, directions: int) -> _Node | None:
     for mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU") if graph.states else ():
         config = Config(mode, graph.inputs[0], graph.states[0], 1, len(graph.params) > 2, False, 0)
@@ -50,7 +56,7 @@ def _recognize(graph: Graph, directions: int) -> _Node | None:
             states = tuple((width,) for width in config.state_widths())
             signature = (((config.input_size,),), states, graph.params)
             for equations, node in _candidates(config, directions):
-                if stored.dumps(graph_of(equations, signature, None)) == stored.dumps(graph):
+                if _equations_text(graph_of(equations, signature, None)) == _equations_text(graph):
                     return node
     return None
 
