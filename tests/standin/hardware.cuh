@@ -63,6 +63,6 @@ namespace math {
   template <class... T> double name(double x, T... y) { return __builtin_##name(x, y...); }
 OVERLOADS(atan) OVERLOADS(copysign) OVERLOADS(cos) OVERLOADS(erf) OVERLOADS(exp) OVERLOADS(expm1)
 OVERLOADS(fabs) OVERLOADS(floor) OVERLOADS(log) OVERLOADS(log1p) OVERLOADS(pow) OVERLOADS(sin)
-OVERLOADS(sqrt) OVERLOADS(tanh)
+OVERLOADS(fmod) OVERLOADS(sqrt) OVERLOADS(tanh)
 }  // namespace math
 using namespace math;

@@ -28,7 +28,7 @@ def _on_host(meaning: Any) -> Any:
 
 
 if INTERPRETED:  # it has no libdevice
-    _NAMES = ("atan", "erf", "exp", "expm1", "log1p", "pow", "tanh")
+    _NAMES = ("atan", "erf", "exp", "expm1", "fmod", "log1p", "pow", "tanh")
     libdevice = SimpleNamespace(**{name: _on_host(getattr(torch, name)) for name in _NAMES})
 
 

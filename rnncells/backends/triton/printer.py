@@ -35,6 +35,7 @@ SPELLINGS = step.SPELLINGS | {
     "log": "tl.log({0})",
     "log1p": "libdevice.log1p({0})",
     "pow": "libdevice.pow({0}, {1})",
+    "fmod": "libdevice.fmod({0}, {1})",
     "sin": "tl.sin({0})",
     "cos": "tl.cos({0})",
     "atan": "libdevice.atan({0})",
