@@ -3,13 +3,14 @@
 from unittest import mock
 
 import torch
-from graphs import Step
+from graphs import Step, tanh
 from support import assert_close
 
 import rnncells
-from rnncells.backends import choice, fused
+from rnncells.backends import choice, fused, interpreter
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
+from rnncells.compiler import plan
 from rnncells.compiler.ops import ELEMENTWISE
 
 
@@ -64,6 +65,57 @@ def assert_state_is_float32(device):
     operands = [torch.full(s, v, dtype=torch.float16, device=device) for s, v in values]
     (final,) = fused.run(forced(graph, Walk(8, 1)), operands)
     assert final.item() == 2052
+
+
+def two_tracks(n):
+    """Products read and give ``u`` and ``h``, and none touches ``r``, ``s`` or the decay."""
+    step = Step((5, 4, n), (n, n))
+    x, u, r, h, s = step.leaves
+    s = step.vector(n) * s + r
+    h = tanh(step.linear(x, n) + step.linear(u, n) + step.linear(h, n) + step.vector(n))
+    return step.graph((s, step.linear(h, 3)), (h, s))
+
+
+def _train_directly(run, graph, walk, device, low, high):
+    """Both programs' results. Only the first input and the weights have the dtype ``low``."""
+    generator, count = torch.Generator().manual_seed(0), len(walk.reverse)
+    tokens = (walk.batch, walk.steps) if walk.batch_first else (walk.steps, walk.batch)
+    tokens = tokens if walk.batch_sizes is None else (int(walk.batch_sizes.sum()),)
+
+    def random(shape, is_low=False, scale=1.0):
+        x = torch.randn(shape, generator=generator) * scale
+        return x.bfloat16().to(device, low) if is_low else x.to(device, high)
+
+    def make(array, is_low=False):
+        rows = tokens[::-1] if array.kind == "saved" and walk.batch_first else tokens
+        is_state = array.kind in ("initial", "final")
+        shape = (count, walk.batch, array.width) if is_state else (*rows, count * array.width)
+        x = random(shape, is_low)
+        return x if array.kind in ("input", "initial") else x.fill_(torch.nan)
+
+    own = [[random(s, len(s) == 2, max(s) ** -0.5) for s in graph.params] for _ in range(count)]
+    sums = [[torch.zeros_like(p, dtype=high) for p in params] for params in own]
+    forward, backward = plan.training(graph, (True,) * (len(graph.inputs) + len(graph.params)))
+    arrays = [make(array, i == 0) for i, array in enumerate(forward.arrays)]
+    run(forward, walk, arrays, [p for params in own for p in params])
+    given = len(graph.inputs) + len(graph.states)
+    rest = [make(array) for array in backward.arrays[given + 1 :]]
+    params = [p for d in range(count) for p in own[d] + sums[d]]
+    run(backward, walk.turned(), [*arrays[:given], arrays[-1], *rest], params)
+    return arrays[given:-1], rest[-given:], sums
+
+
+def check_float32_beside(dtype, walk, device):
+    """What no product touches is as exact as in a float32 call."""
+    graph, run = two_tracks(19), choice.module(choice.setting.name).run
+    found = _train_directly(run, graph, walk, device, dtype, torch.float32)
+    expected = _train_directly(interpreter.run, graph, walk, "cpu", torch.float64, torch.float64)
+    assert_close(found, expected, dtype)
+
+    def untouched(results, gradients, sums):
+        return results[0], results[3], gradients[2], gradients[4], [own[0] for own in sums]
+
+    assert_close(untouched(*found), untouched(*expected), torch.float32)
 
 
 def hard_operands(op, dtype):

@@ -187,6 +187,11 @@ def test_16_bit_types_keep_the_state_in_float32(device):
     gpu_checks.assert_state_is_float32(device)
 
 
+@pytest.mark.parametrize(("dtype", "walk"), [("fp16", "plain"), ("bf16", "packed")])
+def test_a_16_bit_call_does_not_round_its_float32_tensors(device, regime, dtype, walk):
+    gpu_checks.check_float32_beside(DTYPES[dtype], WALKS[walk], device)
+
+
 def test_wild_lengths_and_a_row_of_nan_change_no_bit_of_the_others(device, regime):
     layer = rnncells.LSTM(3, 40, bidirectional=True, device=device, dtype=torch.float16)
     x = torch.randn(3, 4, 3, device=device, dtype=torch.float16)

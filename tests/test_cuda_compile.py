@@ -7,9 +7,9 @@ import graphs
 import pytest
 import torch
 from graphs import stock
-from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage
+from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
 
-from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED, Variant
+from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.gpu.step import parts_of
 from rnncells.backends.gpu.tasks import Loop
 from rnncells.compiler import plan
@@ -65,7 +65,7 @@ def compile_case(case, architecture):
     wanted = (True,) * (len(graph.inputs) + len(graph.params))
     for program in plan.training(graph, wanted):
         shared = (False,) * len(program.arrays)
-        variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared)
+        variant = usual_variant(program, dtype, directions, ends, shared)
         buffers, tasks = variant.plan(program)
         (loop,) = [task for task in tasks if isinstance(task, Loop)]
         regime, layout = kernel.choose(loop, variant, card)

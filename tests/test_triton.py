@@ -11,6 +11,7 @@ from gpu_checks import (
     assert_a_graph_replays,
     assert_means,
     assert_state_is_float32,
+    check_float32_beside,
     check_graph,
     hard_operands,
     loop_results,
@@ -139,6 +140,28 @@ def test_a_compiled_layer_runs_the_kernels(device, launches):
 
 def test_16_bit_types_keep_the_state_and_the_sums_in_float32(device, regime):
     assert_state_is_float32(device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "walk"), [(torch.float16, "plain"), (torch.bfloat16, "lengths")], ids=str
+)
+def test_a_16_bit_call_does_not_round_its_float32_tensors(device, regime, dtype, walk):
+    check_float32_beside(dtype, WALKS[walk], device)
+
+
+def test_directions_may_differ_in_the_dtype_of_a_bias_and_never_of_a_weight(device):
+    step = Step((2,), (2,))
+    x, h = step.leaves
+    program = plan.inference(step.graph((), (step.linear(h, 2) * x + step.vector(2),)))
+    half = {"dtype": torch.float16, "device": device}
+    final = torch.empty(2, 1, 2, device=device)
+    arrays = [torch.ones(2, 1, 2, **half), torch.ones(2, 1, 2, **half), final]
+    weight, biases = torch.zeros(2, 2, **half), torch.tensor([2048.0, 2048.5], device=device)
+    walk = Walk(2, 1, (False, True))
+    backend.run(program, walk, arrays, [weight, biases.half(), weight, biases])
+    assert final.flatten().tolist() == [2048, 2048, 2048, 2048.5]
+    with pytest.raises(ValueError, match="do not fit"):
+        backend.run(program, walk, arrays, [weight.float(), biases] * 2)
 
 
 def test_lengths_on_the_device_may_hold_anything(device, regime):

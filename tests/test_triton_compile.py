@@ -68,6 +68,16 @@ def cases(architecture):
     }
 
 
+def usual_variant(program, dtype, directions, ends, shared):
+    """A 16-bit call has its states and saved values in float32, as under autocast."""
+    variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared)
+    if variant.precision != "half":
+        return variant
+    arrays = [i for i, a in enumerate(program.arrays) if a.kind not in ("input", "output")]
+    vectors = [i for i, shape in enumerate(program.params) if len(shape) == 1]
+    return variant._replace(precise_arrays=frozenset(arrays), precise_params=frozenset(vectors))
+
+
 def usage(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
@@ -102,7 +112,7 @@ def compile_case(case, architecture):
         wanted = (True,) * (len(graph.inputs) + len(graph.params))
         for program in plan.training(graph, wanted):
             shared = tuple(i == 0 and directions == 2 for i in range(len(program.arrays)))
-            variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared)
+            variant = usual_variant(program, dtype, directions, ends, shared)
             tasks = variant.plan(program)
             for task in tasks.tasks:
                 for_task(task, program, variant, tasks)

@@ -140,14 +140,18 @@ class Printer:
             buffer = self.buffers[i]
             turn = f" + direction * {buffer.width}" if buffer.stride(2) != buffer.width else ""
             lines.append(f"{name} = ({self._type(i)}*)args.tensors[{at}]{turn};")
-        for at, name in enumerate(self.params.values(), len(self.arrays)):
+        for at, (i, name) in enumerate(self.params.items(), len(self.arrays)):
             second = at + (self.variant.directions - 1) * len(self.params)
             pointer = f"direction ? args.tensors[{second}] : args.tensors[{at}]"
-            lines.append(f"const Stored* {name} = (const Stored*)({pointer});")
+            kind = f"const {self._param_type(i)}*"
+            lines.append(f"{kind} {name} = ({kind})({pointer});")
         return lines
 
     def _type(self, array: int) -> str:
         return "Real" if self.buffers[array].precise else "Stored"
+
+    def _param_type(self, param: int) -> str:
+        return "Real" if param in self.variant.precise_params else "Stored"
 
     def _row(self, block: Block) -> str:
         buffer = self.buffers[block.array]
@@ -250,7 +254,8 @@ class Printer:
             case "const":
                 return _literal(x.value)
             case "vector":
-                return f"load_now<{x.width}, Apart<Stored>>({self._corner(x.blocks[0])})"
+                form = f"Apart<{self._param_type(x.blocks[0].array)}>"
+                return f"load_now<{x.width}, {form}>({self._corner(x.blocks[0])})"
             case "load":
                 return f"widen(inputs.{self.name(x)})"
             case "sum":

@@ -32,6 +32,9 @@ class Variant(NamedTuple):
     directions: int
     ends: int  # FULL, LENGTHS or PACKED
     shared: tuple[bool, ...]  # for each array, whether two directions read the same columns
+    # In a 16-bit call, the numbers of the arrays and of the parameters that are float32.
+    precise_arrays: frozenset[int] = frozenset()
+    precise_params: frozenset[int] = frozenset()
 
     @property
     def precise(self) -> torch.dtype:
@@ -41,18 +44,43 @@ class Variant(NamedTuple):
     def dtype_of(self, buffer: Buffer) -> torch.dtype:
         return self.precise if buffer.precise else self.dtype
 
+    def dtype_of_param(self, param: int) -> torch.dtype:
+        return self.precise if param in self.precise_params else self.dtype
+
     def plan(self, program: Program) -> Plan:
-        return plan(program, self.shared, self.ends == LENGTHS)
+        return plan(program, self.shared, self.ends == LENGTHS, self.precise_arrays)
 
 
-def variant_of(program: Program, walk: Walk, arrays: Sequence[Tensor]) -> Variant:
+def variant_of(
+    program: Program, walk: Walk, arrays: Sequence[Tensor], params: Sequence[Tensor]
+) -> Variant:
+    """The first array has the dtype of the products, and so must the weights."""
     x, directions = arrays[0], len(walk.reverse)
     ends = PACKED if walk.batch_sizes is not None else FULL if walk.lengths is None else LENGTHS
     shared = tuple(
         directions > 1 and array.kind == "input" and tensor.shape[-1] == array.width
         for array, tensor in zip(program.arrays, arrays, strict=True)
     )
-    return Variant(x.device, x.dtype, precision_of(x.dtype), directions, ends, shared)
+    variant = Variant(x.device, x.dtype, precision_of(x.dtype), directions, ends, shared)
+    if variant.precision != "half":
+        return variant
+    count, (weights, _) = len(program.params), _read_params(program)
+    singles = {i % count for i, p in enumerate(params) if p.dtype == torch.float32}
+    return variant._replace(
+        precise_arrays=frozenset(i for i, y in enumerate(arrays) if y.dtype == torch.float32),
+        precise_params=frozenset(singles - weights),
+    )
+
+
+def _read_params(program: Program) -> tuple[set[int], set[int]]:
+    """Those that products read, and all that are read. The others are gradients."""
+    if (found := program.compiled.get(_read_params)) is None:
+        weights, vectors = (
+            {block.array for x in program.nodes(op) for block in x.blocks}
+            for op in ("dot", "vector")
+        )
+        found = program.compiled[_read_params] = weights, weights | vectors
+    return found
 
 
 def run(
@@ -63,7 +91,7 @@ def run(
     params: Sequence[Tensor],
 ) -> None:
     """A back end's ``run``. ``for_task`` makes the kernel for a task, once for each variant."""
-    variant = variant_of(program, walk, arrays)
+    variant = variant_of(program, walk, arrays, params)
     _check(program, variant, walk, arrays, params)
     built = program.compiled.get((for_task, variant))
     if built is None:
@@ -81,9 +109,7 @@ def _check(
     params: Sequence[Tensor],
 ) -> None:
     """Kernels trust their tensors, which ``.data`` may have changed since the forward pass."""
-    if (read := program.compiled.get(_check)) is None:  # the other parameters are gradients
-        blocks = [block for x in program.nodes("dot", "vector") for block in x.blocks]
-        read = program.compiled[_check] = {block.array for block in blocks}
+    _, read = _read_params(program)
     tokens = walk.steps * walk.batch if walk.batch_sizes is None else int(walk.batch_sizes.sum())
     counts = [
         (walk.batch if array.kind in ("initial", "final") else tokens)
@@ -91,10 +117,12 @@ def _check(
         for array, shared in zip(program.arrays, variant.shared, strict=True)
     ]
     fits = [
-        x.numel() == n and x.dtype == variant.dtype for x, n in zip(arrays, counts, strict=True)
+        x.numel() == n and (x.dtype == variant.dtype or i in variant.precise_arrays)
+        for i, (x, n) in enumerate(zip(arrays, counts, strict=True))
     ]
     fits += [
-        p.shape == shape and (p.dtype == variant.dtype or i not in read)
+        p.shape == shape
+        and (p.dtype in (variant.dtype, variant.dtype_of_param(i)) or i not in read)
         for p, (i, shape) in zip(params, itertools.cycle(enumerate(program.params)))
     ]
     tensors = (*arrays, *params)
@@ -133,6 +161,8 @@ class Call:
             [_dense(p) for p in params[d * count : (d + 1) * count]]
             for d in range(variant.directions)
         ]
+        for own, i in itertools.product(self.params, variant.precise_params):
+            own[i] = own[i].float()  # one kernel reads both directions', which may differ
 
     def tensors(
         self, arrays: Sequence[int], params: Sequence[int], rings: Sequence[Tensor] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rnncells.backends.gpu import merge
@@ -63,9 +63,16 @@ class Plan(NamedTuple):
     tasks: tuple[Task, ...]
 
 
-def plan(program: Program, shared: Sequence[bool], padded: bool) -> Plan:
-    """``shared`` marks the arrays that both directions read; ``padded`` says there are lengths."""
-    return _Planner(program, shared, padded).plan()
+def plan(
+    program: Program, shared: Sequence[bool], padded: bool, precise: Collection[int] = ()
+) -> Plan:
+    """``shared`` marks the arrays that both directions read; ``padded`` says there are lengths.
+
+    The arrays numbered in ``precise`` are float32 in a 16-bit call, so cuBLAS never sees them.
+    """
+    arrays = enumerate(zip(program.arrays, shared, strict=True))
+    buffers = [Buffer(*array, is_shared, i in precise) for i, (array, is_shared) in arrays]
+    return _Planner(program, buffers, padded).plan()
 
 
 def _span(loads: Sequence[Node]) -> Span:
@@ -80,9 +87,8 @@ class _Planner:
     kernel that needs it computes it, which saves a launch and a trip through memory.
     """
 
-    def __init__(self, program: Program, shared: Sequence[bool], padded: bool) -> None:
-        self.program, self.padded = program, padded
-        self.buffers = [Buffer(*a, s) for a, s in zip(program.arrays, shared, strict=True)]
+    def __init__(self, program: Program, buffers: list[Buffer], padded: bool) -> None:
+        self.program, self.buffers, self.padded = program, buffers, padded
         self.matrices = Scratch(self.buffers, "scratch", precise=False)
         self.values = Scratch(self.buffers, "scratch", precise=True)
         self.has_loop = bool(program.nodes("next"))
@@ -98,7 +104,8 @@ class _Planner:
         for name in SECTIONS:
             nodes = [x for stage in getattr(self.program, name) for x in stage.nodes]
             self._section((SECTIONS.index(name), 0), nodes)
-        runs = merge.gradients(self.program.nodes("outer", "total"))
+        # Totals come last, so that they find the operands of all products in memory.
+        runs = [run for op in ("outer", "total") for run in merge.gradients(self.program.nodes(op))]
         gradients = [self._gradient(run) for run in runs]
         kernels: list[tuple[Phase, Task]] = [
             (phase, Loop(effects) if self._is_loop(phase) else Pass(effects))
@@ -127,8 +134,11 @@ class _Planner:
             elif x.op not in ("outer", "total"):
                 self._rebuild(x)
         for phase, run in runs:
-            terms = [(self._operand(xs, start, False), block) for xs, block in merge.terms(run[0])]
+            terms = [(self._operand(xs, start, "dot"), block) for xs, block in merge.terms(run[0])]
             self.products.append((phase, Product(_span([results[x] for x in run]), tuple(terms))))
+
+    def _is_precise(self, access: Node) -> bool:
+        return self.buffers[access.blocks[0].array].precise
 
     def _earliest(self, args: Sequence[Node], start: Phase) -> Phase:
         return max([start, *(self.ready.get(arg, start) for arg in args)])
@@ -137,7 +147,7 @@ class _Planner:
         """Where cuBLAS puts these dots: if it can be, straight where the program stores them."""
         if len(run) == 1 and run[0].addend is None and not self.padded:
             for x in self.program.nodes("store"):
-                if x.args[0] is run[0]:
+                if x.args[0] is run[0] and not self._is_precise(x):
                     return [node("load", x.width, blocks=x.blocks)]
         return self.matrices.place(run)
 
@@ -151,13 +161,18 @@ class _Planner:
         elif args and phase[0] != SECTIONS.index("once"):
             self.home[new] = phase
 
-    def _operand(self, nodes: Sequence[Node], start: Phase, is_summed: bool) -> Span:
-        """The nodes side by side in memory. If tokens are summed, the padding must be zero."""
+    def _operand(self, nodes: Sequence[Node], start: Phase, op: str) -> Span:
+        """The nodes side by side in memory, for a dot, an outer or a total.
+
+        Where tokens are summed, the padding must be zero. A total is of unrounded values, unless
+        a product has them in memory already: then it is the gradient of that product's bias.
+        """
         new = tuple(self.new[x] for x in nodes)
-        if merge.are_adjacent_loads(new) and not (is_summed and self.padded):
+        is_in_place = merge.are_adjacent_loads(new) and (op == "dot" or not self.padded)
+        if is_in_place and (op == "total" or not self._is_precise(new[0])):
             return _span(new)
         if new not in self.operands:
-            places = self.matrices.place(new)
+            places = (self.values if op == "total" else self.matrices).place(new)
             self.operands[new] = _span(places)
             for old, x, place in zip(nodes, new, places, strict=True):
                 phase = self.home.get(x) or self._earliest([old], start)
@@ -165,6 +180,7 @@ class _Planner:
         return self.operands[new]
 
     def _gradient(self, run: Sequence[Node]) -> Gradient:
-        left = self._operand([x.args[0] for x in run], _AFTER, True)
-        right = self._operand(run[0].args[1:], _AFTER, True) if run[0].op == "outer" else None
+        op = run[0].op
+        left = self._operand([x.args[0] for x in run], _AFTER, op)
+        right = self._operand(run[0].args[1:], _AFTER, op) if op == "outer" else None
         return Gradient(run[0].blocks[0], left, right)

@@ -141,7 +141,9 @@ def _signature(scope: Scope) -> tuple[tuple[str, str], ...]:
     variant = scope.variant
     found = [(name, _TYPES[variant.dtype_of(scope.buffers[i])]) for i, name in scope.arrays.items()]
     for suffix in ("", "_second")[: variant.directions]:
-        found += [(name + suffix, _TYPES[variant.dtype]) for name in scope.params.values()]
+        found += [
+            (name + suffix, _TYPES[variant.dtype_of_param(i)]) for i, name in scope.params.items()
+        ]
     if variant.ends != FULL:
         found.append(("bounds", "*i64"))
     return (*found, *((name, "i64") for name in (*_SIZES, "i")))
