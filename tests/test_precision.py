@@ -240,4 +240,4 @@ def test_the_reference_loop_keeps_a_16_bit_state_in_float32(route):
     else:
         with rnncells.use_backend("reference"), torch.autocast("cpu", enabled=route == "autocast"):
             h = layer(x)[1]
-    assert (h.dtype, h.item()) == (torch.bfloat16, 1000)
+    assert (h.dtype, h.item()) == (torch.float32 if route == "autocast" else torch.bfloat16, 1000)

@@ -97,13 +97,6 @@ def is_plain_cpu_call() -> bool:
     )
 
 
-def working_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which a fast back end is given tensors of ``dtype``."""
-    if device.type == "cpu" and setting.name not in ("triton", "cuda"):
-        return torch.promote_types(dtype, torch.float32)
-    return dtype
-
-
 def choose(name: str, graph: Graph, like: Tensor) -> str:
     """The back end that the setting ``name`` means for tensors like this one."""
     if name == "reference":

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rnncells.backends import choice, cpu, reference
 from rnncells.backends.cpu import recycle
+from rnncells.backends.dtypes import cast, cast_each, precise, without_autocast
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
 from rnncells.compat.modes import is_batched_gradient
@@ -48,6 +49,11 @@ class Loop(NamedTuple):
         wanted = (*inputs, *map(operator.or_, params[:count], params[-count:]))
         return Loop(*self[:-1], wanted) if any(needed) else self
 
+    def result_dtypes(self, operands: Tensors) -> tuple[torch.dtype, ...]:
+        """The first operand has the products' dtype. Others may be float32 beside 16 bits."""
+        dtype = precise(operands[0].dtype) if self.graph.float_outputs else operands[0].dtype
+        return (dtype,) * len(self.graph.outputs) + tuple(h.dtype for h in self.split(operands)[1])
+
 
 def run(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results, tied into autograd if any operand needs that."""
@@ -62,7 +68,8 @@ def run_int8(loop: Loop, operands: Tensors) -> Tensors:
         inputs, states, params = loop.split(operands)
         program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
         given = [x if x.stride(-1) == 1 else x.contiguous() for x in inputs + states]
-        results = [_allocate(array, loop, given[0]) for array in program.arrays[len(given) :]]
+        made = program.arrays[len(given) :]
+        results = [_allocate(array, loop, given[0], given[0].dtype) for array in made]
         if cpu.attempt(program, loop.walk, given + results, params):
             return results
     return run(loop, [x.dequantize() if type(x) is Int8Weight else x for x in operands])
@@ -80,11 +87,13 @@ def is_inference(tensors: Sequence[Any]) -> bool:
 def forward(loop: Loop, operands: Tensors) -> list[Tensor]:
     """The results, followed in training by the saved values."""
     inputs, states, params = loop.split(operands)
+    dtypes = loop.result_dtypes(operands)
     if loop.wanted is None:
         program = plan.inference(loop.graph, loop.backend is None or loop.walk.steps > 1)
     else:
         program = plan.training(loop.graph, loop.wanted, None).forward
-    return _execute(program, loop, inputs + states, states, params)
+        dtypes += (precise(inputs[0].dtype),)
+    return _execute(program, loop, inputs + states, dtypes, states, params)
 
 
 def backward(loop: Loop, operands: Tensors, live: Live, saved: Tensor, grads: Tensors) -> Tensors:
@@ -95,13 +104,14 @@ def backward(loop: Loop, operands: Tensors, live: Live, saved: Tensor, grads: Te
     interleaved, sums = with_sums(params, len(loop.walk.reverse), trained, saved)
     program = plan.training(loop.graph, loop.wanted, None if live is None else tuple(live)).backward
     given, turned = [*inputs, *states, saved, *grads], loop._replace(walk=loop.walk.turned())
-    results = _execute(program, turned, given, grads[len(loop.graph.outputs) :], interleaved)
+    dtypes = [x.dtype for x in (*itertools.compress(inputs, loop.wanted), *states)]
+    results = _execute(
+        program, turned, given, dtypes, grads[len(loop.graph.outputs) :], interleaved
+    )
     for i, x in enumerate(itertools.compress(inputs, loop.wanted)):
         results[i] = of_all_directions(results[i], x)
     owners = itertools.compress(params, itertools.cycle(trained))
-    return results + [
-        g if g.dtype == p.dtype else g.to(p.dtype) for g, p in zip(sums, owners, strict=True)
-    ]
+    return results + cast_each(sums, tuple([p.dtype for p in owners]))
 
 
 def with_sums(
@@ -109,10 +119,10 @@ def with_sums(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A backward program's parameters, and the zeroed gradients among them."""
     count, sums, interleaved = len(trained), [], []
-    precise = torch.float64 if like.dtype == torch.float64 else torch.float32
+    dtype = precise(like.dtype)
     for d in range(directions):
         own = params[d * count : (d + 1) * count]
-        new = [like.new_zeros(*p.shape, dtype=precise) for p in itertools.compress(own, trained)]
+        new = [like.new_zeros(*p.shape, dtype=dtype) for p in itertools.compress(own, trained)]
         sums += new
         interleaved += [*own, *new]
     return interleaved, sums
@@ -124,36 +134,36 @@ def of_all_directions(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def _execute(
-    program: Program, loop: Loop, given: list[Tensor], states: Tensors, params: list[Tensor]
+    program: Program,
+    loop: Loop,
+    given: list[Tensor],
+    dtypes: Sequence[torch.dtype],
+    states: Tensors,
+    params: list[Tensor],
 ) -> list[Tensor]:
-    walk = loop.walk
-    results = [_allocate(array, loop, given[0]) for array in program.arrays[len(given) :]]
+    """The program's other arrays, in ``dtypes``. With no step, ``states`` are the final ones."""
+    walk, made = loop.walk, program.arrays[len(given) :]
+    results = [_allocate(a, loop, given[0], dtype) for a, dtype in zip(made, dtypes, strict=True)]
     if loop.backend is None:
         return results
     if walk.steps and walk.batch:
         choice.module(loop.backend).run(program, walk, given + results, params)
     else:
-        finals = [
-            y
-            for y, a in zip(results, program.arrays[len(given) :], strict=True)
-            if a.kind == "final"
-        ]
+        finals = [y for y, array in zip(results, made, strict=True) if array.kind == "final"]
         for final, state in zip(finals, states, strict=True):
             final.copy_(state)
     return results
 
 
-def _allocate(array: Array, loop: Loop, x: Tensor) -> Tensor:
+def _allocate(array: Array, loop: Loop, x: Tensor, dtype: torch.dtype) -> Tensor:
     walk, directions = loop.walk, len(loop.walk.reverse)
     if array.kind == "final":
-        return x.new_empty(directions, walk.batch, array.width)
+        return x.new_empty(directions, walk.batch, array.width, dtype=dtype)
     time_major = array.kind == "saved" and walk.batch_first
     shape = (*((walk.steps, walk.batch) if time_major else x.shape[:-1]), directions * array.width)
     if array.kind == "saved" and loop.backend == "cpu":
         return recycle.empty(shape, x)
-    if array.kind == "saved" and x.is_cpu and loop.setting in ("auto", "cpu"):  # its fake
-        return x.new_empty(*shape, dtype=recycle.saved_dtype(x))
-    return x.new_empty(*shape)
+    return x.new_empty(*shape, dtype=dtype)
 
 
 def gradients(
@@ -173,8 +183,8 @@ def gradients(
     shapes = [(*operands[0].shape[:-1], directions * y.width) for y in graph.outputs]
     shapes += [(directions, loop.walk.batch, width) for width in graph.states]
     seeds = [
-        operands[0].new_zeros(shape[-1]).expand(*shape) if g is None else g
-        for g, shape in zip(grads, shapes, strict=True)
+        operands[0].new_zeros(shape[-1], dtype=dtype).expand(*shape) if g is None else g
+        for g, shape, dtype in zip(grads, shapes, loop.result_dtypes(operands), strict=True)
     ]
     found = iter(run_backward(loop, operands, live, saved, seeds))
     first, given = len(graph.inputs), len(graph.inputs) + len(graph.states)
@@ -195,9 +205,7 @@ def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
 def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
     """The loop's results from the reference loop."""
     graph, walk = loop.graph, loop.walk
-    dtype = operands[0].dtype
-    precise = torch.promote_types(dtype, torch.float32)
-    inputs, states, params = loop.split([x.to(precise) for x in operands])
+    inputs, states, params = loop.split(cast(operands, precise(operands[0].dtype)))
     count, step, results = len(graph.params), functools.partial(evaluate.step, graph), []
     for d, reverse in enumerate(walk.reverse):
         xs = [
@@ -205,10 +213,12 @@ def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
             for x, width in zip(inputs, graph.inputs, strict=True)
         ]
         own, first = params[d * count : (d + 1) * count], [h[d : d + 1] for h in states]
-        ys, last = reference.scan(step, own, xs, first, walk._replace(reverse=(reverse,)))
+        with without_autocast(xs[0]):
+            ys, last = reference.scan(step, own, xs, first, walk._replace(reverse=(reverse,)))
         results.append(ys + last)
     axes = [-1] * len(graph.outputs) + [0] * len(states)
-    return [torch.cat(parts, axis).to(dtype) for *parts, axis in zip(*results, axes, strict=True)]
+    joined = [torch.cat(parts, axis) for *parts, axis in zip(*results, axes, strict=True)]
+    return cast_each(joined, loop.result_dtypes(operands))
 
 
 def plain_gradients(
@@ -216,7 +226,7 @@ def plain_gradients(
 ) -> list[Tensor | None]:
     """Gradients by autograd, which can derive them again, of results computed anew."""
     keep_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(operands[0].device.type, enabled=False):
+    with torch.enable_grad(), without_autocast(operands[0]):
         # Aliases, so that a tensor passed twice gets each of its gradients once.
         operands = [x.view_as(x) for x in operands]
         pairs = [

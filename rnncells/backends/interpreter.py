@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rnncells.backends.dtypes import precise, widened, without_autocast
 from rnncells.backends.reference import select
 from rnncells.backends.walk import Walk
 from rnncells.compiler.evaluate import block_view, compute, vector_view
@@ -24,8 +25,9 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
     last axis has ``width`` columns that all directions read, or that many for each, side by side.
     ``params`` has the program's parameters for the first direction, then those for the second.
     T and B are at least 1. What is read may have any strides; what is written is contiguous.
+    If the first array is 16-bit, products may be too, and any other tensor may be float32.
     """
-    count = len(program.params)
+    count, params = len(program.params), widened(params)  # gradients are never 16-bit
     for d, reverse in enumerate(walk.reverse):
         views = []
         for array, tensor in zip(program.arrays, arrays, strict=True):
@@ -34,7 +36,8 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
             else:
                 shared = tensor.shape[-1] == array.width
                 views.append(tensor.narrow(-1, 0 if shared else d * array.width, array.width))
-        _Direction(program, walk, views, params[d * count : (d + 1) * count]).run(reverse)
+        with without_autocast(arrays[0]):
+            _Direction(program, walk, views, params[d * count : (d + 1) * count]).run(reverse)
 
 
 class _Direction:
@@ -42,7 +45,7 @@ class _Direction:
         self, program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
     ) -> None:
         self.program, self.walk, self.arrays, self.params = program, walk, arrays, params
-        self.like = arrays[0].new_empty(walk.steps, walk.batch, 0)
+        self.like = arrays[0].new_empty(walk.steps, walk.batch, 0, dtype=precise(arrays[0].dtype))
         valid = walk.valid(self.like.device)
         self.valid = self.like.new_ones(self.like.shape[:2]).bool() if valid is None else valid
         self.values: dict[Node, Tensor] = {}  # (T, B, width)
@@ -50,7 +53,7 @@ class _Direction:
     def run(self, reverse: bool) -> None:
         program = self.program
         for x in program.nodes("load"):
-            self.values[x] = self._layout(x).time_major(self._columns(x))
+            self.values[x] = self._layout(x).time_major(self._columns(x)).to(self.like.dtype)
         self._at_once(program.once + program.before)
         self._step_by_step(program.loop, reverse)
         self._at_once(program.after)
@@ -83,7 +86,7 @@ class _Direction:
 
     def _step_by_step(self, stages: Sequence[Stage], reverse: bool) -> None:
         carried, computed = self.program.nodes("next"), self._computed(stages)
-        states = {x.blocks[0]: self._columns(x) for x in carried}
+        states = {x.blocks[0]: self._columns(x).to(self.like.dtype) for x in carried}
         leaves = {arg for x in self.program.nodes() for arg in x.args if arg.op == "state"}
         for x in (*leaves, *computed):
             self.values[x] = self.like.new_empty(*self.like.shape[:2], x.width)

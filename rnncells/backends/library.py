@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, cpu, fused, recording
+from rnncells.backends import choice, fused, recording
+from rnncells.backends.dtypes import cast, cast_each, precise
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk, whole_lengths
@@ -103,11 +104,13 @@ def _check(loop: Loop, operands: Tensors) -> None:
         raise ValueError(f"expected {len(expected)} tensors for the loop, got {len(operands)}")
     if walk.lengths is not None and walk.lengths.shape != (walk.batch,):
         raise ValueError(f"expected {walk.batch} lengths, got shape {tuple(walk.lengths.shape)}")
-    may_mix = x.is_cpu and cpu.multiplies_in(x.dtype)  # parameters may then stay float32
-    first_mixed = len(graph.inputs) + len(graph.states) if may_mix else len(operands)
+    dtypes = (x.dtype, precise(x.dtype))
     for i, (tensor, shapes) in enumerate(zip(operands, expected, strict=True)):
-        is_alike = tensor.dtype == x.dtype or (i >= first_mixed and tensor.dtype == torch.float32)
-        if tuple(tensor.shape) not in shapes or not is_alike or tensor.device != x.device:
+        if (
+            tuple(tensor.shape) not in shapes
+            or tensor.dtype not in dtypes
+            or tensor.device != x.device
+        ):
             raise ValueError(
                 f"expected the loop's tensor {i} to be {min(shapes)} {x.dtype} on {x.device}, "
                 f"got {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
@@ -118,8 +121,7 @@ def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
     setting = choice.setting.name if setting == "auto" else setting
     loop = _parse(operands, graph, setting, *rest)
     if recording.is_exported(operands[0]) and recording.is_onnx():
-        native = (node(loop, operands) for node in onnx_nodes)
-        return next(filter(None, native), None) or fused.plain(loop, operands)
+        return _for_onnx(loop, operands)
     if reason := choice.transform_in_use():
         choice.fall_back(setting, reason)
         return fused.plain(loop, operands)
@@ -127,6 +129,15 @@ def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
         loop = loop.for_gradients([x.requires_grad for x in operands])
     results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
     return results if loop.wanted is None else results[:-1]
+
+
+def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
+    dtypes, first = loop.result_dtypes(operands), operands[0].dtype
+    if any(dtype != first for dtype in (*dtypes, *(x.dtype for x in operands))):
+        operands = cast(operands, precise(first))  # ONNX's nodes take one dtype
+    native = (node(loop, operands) for node in onnx_nodes)
+    results = next(filter(None, native), None) or fused.plain(loop, operands)
+    return cast_each(results, dtypes)
 
 
 def _infer(operands: Tensors, *description: Any) -> Tensors:

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import warnings
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rnncells.backends import choice, cpu, fused, library, reference, report
+from rnncells.backends.dtypes import (
+    HALVES,
+    Dtypes,
+    as_promised,
+    cast,
+    cast_each,
+    is_autocast,
+    narrowed,
+    precise,
+    result_dtype,
+    widened,
+    without_autocast,
+)
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk, directed_resets, is_observed
 from rnncells.compat import dynamo
-from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compat.probes import constant, lacking
 from rnncells.compiler import plan, stored
 from rnncells.compiler.graph import Graph, Unfusable
 from rnncells.compiler.trace import Equations, Results, Shapes, Tensors, trace
 from rnncells.compiler.tracer import as_matrix
-
-
-class Dtypes(NamedTuple):
-    """The dtypes of a call under autocast: of its products' operands, and of each result."""
-
-    products: torch.dtype
-    outputs: tuple[torch.dtype, ...]
-    states: tuple[torch.dtype, ...]
 
 
 def scan(
@@ -41,77 +45,58 @@ def scan(
     fresh: Tensors | None = None,
     refusal: str | None = None,
     dtypes: Dtypes | None = None,
+    is_layer: bool = False,
 ) -> Results:
     """The outputs and final states of a step, run in each of the walk's directions.
 
     ``params`` has the first direction's parameters, then the second's. Inputs and outputs are
     laid out as ``walk`` says, and two directions' outputs are joined on the first feature axis.
     States are ``(D, B, ...)``. Where ``resets`` ``(T, B)`` is true, the state goes back to
-    ``fresh`` ``(B, ...)``, or to zero if that is None. A ``refusal`` says why the step must not
-    be traced.
+    ``fresh`` ``(B, ...)``, or to zero if that is None.
+
+    A ``refusal`` says why the step must not be traced; nothing is cast then. Else the results have
+    ``dtypes``, or by default those of a layer. ``is_layer`` is as in ``Graph``.
     """
     choice.keep_for_recomputation()
     setting, x = choice.setting.name, inputs[0]
-    dtype = result_dtype(x)
-    reason = refusal or obstacle(inputs, [*states, *params])
-    results = None
+    reason = refusal or obstacle(inputs, [*states, *params], dtypes is not None)
     if reason is not None:
         choice.fall_back(setting, reason)
         _note(walk, "reference", reason)
-    elif setting != "reference" or is_observed():
-        results = _fused(equations, params, inputs, states, walk, resets, fresh)
-    else:
+    elif setting == "reference" and not is_observed():
         _note(walk, "reference", "it was asked for")
-    if results is None:
-        loop = functools.partial(reference.scan, functools.partial(equations[0], *equations[1:]))
-        is_traceable = not refusal and reason in (None, choice.transform_in_use())
-        if is_traceable and dtype in (torch.float16, torch.bfloat16):
-            # The state and the sums stay in float32, as on the other back ends.
-            params, inputs, states, fresh = (
-                _cast(part, torch.float32) for part in (params, inputs, states, fresh or ())
-            )
-            with torch.autocast(x.device.type, enabled=False):
-                results = loop(params, inputs, states, walk, resets, fresh or None)
-        else:
-            results = loop(params, inputs, states, walk, resets, fresh)
-            if refusal or not is_autocast(x):
-                return results
-    if dtypes is not None:
-        outputs, finals = results
-        return (
-            [y.to(dtype) for y, dtype in zip(outputs, dtypes.outputs, strict=True)],
-            [h.to(dtype) for h, dtype in zip(finals, dtypes.states, strict=True)],
-        )
-    return _cast(results[0], dtype), _cast(results[1], dtype)
+    elif found := _fused(equations, params, inputs, states, walk, resets, fresh, dtypes, is_layer):
+        return as_promised(found, x, dtypes)
+    loop = functools.partial(reference.scan, functools.partial(equations[0], *equations[1:]))
+    if refusal or (dtypes is None and _mismatch(inputs, [*states, *params], False)):
+        return loop(params, inputs, states, walk, resets, fresh)
+    # The state and the sums stay in float32, as on the other back ends.
+    params, inputs, states, fresh = (
+        widened(part) for part in (params, inputs, states, fresh or ())
+    )
+    with without_autocast(x):
+        results = loop(params, inputs, states, walk, resets, fresh or None)
+    return as_promised(results, x, dtypes)
 
 
-def is_autocast(x: Tensor) -> bool:
-    """Whether autocast applies to operations on ``x``."""
-    if not is_any_autocast_enabled():
-        return False
-    kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return eligible and torch.is_autocast_enabled(kind)
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
-
-
-def _cast(tensors: Tensors, dtype: torch.dtype) -> list[Tensor]:
-    return [x if x.dtype == dtype or not x.is_floating_point() else x.to(dtype) for x in tensors]
-
-
-def obstacle(inputs: Tensors, others: Tensors) -> str | None:
+def obstacle(inputs: Tensors, others: Tensors, may_mix: bool = False) -> str | None:
     """Why no fast back end can take these tensors. Inputs after the first may be truth values."""
-    dtype, device, may_mix = inputs[0].dtype, inputs[0].device, is_autocast(inputs[0])
+    return _mismatch(inputs, others, may_mix) or lacking() or choice.transform_in_use()
+
+
+def _mismatch(inputs: Tensors, others: Tensors, may_mix: bool) -> str | None:
+    """Under autocast, or if they ``may_mix``, float32 and 16-bit tensors go together."""
+    dtype, device = inputs[0].dtype, inputs[0].device
     numbers = [x for x in inputs[1:] if x.dtype != torch.bool or x.device != device]
     for x in (inputs[0], *numbers, *others):
         if x.dtype not in choice.FLOATS:
             return f"a tensor is {x.dtype}"
-        if x.device != device or (x.dtype != dtype and not may_mix):
+        is_alike = x.dtype == dtype or (
+            torch.float64 not in (x.dtype, dtype) and (may_mix or is_autocast(x))
+        )
+        if x.device != device or not is_alike:
             return f"one tensor is {dtype} on {device} and another is {x.dtype} on {x.device}"
-    return lacking() or choice.transform_in_use()
+    return None
 
 
 def _fused(
@@ -122,6 +107,8 @@ def _fused(
     walk: Walk,
     resets: Tensor | None,
     fresh: Tensors | None,
+    dtypes: Dtypes | None,
+    is_layer: bool,
 ) -> Results | None:
     """The results from the traced step, or None if the reference loop has to give them."""
     setting = choice.setting.name
@@ -132,7 +119,7 @@ def _fused(
         _shapes(params[: len(params) // directions], 0),
     )
     to_zero = None if resets is None else fresh is None
-    traced = _stored_trace(equations, signature, to_zero, setting)
+    traced = _stored_trace(equations, signature, to_zero, is_layer, setting)
     if isinstance(traced, str):
         _note(walk, "reference", traced)
         return None
@@ -141,7 +128,8 @@ def _fused(
     if resets is not None:
         sequences += _reset_inputs(resets, fresh or (), walk)
     matrices = [as_matrix(p) for p in params]
-    results = _run(text, walk, [*sequences, *(feature_rows(h, 2) for h in states)], matrices)
+    arrays = [*sequences, *(feature_rows(h, 2) for h in states)]
+    results = _run(text, walk, arrays, matrices, dtypes)
     if results is None:
         return None
     outputs = [
@@ -152,51 +140,53 @@ def _fused(
     return outputs, [h if like.dim() == 3 else h.view(like.shape) for h, like in finals]
 
 
-def _run(text: str, walk: Walk, arrays: Tensors, params: Tensors) -> Tensors | None:
+def _run(
+    text: str, walk: Walk, arrays: Tensors, params: Tensors, dtypes: Dtypes | None
+) -> Tensors | None:
     """A stored graph's results, or None if no back end takes it."""
-    setting, x, dtype = choice.setting.name, arrays[0], result_dtype(arrays[0])
-    working = choice.working_dtype(x.device, dtype)
+    setting, x = choice.setting.name, arrays[0]
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
-    is_traced = is_observed() or not all(map(_is_plain, (*arrays, *params)))
-    if is_traced and not is_compiled:  # what is exported has to run on any processor
-        return library.run(text, setting, walk, _convert([*arrays, *params], working))
-    if not is_compiled:  # converting would read it
-        check_storage([p for p in params if p.dtype != working and type(p) is not Int8Weight])
-    may_narrow = x.is_cpu and setting in ("auto", "cpu")
+    is_traced = not is_compiled and (is_observed() or not all(map(_is_plain, (*arrays, *params))))
     is_int8 = any(type(p) is Int8Weight for p in params)
-    if may_narrow and not is_int8 and _may_round(text, dtype, tuple([a.dtype for a in arrays])):
-        arrays, params = _convert(arrays, dtype), _convert(params, working, keep=dtype)
-    else:
-        arrays, params = _convert(arrays, working), _convert(params, working)
-    if is_compiled:
-        is_inference = may_narrow and fused.is_inference([*arrays, *params])
-        return (library.infer if is_inference else library.run)(
-            text, setting, walk, [*arrays, *params]
-        )
+    products = result_dtype(x) if dtypes is None else dtypes.products
+    on_cpu = x.is_cpu and setting not in ("triton", "cuda")
+    if products in HALVES and on_cpu:  # what is exported has to run on any processor
+        may_narrow = not (is_traced or is_int8 or setting == "reference")
+        products = products if may_narrow and _multiplies_in(products) else torch.float32
+    if not (is_compiled or is_traced):  # converting would read it
+        check_storage([p for p in params if p.dtype != products and type(p) is not Int8Weight])
+    text, operands = _converted(text, [*arrays, *params], products, dtypes, not on_cpu)
+    if is_compiled and on_cpu and setting != "reference" and fused.is_inference(operands):
+        return library.infer(text, setting, walk, operands)
+    if is_compiled or is_traced:
+        return library.run(text, setting, walk, operands)
     graph = stored.loads(text)
-    arrays = [x.resolve_neg() if x.is_neg() else x for x in arrays]  # kernels read raw memory
-    backend = choice.choose(setting, graph, arrays[0])
+    operands = [x.resolve_neg() if x.is_neg() else x for x in operands]  # kernels read raw memory
+    backend = choice.choose(setting, graph, operands[0])
     report.note(walk, backend, _why(setting, backend), graph)
     if backend == "reference":
         return None
     loop = fused.Loop(graph, walk, setting, backend)
-    return (fused.run_int8 if is_int8 else fused.run)(loop, [*arrays, *params])
+    return (fused.run_int8 if is_int8 else fused.run)(loop, operands)
 
 
-def _convert(tensors: Tensors, dtype: torch.dtype, keep: torch.dtype | None = None) -> Tensors:
-    return [x if x.dtype in (dtype, keep) else x.to(dtype) for x in tensors]
+def _converted(
+    text: str, operands: Tensors, products: torch.dtype, dtypes: Dtypes | None, rounds_weights: bool
+) -> tuple[str, Tensors]:
+    """The stored graph and the operands as a back end takes them."""
+    if products in HALVES:
+        given = tuple([x.dtype for x in operands])
+        float_outputs = dtypes is not None and any(y != products for y in dtypes.outputs)
+        float_states = dtypes is not None or is_autocast(operands[0])
+        if found := narrowed(text, products, given, float_outputs, float_states, rounds_weights):
+            return found[0], cast_each(operands, found[1])
+        products = precise(products)
+    return text, cast(operands, products)
 
 
 @constant
-def _may_round(text: str, dtype: torch.dtype, given: tuple[torch.dtype, ...]) -> bool:
-    """Whether the engine multiplies in ``dtype``, and autocast too would round each input.
-
-    It does so only on the way into a product.
-    """
-    return cpu.multiplies_in(dtype) and all(
-        own in (dtype, torch.bool) or is_multiplied
-        for own, is_multiplied in zip(given, plan.only_multiplied(stored.loads(text)), strict=False)
-    )
+def _multiplies_in(dtype: torch.dtype) -> bool:
+    return cpu.multiplies_in(dtype)
 
 
 def _note(walk: Walk, backend: str, why: str) -> None:
@@ -248,19 +238,30 @@ def warn_of_slow_loop(reason: str, setting: str) -> None:
         warnings.warn(f"this step runs in a slow Python loop: {reason}", stacklevel=2)
 
 
-def graph_of(equations: Equations, signature: tuple[Shapes, ...], to_zero: bool | None) -> Graph:
+@functools.lru_cache(plan.CACHE_SIZE)
+def graph_of(
+    equations: Equations,
+    signature: tuple[Shapes, ...],
+    to_zero: bool | None,
+    is_layer: bool = False,
+) -> Graph:
     """The graph that runs; ``to_zero`` is None without resets."""
     graph = trace(equations, *signature).graph
-    return graph if to_zero is None else plan.with_resets(graph, to_zero)
+    graph = graph if to_zero is None else plan.with_resets(graph, to_zero)
+    return dataclasses.replace(graph, is_layer=True) if is_layer else graph
 
 
 @constant
 def _stored_trace(
-    equations: Equations, signature: tuple[Shapes, ...], to_zero: bool | None, setting: str
+    equations: Equations,
+    signature: tuple[Shapes, ...],
+    to_zero: bool | None,
+    is_layer: bool,
+    setting: str,
 ) -> tuple[str, Shapes] | str:
     """The stored graph and its output shapes, or why there is none."""
     try:
-        text = stored.dumps(graph_of(equations, signature, to_zero))
+        text = stored.dumps(graph_of(equations, signature, to_zero, is_layer))
     except Unfusable as reason:
         choice.fall_back(setting, str(reason))
         warn_of_slow_loop(str(reason), setting)

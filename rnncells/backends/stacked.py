@@ -17,6 +17,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.autograd.function import Function
 
 from rnncells.backends import choice, cpu, fused
+from rnncells.backends.dtypes import precise
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints
 from rnncells.compat.modes import is_any_autocast_enabled
@@ -52,7 +53,9 @@ class Route:
         form: Form,
         reverse: tuple[bool, ...] = (False,),
         batch_first: bool = False,
+        takes_autocast: bool = True,
     ) -> None:
+        self.takes_autocast = takes_autocast
         if form == "step":  # the output is the first state
             graphs = [dataclasses.replace(graph, outputs=()) for graph in graphs]
         self.graphs, self.form, self.reverse, self.batch_first = graphs, form, reverse, batch_first
@@ -103,10 +106,9 @@ def run(
     if engine is None:
         return None
     if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
-        if route.form != "layer" or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
+        if not route.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
-        state = tuple(map(_rounded, state)) if isinstance(state, tuple) else _rounded(state)
-        x, masks = _rounded(x), masks and (*masks[:2], _rounded(masks[2]))
+        x = _rounded(x)  # only products read it; the state stays as it is
     if is_grad_enabled():
         weights, names = weights if names is None else registered(weights, names), None
         if weights is None:
@@ -205,7 +207,8 @@ def _backward(
     x, states, weights = _split(route, operands)
     levels, directions, widths = len(route.graphs), len(walk.reverse), route.graphs[0].states
     g, *seeds = grads
-    firsts = [x.new_empty(levels * directions, walk.batch, width) for width in widths]
+    likes = zip(states or (x,) * len(widths), widths, strict=True)
+    firsts = [like.new_empty(levels * directions, walk.batch, width) for like, width in likes]
     found: list[Any] = []
     for level in reversed(range(levels)):
         graph, below = route.graphs[level], kept[2 * level - 1] if level else x
@@ -228,7 +231,8 @@ def _plain(route: Route, walk: Walk, flags: Tensors, operands: Tensors) -> list[
     directions, finals = len(walk.reverse), []
     for level, graph in enumerate(route.graphs):
         first = [h[level * directions : (level + 1) * directions] for h in states]
-        first = first or [x.new_zeros(directions, walk.batch, width) for width in graph.states]
+        zeros = functools.partial(x.new_zeros, directions, walk.batch, dtype=precise(x.dtype))
+        first = first or [zeros(width) for width in graph.states]
         loop = fused.Loop(graph, walk, "auto", None)
         x, *last = fused.plain(loop, [x, *flags, *first, *weights[level]])
         finals.append(last)

@@ -72,7 +72,9 @@ def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> stacked.Rout
         return None
     if len(_routes) >= CACHE_SIZE:
         _routes.clear()
-    return _routes.setdefault(key, stacked.Route([graph], *call))
+    # Under autocast a step's output is not its state, which is all that the engine gives.
+    route = stacked.Route([graph], *call, takes_autocast=call[0] != "step")  # type: ignore[misc]
+    return _routes.setdefault(key, route)
 
 
 def _torchs_step(cell: GatedCell, x: Tensor, state: Any) -> Any:

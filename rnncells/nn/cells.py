@@ -1,7 +1,7 @@
 """``RNNCell``, ``GRUCell`` and ``LSTMCell`` as torch spells them: state in, state out.
 
 Inference on the CPU runs on the engine. One step is too short to repay a fused backward pass, so
-everything else is torch's own.
+everything else is torch's own. Under autocast that runs in float32, as it would round the state.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice, stacked
+from rnncells.backends.dtypes import is_autocast, widened, without_autocast
 from rnncells.compiler import plan
 from rnncells.nn import direct
 from rnncells.nn.config import Config
@@ -23,13 +24,39 @@ _RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
 
 def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> Any:
     """The new state, or None if the call is torch's to run or to refuse."""
-    if mode is None or not choice.is_plain_cpu_call():
+    if mode is None:
         return None
-    own = cell.__dict__
-    found = own["_parameters"]
-    bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
-    route = _route(mode, cell.input_size, cell.hidden_size, bias)
-    return route and stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
+    if choice.is_plain_cpu_call():
+        own = cell.__dict__
+        found = own["_parameters"]
+        bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
+        route = _route(mode, cell.input_size, cell.hidden_size, bias)
+        new = route and stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
+        if new is not None:
+            return new
+    return _in_float32(cell, mode, x, state)
+
+
+def _in_float32(cell: Any, mode: str, x: Any, state: Any) -> Any:
+    """The new state under autocast; None without it, or if the call is torch's to refuse."""
+    if not (isinstance(x, Tensor) and is_autocast(x) and x.dim() in (1, 2)):
+        return None
+    shape, count = (*x.shape[:-1], cell.hidden_size), 2 if mode == "LSTM" else 1
+    if state is None:
+        states = [x.new_zeros(shape)] * count
+    else:
+        states = list(state) if mode == "LSTM" else [state]
+    if len(states) != count or any(h.shape != shape for h in states):
+        return None
+    rows = widened([torch.atleast_2d(t) for t in (x, *states)])
+    weights: list[Any] = [
+        w if w is None else widened([w])[0] for w in (getattr(cell, n) for n in _NAMES)
+    ]
+    with without_autocast(x):
+        if mode != "LSTM":
+            return getattr(torch, f"{mode.lower()}_cell")(*rows, *weights).view(shape)
+        h, c = torch.lstm_cell(rows[0], rows[1:], *weights)
+    return h.view(shape), c.view(shape)
 
 
 @functools.lru_cache(plan.CACHE_SIZE)

@@ -42,7 +42,7 @@ def _route_for(options: tuple[Any, ...]) -> stacked.Route | None:
 def route(config: Config, batch_first: bool, has_resets: bool) -> stacked.Route:
     states = tuple((width,) for width in config.state_widths())
     graphs = [
-        graph_of(config.equations(), ((shapes[0][1:],), states, shapes), has_resets or None)
+        graph_of(config.equations(), ((shapes[0][1:],), states, shapes), has_resets or None, True)
         for shapes in map(config.weight_shapes, range(config.num_layers))
     ]
     return stacked.Route(graphs, "layer", config.reverse(), batch_first)

@@ -129,7 +129,7 @@ class _Stack:
 def _scan_level(
     walk: Walk, resets: Tensor | None, config: Config, x: Tensor, states: Tensors, params: Tensors
 ) -> tuple[Tensor, Tensors]:
-    (y,), finals = scan(config.equations(), params, [x], states, walk, resets)
+    (y,), finals = scan(config.equations(), params, [x], states, walk, resets, is_layer=True)
     return y, finals
 
 

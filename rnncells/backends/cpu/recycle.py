@@ -15,6 +15,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import precise
+
 LEAST_BYTES = 1 << 18
 MOST_IDLE_BYTES = 1 << 28
 
@@ -23,13 +25,8 @@ MOST_IDLE_BYTES = 1 << 28
 _idle: collections.deque[mmap.mmap] = collections.deque()
 
 
-def saved_dtype(like: Tensor) -> torch.dtype:
-    """In bfloat16 a forget gate of 0.999 would be saved as 1, and its gradient would be lost."""
-    return torch.float64 if like.dtype == torch.float64 else torch.float32
-
-
 def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    count, dtype = math.prod(shape), saved_dtype(like)
+    count, dtype = math.prod(shape), precise(like.dtype)
     size = count * dtype.itemsize
     if not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
         return like.new_empty(shape, dtype=dtype)

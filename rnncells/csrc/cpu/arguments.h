@@ -126,7 +126,8 @@ class Arguments {
         tensors_[i] = {zeros(program), 0, 0, 0};
         continue;
       }
-      const bool is_float = array.kind == ArrayKind::saved && type == kBfloat16;
+      // The first array's type is that of the products. Beside bfloat16, any other may be float.
+      const bool is_float = type == kBfloat16 && (x.type == kFloat || array.kind == ArrayKind::saved);
       if (x.axes == 0 || !(is_float ? x.type == kFloat : agree(type, x.type))) return false;
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;

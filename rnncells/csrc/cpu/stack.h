@@ -44,7 +44,7 @@ class Stack {
     const Program& lowest = program_in(PyTuple_GetItem(programs_.get(), 0));
     const Index per_level = lowest.params.size() * directions;
     if (Index(params_->views.size()) != count * per_level) return false;
-    if (!read_given(lowest, mask(2), states, count * directions)) return false;
+    if (!read_given(lowest, mask(2), states, count * directions, may_mix)) return false;
     levels_.resize(count);
     calls.resize(count);
     for (Index i = 0; i < count; ++i) {
@@ -96,8 +96,9 @@ class Stack {
                                   [&](const View& x) { return x.type == x_.type || x.type == kInt8; });
   }
 
-  // The inputs and the initial states, which are the first of a program's arrays.
-  bool read_given(const Program& program, PyObject* further, PyObject* states, Index entries) {
+  // The inputs and the initial states, which are the first of a program's arrays. Under autocast
+  // the final states are float, so that the next call starts from what this one reached.
+  bool read_given(const Program& program, PyObject* further, PyObject* states, Index entries, bool may_mix) {
     arrays_.resize(program.arrays.size());
     arrays_[given_++] = x_;
     if (x_.columns() != program.arrays[0].width) return false;
@@ -109,10 +110,12 @@ class Stack {
       View& state = arrays_[given_++];
       if (states == Py_None) continue;
       if (!state.read_rows(count > 1 ? PyTuple_GetItem(states, i) : states) || !state.insert(state_axis_)) return false;
+      if (!may_mix && state.type != x_.type) return false;
     }
+    const Type type = may_mix && x_.type == kBfloat16 ? kFloat : x_.type;
     finals_ = own(PyTuple_New(count));
     for (Index i = 0, at = given_ + (form_ != kStep); i < count; ++i, ++at) {
-      arrays_[at] = {nullptr, x_.type, 3, {entries, walk_.call.batch, program.arrays[at].width}, {}};
+      arrays_[at] = {nullptr, type, 3, {entries, walk_.call.batch, program.arrays[at].width}, {}};
       PyTuple_SetItem(finals_.get(), i, allocate(arrays_[at], state_axis_).release());
     }
     return true;

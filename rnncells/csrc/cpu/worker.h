@@ -267,8 +267,10 @@ class Worker {
       const Block block{starting ? carry.initial : carry.final, carry.column, 0, false};
       for (Index i = which.begin; i < which.end && columns.size(); ++i) {
         Real* inside = buffers_[carry.buffer].at(i, columns.begin);
-        Stored* outside = frame(0, 0).at(block, {0, rows[i].index}, columns.begin);
-        starting ? copy_in(inside, outside, columns.size()) : copy_out(outside, inside, columns.size());
+        with_type<Stored>(arrays_[block.array], [&](auto item) __attribute__((always_inline)) {
+          auto* outside = frame(0, 0).at<decltype(item)>(block, {0, rows[i].index}, columns.begin);
+          starting ? copy_in(inside, outside, columns.size()) : copy_out(outside, inside, columns.size());
+        });
       }
     }
   }
@@ -280,8 +282,10 @@ class Worker {
     for (Index a = 0; a < Index(program_.arrays.size()); ++a) {
       if (program_.arrays[a].kind != ArrayKind::output) continue;
       const Range columns = member_.columns(program_.arrays[a].width);
-      for (Index step = rows[i].length; step < call_.steps; ++step)
-        std::fill_n(frame(0, 0).at({a, 0, 0, false}, token(step, rows[i]), columns.begin), columns.size(), Stored{});
+      with_type<Stored>(arrays_[a], [&](auto zero) {
+        for (Index step = rows[i].length; step < call_.steps; ++step)
+          std::fill_n(frame(0, 0).at<decltype(zero)>({a, 0, 0, false}, token(step, rows[i]), columns.begin), columns.size(), zero);
+      });
     }
   }
 
