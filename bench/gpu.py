@@ -39,6 +39,7 @@ PARITY = {
         ("triton", "resident"),
         ("triton", "stepped"),
         ("triton", "not (resident or stepped)"),
+        ("triton_flags", ""),
         ("layers", "triton and matches_torch"),
         ("layers", "triton and not matches_torch"),
         *((name, "triton") for name in ("masks", "cells", "gallery")),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice
+from rnncells.backends.gpu import regimes
 from rnncells.cells.base import Cell
 from rnncells.compat.trees import tree_leaves, tree_map_only
 from rnncells.inspection import copy_of
@@ -87,7 +88,7 @@ def _compare(
     actual = _results(cell, inputs, masks, backend, device, dtype)
     expected = _results(cell, inputs, masks, "reference", "cpu", torch.float64)
     tolerance = TOLERANCES[dtype]
-    if device == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
+    if backend != "cpu" and regimes.precision_of(dtype, is_layer=False) == "tf32":
         tolerance = TOLERANCES[torch.float16]  # TF32 has as many digits
     plain: dict[str, Tensor] = {}
     for name, reference in expected.items():

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 from graphs import Step, tanh
-from support import assert_close
+from support import assert_close, tf32
 
 import rnncells
 from rnncells.backends import choice, fused, interpreter
@@ -65,6 +65,19 @@ def assert_state_is_float32(device):
     operands = [torch.full(s, v, dtype=torch.float16, device=device) for s, v in values]
     (final,) = fused.run(forced(graph, Walk(8, 1)), operands)
     assert final.item() == 2052
+
+
+def assert_tf32_rounds_both_operands(device):
+    """Cut off, or left as it is, either operand would leave the state under 1."""
+    step = Step((1,), (20,))
+    graph = step.graph((), (step.linear(step.leaves[1], 20),))
+    nearly_one = 1 - 2**-13
+    operands = [torch.ones(2, 3, 1), torch.ones(1, 3, 20), torch.eye(20)]
+    with tf32(True):
+        (final,) = fused.run(
+            forced(graph, Walk(2, 3)), [x.to(device) * nearly_one for x in operands]
+        )
+    assert final.unique().tolist() == [1]
 
 
 def two_tracks(n):

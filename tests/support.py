@@ -51,12 +51,14 @@ def on_target(name):
 
 @contextlib.contextmanager
 def tf32(allowed):
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = allowed
+    """Sets the flag of the stock layers, and that of every other step."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision = before
 
 
 @contextlib.contextmanager

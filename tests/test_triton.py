@@ -11,6 +11,7 @@ from gpu_checks import (
     assert_a_graph_replays,
     assert_means,
     assert_state_is_float32,
+    assert_tf32_rounds_both_operands,
     check_float32_beside,
     check_graph,
     hard_operands,
@@ -127,6 +128,10 @@ def test_tf32_is_as_accurate_as_float16(device, regime):
     assert_close(found, expected, torch.float16)  # both have ten bits of mantissa
 
 
+def test_tf32_rounds_both_operands(device, regime):
+    assert_tf32_rounds_both_operands(device)
+
+
 def test_a_compiled_layer_runs_the_kernels(device, launches):
     ours, theirs = twins("gru", 4, 6)
 
@@ -228,19 +233,6 @@ def test_no_kernel_is_made_for_a_new_length_or_batch(device, monkeypatch):
     layer(torch.randn(2, 1, 4, device=device))[0].sum().backward()
     monkeypatch.setattr(launch.Kernel, "__init__", lambda *args: pytest.fail("a new kernel"))
     layer(torch.randn(3, 16, 4, device=device))[0].sum().backward()
-
-
-@pytest.mark.parametrize("allowed", [False, True])
-def test_cublas_follows_the_tf32_flag_of_recurrent_layers(device, monkeypatch, allowed):
-    matmul, mm, seen = torch.backends.cuda.matmul, torch.mm, []
-    before = matmul.fp32_precision
-    monkeypatch.setattr(
-        torch, "mm", lambda *a, **k: seen.append(matmul.fp32_precision) or mm(*a, **k)
-    )
-    with tf32(allowed):
-        rnncells.GRU(4, 6, device=device)(torch.randn(2, 1, 4, device=device))
-    assert [flag == "tf32" for flag in seen] == [allowed]
-    assert matmul.fp32_precision == before
 
 
 def test_without_triton_auto_warns_once_and_triton_raises(monkeypatch):

@@ -31,6 +31,11 @@ DTYPES = {
     "fp32": (torch.float32, "single"),
     "fp64": (torch.float64, "double"),
 }
+INSTRUCTIONS = {
+    "multiplies tf32": r"mma\S*\.tf32",
+    "rounds to tf32": r"cvt\.rna\.tf32\.f32",
+    "flushes denormals": r"(setp|mul|fma)\S*\.ftz",
+}
 LARGEST_RESIDENT = {"fp16": 128, "bf16": 100, "tf32": 64, "fp32": 64, "fp64": 32}
 
 
@@ -69,8 +74,12 @@ def cases(architecture):
 
 
 def usual_variant(program, dtype, directions, ends, shared):
-    """A 16-bit call has its states and saved values in float32, as under autocast."""
-    variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared)
+    """A 16-bit call has its states and saved values in float32, as under autocast.
+
+    Where torch's flags can rule cuBLAS out, they do, so that those kernels are compiled too.
+    """
+    by_cublas = dtype in ("bf16", "fp64")
+    variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared, by_cublas)
     if variant.precision != "half":
         return variant
     arrays = [i for i, a in enumerate(program.arrays) if a.kind not in ("input", "output")]
@@ -119,6 +128,7 @@ def compile_case(case, architecture):
     return [
         {"template": template_of(source), "cache key": kernel.hash}
         | {"shared": kernel.metadata.shared}
+        | {name: bool(re.search(text, kernel.asm["ptx"])) for name, text in INSTRUCTIONS.items()}
         | usage(kernel.asm["cubin"])
         for source, kernel in found.items()
     ]
@@ -140,6 +150,8 @@ def assert_within_limits(report, architecture):
         for kernel in found:
             assert kernel["shared"] <= SHARED_MEMORY[architecture], (name, kernel)
             assert kernel["spill"] <= MAX_SPILL, (name, kernel)
+            assert kernel["rounds to tf32"] == kernel["multiplies tf32"], (name, kernel)
+            assert not kernel["flushes denormals"], (name, kernel)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from rnncells.backends.cuda import driver
-from rnncells.backends.cuda.layout import COUNTER_BYTES, GROUP, Card, Layout, divide_up, lay_out
+from rnncells.backends.cuda.layout import COUNTER_BYTES, GROUP, Card, Layout, lay_out
 from rnncells.backends.cuda.source import Printer
 from rnncells.backends.gpu import regimes
 from rnncells.backends.gpu.call import Call, Variant
+from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.step import parts_of
 from rnncells.backends.gpu.tasks import Loop, Plan
 from rnncells.compiler.program import Program

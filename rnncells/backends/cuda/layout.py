@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rnncells.backends.gpu.call import Variant
+from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.step import Parts, Term
 from rnncells.compiler.graph import Node
 
@@ -56,10 +57,6 @@ class Layout(NamedTuple):
     board_bytes: int
     homes: dict[Term, Home]
     shared_bytes: int
-
-
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def lay_out(parts: Parts, variant: Variant, card: Card, cooperative: bool) -> Layout | None:

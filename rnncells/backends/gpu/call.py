@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rnncells.backends.gpu.memory import Buffer
-from rnncells.backends.gpu.regimes import Precision, precision_of
+from rnncells.backends.gpu.regimes import Precision, is_cublas_precision, precision_of
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
-from rnncells.compat.forks import new_lock
 from rnncells.compiler.evaluate import block_view
 from rnncells.compiler.program import Program
 
 FULL, LENGTHS, PACKED = range(3)  # how rows end
-_matmul_flag = new_lock()
 
 
 class Variant(NamedTuple):
@@ -32,6 +30,7 @@ class Variant(NamedTuple):
     directions: int
     ends: int  # FULL, LENGTHS or PACKED
     shared: tuple[bool, ...]  # for each array, whether two directions read the same columns
+    by_cublas: bool = True  # if not, products outside the loop need kernels too
     # In a 16-bit call, the numbers of the arrays and of the parameters that are float32.
     precise_arrays: frozenset[int] = frozenset()
     precise_params: frozenset[int] = frozenset()
@@ -61,8 +60,10 @@ def variant_of(
         directions > 1 and array.kind == "input" and tensor.shape[-1] == array.width
         for array, tensor in zip(program.arrays, arrays, strict=True)
     )
-    variant = Variant(x.device, x.dtype, precision_of(x.dtype), directions, ends, shared)
-    if variant.precision != "half":
+    precision = precision_of(x.dtype, program.is_layer)
+    by_cublas = is_cublas_precision(x.dtype, precision)
+    variant = Variant(x.device, x.dtype, precision, directions, ends, shared, by_cublas)
+    if precision != "half":
         return variant
     count, (weights, _) = len(program.params), _read_params(program)
     singles = {i % count for i, p in enumerate(params) if p.dtype == torch.float32}
@@ -177,19 +178,18 @@ class Call:
         return torch.empty(shape, dtype=variant.dtype_of(buffer), device=variant.device)
 
     def run(self, kernels: Sequence[Callable[[Call], None] | None]) -> None:
-        """Runs the plan, given a kernel for each ``Pass`` and ``Loop`` and None for other tasks."""
+        """Runs the plan, given a kernel for each task, or None for one that torch is to run."""
         sums: dict[tuple[Span, int], Tensor] = {}  # two biases often have one gradient
-        with torch.cuda.device_of(self.buffers[0]), torch._C._DisableAutocast():
+        with torch.cuda.device_of(self.buffers[0]), _without_autocast(self.variant.device.type):
             for task, kernel in zip(self.plan.tasks, kernels, strict=True):
                 if kernel is not None:
                     kernel(self)
                     continue
-                with _cublas_precision(self.variant):
-                    for d in range(self.variant.directions):
-                        if isinstance(task, Product):
-                            self._product(task, d)
-                        elif isinstance(task, Gradient):
-                            self._gradient(task, d, sums)
+                for d in range(self.variant.directions):
+                    if isinstance(task, Product):
+                        self._product(task, d)
+                    elif isinstance(task, Gradient):
+                        self._gradient(task, d, sums)
 
     def _matrix(self, span: Span, d: int) -> Tensor:
         buffer, tensor = self.plan.buffers[span.array], self.buffers[span.array]
@@ -220,6 +220,12 @@ class Call:
             target.addmm_(left.t().to(precise), right.to(precise))
 
 
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()  # which is quicker
+
+
 def _dense(x: Tensor) -> Tensor:
     """What a program writes is already so, and is never copied."""
     if x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg():
@@ -238,24 +244,3 @@ def _bounds(walk: Walk, device: torch.device) -> Tensor | None:
             return torch.cat([torch.full((1,), n, device=device) for n in values.tolist()])
         values = values.pin_memory()
     return _dense(values.to(device, torch.int64, non_blocking=device.type == "cuda"))
-
-
-@contextlib.contextmanager
-def _cublas_precision(variant: Variant) -> Iterator[None]:
-    """Makes ``torch.mm`` follow the recurrent layers' TF32 flag; it has no argument for that."""
-    if variant.dtype != torch.float32:
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    with _matmul_flag:
-        before = matmul.fp32_precision
-        if (before == "tf32") == (variant.precision == "tf32"):
-            yield
-            return
-        matmul.fp32_precision = "tf32" if variant.precision == "tf32" else "ieee"
-        try:
-            yield
-        finally:
-            matmul.fp32_precision = "none"  # the value before may have been inherited
-            if matmul.fp32_precision != before:
-                matmul.fp32_precision = before

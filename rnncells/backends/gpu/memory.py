@@ -13,6 +13,10 @@ ALIGNMENT = 8
 Phase = TypeVar("Phase", bound=int | tuple[int, int])
 
 
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Buffer(NamedTuple):
     """A contiguous tensor that ``load``, ``store``, ``state`` and ``next`` nodes name by number.
 
@@ -20,7 +24,7 @@ class Buffer(NamedTuple):
     caller's order, with ``width`` columns for each direction, or for both if ``shared``.
     """
 
-    kind: str  # a program's kinds of array, or that of a Scratch
+    kind: str  # a program's kinds of array, or a name for memory of the back end's own
     width: int
     shared: bool = False
     precise: bool = False  # at least float32; otherwise it has the call's dtype

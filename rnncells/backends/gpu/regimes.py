@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from rnncells.compat import flags
 from rnncells.compiler.graph import Node, ancestors
 
 # How products are computed: from 16-bit operands, as TF32, in full float32, or in float64.
@@ -17,11 +18,18 @@ Precision = Literal["half", "tf32", "single", "double"]
 MIN_TILE = 16  # the least depth of a product on tensor cores
 
 
-def precision_of(dtype: torch.dtype) -> Precision:
-    """float32 follows the flag that cuDNN's recurrent layers follow."""
+def precision_of(dtype: torch.dtype, is_layer: bool = True) -> Precision:
+    """In float32 a stock layer follows cuDNN's flag, and any other step that of ``Linear``."""
     if dtype == torch.float32:
-        return "tf32" if torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32" else "single"
+        return "tf32" if flags.allows_tf32("rnn" if is_layer else "matmul") else "single"
     return "double" if dtype == torch.float64 else "half"
+
+
+def is_cublas_precision(dtype: torch.dtype, precision: Precision) -> bool:
+    """Whether ``torch.mm`` multiplies like this now, with sums in at least float32."""
+    if dtype == torch.float16:
+        return not flags.sums_in_float16()
+    return precision == precision_of(dtype, is_layer=False)
 
 
 def tile_width(width: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends.gpu import call
-from rnncells.backends.gpu.tasks import Loop, Pass, Plan, Task
+from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Task
 from rnncells.backends.walk import Walk
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
@@ -21,13 +21,19 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
+    """Why kernels cannot run on this device."""
     try:
-        import triton  # noqa: F401
+        import triton
     except ImportError as error:
         return f"Triton is not installed ({error})"
-    from rnncells.backends.triton import launch
+    except Exception as error:
+        return f"Triton cannot be imported: {error}"
+    try:
+        from rnncells.backends.triton import kernels, launch  # noqa: F401
 
-    return launch.obstacle(device)
+        return launch.obstacle(device)
+    except Exception as error:  # such as no C compiler for its driver, or an internal name gone
+        return f"Triton {getattr(triton, '__version__', '')} cannot start: {error}"
 
 
 def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]) -> None:
@@ -38,7 +44,8 @@ def for_task(
     task: Task, program: Program, variant: call.Variant, plan: Plan
 ) -> Callable[[call.Call], None] | None:
     """Imports Triton only for a task that needs a kernel."""
-    if not isinstance(task, Pass | Loop):
+    is_sum = isinstance(task, Gradient) and task.right is None
+    if is_sum or (variant.by_cublas and isinstance(task, Product | Gradient)):
         return None
     from rnncells.backends.triton import kernels
 

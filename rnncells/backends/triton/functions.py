@@ -1,14 +1,18 @@
 """Device functions that generated steps call."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra import libdevice
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+from rnncells.compat.triton_internals import is_interpreting, on_arrays
+
+INTERPRETED = tl.constexpr(is_interpreting())
 
 
 def device_function(function: Any) -> Any:
@@ -16,20 +20,25 @@ def device_function(function: Any) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
-def _on_host(meaning: Any) -> Any:
-    from triton.runtime.interpreter import TensorHandle
-
-    def function(*args: Any) -> Any:
-        args = tl.broadcast(*args) if len(args) == 2 else args
-        data = meaning(*(torch.tensor(x.handle.data) for x in args)).numpy()
-        return tl.tensor(TensorHandle(data, args[0].dtype), args[0].type)
-
-    return function
+def _on_host(meaning: Callable[..., Tensor]) -> Any:
+    return on_arrays(lambda *args: meaning(*map(torch.tensor, args)).numpy())
 
 
-if INTERPRETED:  # it has no libdevice
+def _nearest_tf32(x: Tensor) -> Tensor:
+    """Ten bits of mantissa, with ties away from zero."""
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype))
+
+
+@device_function
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores would cut the extra bits off, which shrinks the state a little at every step."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+if INTERPRETED:  # it has no libdevice, and runs no PTX
     _NAMES = ("atan", "erf", "exp", "expm1", "fmod", "log1p", "pow", "tanh")
     libdevice = SimpleNamespace(**{name: _on_host(getattr(torch, name)) for name in _NAMES})
+    to_tf32 = _on_host(_nearest_tf32)
 
 
 @device_function
@@ -67,7 +76,7 @@ def weights(
 
 @device_function
 def product(a: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """``total + a @ w``, with ``a`` rounded to the weight's dtype."""
+    """``total + a @ w``, with ``a`` rounded to the weight's dtype. See ``to_tf32`` too."""
     a = a.to(w.dtype)
     if INTERPRETED:  # its bfloat16 product is wrong
         a, w = a.to(total.dtype), w.to(total.dtype)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 
 import triton
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 from rnncells.backends.gpu import regimes
 from rnncells.backends.gpu.call import Call, Variant
 from rnncells.backends.gpu.regimes import Precision, tile_width
-from rnncells.backends.gpu.tasks import Loop, Pass, Plan
-from rnncells.backends.triton import phases, source
+from rnncells.backends.gpu.tasks import Gradient, Pass, Plan, Product, Task
+from rnncells.backends.triton import phases, products, source
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
@@ -24,18 +24,20 @@ from rnncells.compiler.program import Program
 # A product's depth at a time: four products, three tiles deep, stay within 99 KB of shared memory.
 _DEPTH: dict[Precision, int] = {"half": 64, "tf32": 32, "single": 16, "double": 16}
 
+_VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 # Its LLVM ends the process with an assertion on the resident loop in full float32 for sm_90.
-_ABORTS_ON_EXACT_DOTS = not INTERPRETED and TorchVersion(triton.__version__) >= "3.9"
+_ABORTS_ON_EXACT_DOTS = not INTERPRETED and _VERSION >= (3, 9)
 
 
-def for_task(
-    task: Pass | Loop, program: Program, variant: Variant, plan: Plan
-) -> Callable[[Call], None]:
+def for_task(task: Task, program: Program, variant: Variant, plan: Plan) -> Callable[[Call], None]:
     scope = functools.partial(Scope, variant, plan.buffers, program.params)
+    if isinstance(task, Gradient):
+        return products.for_gradient(task, variant, plan)
+    if isinstance(task, Product):
+        effects, tile = products.as_effects(task, variant.precision)
+        return _over_tokens(scope(tile), effects)
     if isinstance(task, Pass):
-        tile = _plain_tile(task.effects, variant.precision)
-        kernel = Kernel(source.for_pass(scope(tile), task.effects), variant.device)
-        return lambda call: kernel.bind(call, call.tokens)(0)
+        return _over_tokens(scope(_plain_tile(task.effects, variant.precision)), task.effects)
     need = regimes.footprint_of(task.effects)
     for regime in regimes.fitting(need, variant.precision, "triton"):
         if regime.name == "stepped":
@@ -48,6 +50,11 @@ def for_task(
             return functools.partial(_run_whole, kernel, regime)
     step = phases.split(task.effects, plan.buffers, variant.precision == "half")
     return _Stepped(step, regime, program, variant)
+
+
+def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[Call], None]:
+    kernel = Kernel(source.for_pass(scope, effects), scope.variant.device)
+    return lambda call: kernel.bind(call, call.tokens)(0)
 
 
 def _run_whole(kernel: Kernel, regime: regimes.Regime, call: Call) -> None:

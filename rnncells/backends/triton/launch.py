@@ -13,14 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from triton.compiler import ASTSource
 
 from rnncells.backends.gpu.call import Call
-from rnncells.backends.triton.cache import checked_cache
+from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.triton.functions import INTERPRETED
-from rnncells.backends.triton.source import Source
+from rnncells.backends.triton.source import TRIAL, Source
+from rnncells.compat import triton_internals as internals
 from rnncells.compat.forks import new_lock
 from rnncells.compiler.plan import CACHE_SIZE
 
@@ -29,7 +28,7 @@ _interpreter = new_lock()  # it patches triton.language while it runs
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why kernels cannot run on this device."""
+    """Why this device is none for kernels. It raises if Triton fails to make one for it."""
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
     if device.type != "cuda":
@@ -37,11 +36,8 @@ def obstacle(device: torch.device) -> str | None:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
         return f"it takes NVIDIA cards of compute capability 8.0 or later, got {name}"
-    try:
-        with checked_cache():
-            triton.runtime.driver.active.get_current_target()
-    except Exception as error:  # Triton builds its driver with the system's C compiler
-        return f"Triton cannot start: {error}"
+    index = torch.cuda.current_device() if device.index is None else device.index
+    _compiled(TRIAL, torch.device("cuda", index))
     return None
 
 
@@ -58,30 +54,26 @@ def _function(text: str) -> Any:
 
 def compile_for(source: Source, target: Any = None) -> Any:
     """The compiled kernel, for the current device or for a ``GPUTarget``."""
-    aligned = {
-        (i,): [["tt.divisibility", 16]]
-        for i, (_, kind) in enumerate(source.signature)
-        if kind.startswith("*")
-    }
     stages = PIPELINE_DEPTH if source.tile.depth else 1
-    options = {"num_warps": source.tile.warps, "num_stages": stages, "enable_fp_fusion": True}
-    function = ASTSource(_function(source.text), dict(source.signature), attrs=aligned)
-    with checked_cache():
-        return triton.compile(function, target=target, options=options)
+    function, signature = _function(source.text), dict(source.signature)
+    return internals.compile_kernel(function, signature, source.tile.warps, stages, target)
 
 
-@functools.lru_cache(CACHE_SIZE)
+@functools.cache  # with no limit, since a loaded kernel is never freed
 def _compiled(source: Source, device: torch.device) -> Any:
     with torch.cuda.device(device):
         compiled = compile_for(source)
-        if compiled.metadata.shared <= _shared_memory(device):
-            with checked_cache():
-                compiled[1, 1, 1]  # loads the kernel; Triton 3.6 builds a launcher for it then
+        if _fits(compiled, device):
+            internals.load(compiled)
         return compiled
 
 
 def _shared_memory(device: torch.device) -> int:
-    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return internals.shared_memory_of_card(device.index)
+
+
+def _fits(compiled: Any, device: torch.device) -> bool:
+    return internals.shared_memory_of(compiled) <= _shared_memory(device)
 
 
 class Kernel:
@@ -91,9 +83,7 @@ class Kernel:
 
     def fits(self) -> bool:
         """Whether the device has the shared memory that the kernel asks for."""
-        if self.compiled is None:
-            return True
-        return bool(self.compiled.metadata.shared <= _shared_memory(self.device))
+        return self.compiled is None or _fits(self.compiled, self.device)
 
     def bind(self, call: Call, rows: int, rings: Sequence[Tensor] = ()) -> Callable[[int], None]:
         """A function that launches the kernel over so many rows, given the step."""
@@ -102,12 +92,13 @@ class Kernel:
         if call.bounds is not None:
             tensors.append(call.bounds)
         sizes = (call.tokens, *call.clock)
-        grid = (-(-rows // source.tile.rows), source.column_blocks, len(walk.reverse))
+        grid = (divide_up(rows, source.tile.rows), source.column_blocks, len(walk.reverse))
         if self.compiled is None:
             return functools.partial(_interpret, _function(source.text)[grid], *tensors, *sizes)
         stream = torch.cuda.current_stream(self.device).cuda_stream
         addresses = [x.data_ptr() for x in tensors]
-        return functools.partial(self.compiled[grid], *addresses, *sizes, stream=stream)
+        launch = internals.launcher(self.compiled, grid)
+        return functools.partial(launch, *addresses, *sizes, stream=stream)
 
 
 def _interpret(kernel: Any, *args: Any) -> None:

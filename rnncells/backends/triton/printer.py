@@ -42,9 +42,6 @@ SPELLINGS = step.SPELLINGS | {
     "erf": "libdevice.erf({0})",
 }
 
-# In one loop over a product's depth. Each has its tiles in shared memory, several deep.
-PRODUCTS_PER_LOOP = 4
-
 
 class Tile(NamedTuple):
     """What one block computes."""
@@ -53,6 +50,8 @@ class Tile(NamedTuple):
     columns: int | None  # None: whole rows
     warps: int
     depth: int = 0  # of a product's operands, read at a time; 0 if they are on chip
+    # In one loop over that depth. Each has its tiles in shared memory, several deep.
+    products: int = 4
 
 
 class Scope:
@@ -67,6 +66,7 @@ class Scope:
     ) -> None:
         self.variant, self.buffers, self.shapes, self.tile = variant, buffers, shapes, tile
         self.real = "tl.float64" if variant.dtype == torch.float64 else "tl.float32"
+        self.precision = '"tf32"' if variant.precision == "tf32" else '"ieee"'  # for tl.dot
         self.arrays: dict[int, str] = {}
         self.params: dict[int, str] = {}
         self.name = step.Names()
@@ -142,10 +142,13 @@ class Body:
         down, across = (stride, 1) if block.transposed else (1, stride)
         operands = operands or f"{_range(tile_width(depth))}[:, None]"
         results = self._columns(dot.width)
-        return (
+        return self._operand(
             f"weights({self.scope.param(block)}, {operands}, {depth}, {down}, "
             f"{results}, {dot.width}, {across})"
         )
+
+    def _operand(self, tile: str) -> str:
+        return f"to_tf32({tile})" if self.scope.variant.precision == "tf32" else tile
 
     def _is_ring(self, block: Block) -> bool:
         return self.scope.buffers[block.array].kind == "ring"
@@ -205,7 +208,7 @@ class Body:
         name = self.name(x, "a")
         if x not in self._factors:
             self._factors.add(x)
-            self.lines.append(f"{name} = {self._only(self.name(x), x.width)}")
+            self.lines.append(f"{name} = {self._operand(self._only(self.name(x), x.width))}")
         return name
 
     def _only(self, value: str, width: int) -> str:
@@ -220,8 +223,8 @@ class Body:
         self.assign(dot, f"tl.full({shape}, 0.0, {self.scope.real})")
 
     def _product(self, dot: Node, factor: str, weights: str) -> str:
-        precision = "tf32" if self.scope.variant.precision == "tf32" else "ieee"
-        return f'{self.name(dot)} = product({factor}, {weights}, {self.name(dot)}, "{precision}")'
+        total = self.name(dot)
+        return f"{total} = product({factor}, {weights}, {total}, {self.scope.precision})"
 
     def _streamed_products(self, dots: Sequence[Node]) -> None:
         """Products of one depth share a loop, and in it the tiles of their factors."""
@@ -231,15 +234,15 @@ class Body:
             for term, factor in enumerate(dot.factors):
                 by_depth[factor.width].append((dot, term))
         for depth, terms in by_depth.items():
-            for i in range(0, len(terms), PRODUCTS_PER_LOOP):
-                self._depth_loop(depth, terms[i : i + PRODUCTS_PER_LOOP])
+            for i in range(0, len(terms), self.tile.products):
+                self._depth_loop(depth, terms[i : i + self.tile.products])
 
     def _depth_loop(self, depth: int, terms: Sequence[tuple[Node, int]]) -> None:
         size = self.tile.depth
         lines = [f"k = done + {_range(size)}"]
         for factor in dict.fromkeys(dot.args[term] for dot, term in terms):
             tile = self.load(factor.blocks[0], depth, "k[None, :]")
-            lines.append(f"{self.name(factor, 'a')} = {tile}")
+            lines.append(f"{self.name(factor, 'a')} = {self._operand(tile)}")
         for dot, term in terms:
             weights = self.weights(dot, term, "k[:, None]")
             lines.append(self._product(dot, self.name(dot.args[term], "a"), weights))

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 
 from rnncells.backends.gpu.call import FULL
+from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.step import parts_of
+from rnncells.backends.gpu.tasks import Span
 from rnncells.backends.triton.printer import Body, Scope, Tile
-from rnncells.compiler.graph import Node
+from rnncells.compiler.graph import Block, Node
 
 _TYPES = {
     torch.float16: "*fp16",
@@ -24,7 +26,7 @@ import triton
 import triton.language as tl
 
 from rnncells.backends.triton.functions import (
-    device_function, libdevice, product, sigmoid, tanh, weights
+    device_function, libdevice, product, sigmoid, tanh, to_tf32, weights
 )
 from rnncells.backends.triton.templates import {template}
 """
@@ -42,6 +44,18 @@ class Source(NamedTuple):
     column_blocks: int
 
 
+# Never launched. That it compiles and loads shows that this Triton works on this card.
+TRIAL = Source(
+    _HEADER.format(template="own_rows")
+    + "@triton.jit\ndef kernel(x):\n    tl.store(x + own_rows(16), libdevice.exp(tl.load(x)))\n",
+    (("x", "*fp32"),),
+    (),
+    (),
+    Tile(16, None, 1),
+    1,
+)
+
+
 class _Function(NamedTuple):
     name: str
     arguments: tuple[str, ...]  # after ``memory``
@@ -51,7 +65,9 @@ class _Function(NamedTuple):
 def for_pass(scope: Scope, effects: Sequence[Node]) -> Source:
     body = Body(scope)
     body.compute(effects)
-    return _assemble(scope, "all_tokens", [_Function("body", ("at",), body)], effects)
+    return _assemble(
+        scope, "all_tokens", [_Function("body", ("at",), body)], _blocks(scope, effects)
+    )
 
 
 def for_phases(scope: Scope, phases: Sequence[Sequence[Node]]) -> Source:
@@ -62,12 +78,25 @@ def for_phases(scope: Scope, phases: Sequence[Sequence[Node]]) -> Source:
         functions.append(_Function(name, ("at", "ring"), Body(scope)))
         functions[-1].body.compute(effects)
     template = "between_steps" if len(phases) == 2 else "one_step"
-    return _assemble(scope, template, functions, [x for xs in phases for x in xs], "i")
+    blocks = _blocks(scope, [x for xs in phases for x in xs])
+    return _assemble(scope, template, functions, blocks, "i")
+
+
+def for_gradient(scope: Scope, left: Span, right: Span) -> Source:
+    """Parts of ``left.T @ right``, into the scope's last buffer."""
+    tile = scope.tile
+    assert tile.columns is not None
+    given: list[object] = []
+    for block in (Block(*left[:2]), Block(*right[:2]), Block(len(scope.buffers) - 1)):
+        given += [scope.array(block), scope.buffers[block.array].stride(scope.variant.directions)]
+    blocks = divide_up(left.width, tile.rows) * divide_up(right.width, tile.columns)
+    sizes = (left.width, right.width, scope.precision, tile.depth, tile.columns)
+    return _assemble(scope, "token_sums", [], blocks, "i", *given, *sizes)
 
 
 def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
     """The whole loop, with the state and the weights on chip."""
-    _, fixed, terms, loads, nexts = parts_of(effects)
+    nodes, fixed, terms, loads, nexts = parts_of(effects)
     fixed_names = _tuple([*map(scope.name, fixed), *(scope.name(term, "w") for term in terms)])
     load_names, state_names = _tuple(map(scope.name, loads)), _tuple(map(scope.name, nexts))
 
@@ -85,7 +114,9 @@ def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
     step.lines += [f"{fixed_names} = fixed", f"{load_names} = inputs", f"{state_names} = state"]
     for x in loads:
         step.assign(x, f"{scope.name(x)}.to({scope.real})")
-    step.compute([x.args[0] for x in nexts.values()] + [x for x in effects if x.op == "store"])
+    # Each value is stored as soon as it is known. Kept until the end, they spill registers.
+    stores = sorted((x for x in effects if x.op == "store"), key=lambda x: nodes.index(x.args[0]))
+    step.compute([*stores, *(x.args[0] for x in nexts.values())])
     new = [f"tl.where(valid, {scope.name(x.args[0])}, {scope.name(h)})" for h, x in nexts.items()]
     step.lines.append(f"return {_tuple(new)}")
 
@@ -100,7 +131,13 @@ def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
         _Function("step", ("at", "fixed", "inputs", "state"), step),
         _Function("finish", ("at", "state"), finish),
     ]
-    return _assemble(scope, "all_steps", functions, effects)
+    return _assemble(scope, "all_steps", functions, _blocks(scope, effects))
+
+
+def _blocks(scope: Scope, effects: Sequence[Node]) -> int:
+    """Of columns."""
+    columns = scope.tile.columns
+    return divide_up(max(x.width for x in effects), columns) if columns else 1
 
 
 def _tuple(items: Iterable[str]) -> str:
@@ -117,8 +154,8 @@ def _assemble(
     scope: Scope,
     template: str,
     functions: Sequence[_Function],
-    effects: Sequence[Node],
-    *extra: str,
+    blocks: int,
+    *extra: object,
 ) -> Source:
     variant, tile = scope.variant, scope.tile
     memory = _tuple([*scope.arrays.values(), *scope.params.values()])
@@ -132,7 +169,6 @@ def _assemble(
     given = [memory, "clock", *extra, *(f.name for f in functions), tile.rows, variant.ends]
     lines = [*_turn(scope), f"clock = {clock}", f"{template}({', '.join(map(str, given))})"]
     parts.append(_define("triton.jit", "kernel", dict(signature), lines))
-    blocks = -(-max(x.width for x in effects) // tile.columns) if tile.columns else 1
     text = "\n\n".join(parts)
     return Source(text, signature, tuple(scope.arrays), tuple(scope.params), tile, blocks)
 

@@ -9,7 +9,7 @@ A generated function is told where it is by ``at``, which is ``(token, exists, v
 import triton.language as tl
 
 from rnncells.backends.gpu import call
-from rnncells.backends.triton.functions import device_function
+from rnncells.backends.triton.functions import device_function, product, to_tf32
 
 LENGTHS = tl.constexpr(call.LENGTHS)
 PACKED = tl.constexpr(call.PACKED)
@@ -68,6 +68,46 @@ def all_tokens(
         lengths = tl.load(bounds + token // row_stride % batch)
         valid = exists & (token // time_stride % steps < lengths)
     body(memory, (token, exists, valid))
+
+
+@device_function
+def token_sums(
+    memory: tl.tuple,
+    clock: tl.tuple,
+    share: tl.tensor,
+    left: tl.tensor,
+    LEFT_STRIDE: tl.constexpr,
+    right: tl.tensor,
+    RIGHT_STRIDE: tl.constexpr,
+    parts: tl.tensor,  # [shares, M * N]
+    PARTS_STRIDE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    ENDS: tl.constexpr,
+) -> None:
+    """A tile of ``left.T @ right``, over one share of the tokens. Their padding must be zero.
+
+    Here the grid is (shares, tiles, directions).
+    """
+    _, tokens, _, _, _, _, _ = clock
+    part = tl.program_id(0).to(tl.int64)
+    across = (N + COLUMNS - 1) // COLUMNS
+    m = tl.program_id(1) // across * ROWS + tl.arange(0, ROWS)[:, None]
+    n = tl.program_id(1) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    end = tl.minimum((part + 1) * share, tokens)
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for done in range(part * share, end, DEPTH):
+        k = done + tl.arange(0, DEPTH).to(tl.int64)
+        a = tl.load(left + k[None, :] * LEFT_STRIDE + m, (k[None, :] < end) & (m < M), 0.0)
+        b = tl.load(right + k[:, None] * RIGHT_STRIDE + n, (k[:, None] < end) & (n < N), 0.0)
+        if PRECISION == "tf32":
+            a, b = to_tf32(a), to_tf32(b)
+        total = product(a, b, total, PRECISION)
+    tl.store(parts + part * PARTS_STRIDE + m.to(tl.int64) * N + n, total, (m < M) & (n < N))
 
 
 @device_function

@@ -1,6 +1,7 @@
 """Triton's disk cache, made to survive damage and a folder that cannot be written.
 
-By itself Triton raises on both, or hands a damaged binary to the driver.
+By itself Triton raises on both, or hands a damaged binary to the driver. With a Triton that lacks
+the names used here, its own cache serves as it is. Importing this imports Triton.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton import knobs
-from triton.runtime.cache import FileCacheManager
-
 from rnncells.compat.forks import new_lock
+from rnncells.compat.probes import optional
 
+_knobs = optional("triton:knobs.cache")
+_FileCacheManager: Any = optional("triton.runtime.cache:FileCacheManager", object)
 _setting = new_lock()
 
 
@@ -26,9 +27,9 @@ _setting = new_lock()
 def checked_cache() -> Iterator[None]:
     """The setting is the whole process's, so it is put back. A user's own manager stays."""
     with _setting, contextlib.ExitStack() as stack:
-        if knobs.cache.manager_class is None:
-            knobs.cache.manager_class = _Manager
-            stack.callback(delattr, knobs.cache, "manager_class")
+        if _FileCacheManager is not object and getattr(_knobs, "manager_class", object) is None:
+            _knobs.manager_class = _Manager
+            stack.callback(delattr, _knobs, "manager_class")
         yield
 
 
@@ -48,7 +49,7 @@ def _is_whole(path: str) -> bool:
         return False
 
 
-class _Manager(FileCacheManager):
+class _Manager(_FileCacheManager):
     """Keeps a digest beside each file. What does not match it is missing, and is made anew."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:

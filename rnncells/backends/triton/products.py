@@ -1,0 +1,74 @@
+"""Products over all tokens, for calls in which torch's flags would give cuBLAS another precision.
+
+``torch.mm`` has no argument for its precision, and the flags belong to the whole process.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from rnncells.backends.gpu.call import Call, Variant
+from rnncells.backends.gpu.memory import Buffer, divide_up, store
+from rnncells.backends.gpu.regimes import Precision, tile_width
+from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span
+from rnncells.backends.triton import source
+from rnncells.backends.triton.launch import Kernel
+from rnncells.backends.triton.printer import Scope, Tile
+from rnncells.compiler.evaluate import block_view
+from rnncells.compiler.graph import Block, Node, node
+
+# The largest that stay within 99 KB of shared memory, three tiles deep, and spill no registers.
+_TILES: dict[Precision, Tile] = {
+    "half": Tile(128, 128, 8, 32, 1),
+    "tf32": Tile(128, 128, 8, 32, 1),
+    "single": Tile(128, 64, 8, 16, 1),
+}
+
+# A weight has few tiles, so its tokens are divided too: among about this many blocks in all, which
+# is two for each processor of a large card. It is fixed, so that the sums' order is.
+_BLOCKS = 256
+_LEAST_SHARE = 256  # tokens
+
+
+def as_effects(task: Product, precision: Precision) -> tuple[list[Node], Tile]:
+    """The product as a pass over all tokens."""
+    spans, blocks = zip(*task.terms, strict=True)
+    dot = node("dot", task.result.width, [_load(span) for span in spans], blocks)
+    tile = _TILES[precision]
+    return [store(dot, _load(task.result))], _narrowed(tile, tile.rows, dot.width)
+
+
+def _load(span: Span) -> Node:
+    return node("load", span.width, blocks=[Block(span.array, span.column)])
+
+
+def _narrowed(tile: Tile, rows: int, columns: int) -> Tile:
+    """No larger than a result of this shape needs."""
+    assert tile.columns is not None
+    return tile._replace(
+        rows=min(tile.rows, tile_width(rows)), columns=min(tile.columns, tile_width(columns))
+    )
+
+
+def for_gradient(task: Gradient, variant: Variant, plan: Plan) -> Callable[[Call], None]:
+    assert task.right is not None
+    shape = task.left.width, task.right.width
+    parts = Buffer("parts", shape[0] * shape[1], precise=True)
+    scope = Scope(variant, (*plan.buffers, parts), (), _narrowed(_TILES[variant.precision], *shape))
+    kernel = Kernel(source.for_gradient(scope, task.left, task.right), variant.device)
+    return functools.partial(_add_gradient, kernel, task.block, shape, parts)
+
+
+def _add_gradient(
+    kernel: Kernel, block: Block, shape: tuple[int, int], parts: Buffer, call: Call
+) -> None:
+    """Each block of the kernel sums a share of the tokens, and torch adds the shares."""
+    tile, directions = kernel.source.tile, call.variant.directions
+    wanted = divide_up(_BLOCKS, kernel.source.column_blocks * directions)
+    share = max(_LEAST_SHARE, tile.depth * divide_up(call.tokens, wanted * tile.depth))
+    shares = divide_up(call.tokens, share)
+    sums = call.allocate(shares, parts)
+    kernel.bind(call, shares * tile.rows, [sums])(share)
+    for own, total in zip(call.params, sums.sum(0).view(directions, *shape), strict=True):
+        block_view(own, block, *shape).add_(total)

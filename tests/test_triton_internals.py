@@ -1,0 +1,123 @@
+"""A Triton that lacks an internal name costs speed and one warning. A mock driver is the card."""
+
+import contextlib
+import gc
+import importlib
+import os
+import pkgutil
+import warnings
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from isolated import isolated, linux_only
+from support import GPU_TARGETS
+
+pytestmark = [linux_only, pytest.mark.skipif("triton" not in GPU_TARGETS, reason="needs Triton")]
+
+CARD = torch.device("cuda", 0)
+
+
+def pretend_a_card(cache):
+    """Kernels compile and load. It is never undone, so it needs a process of its own."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    utils = SimpleNamespace(
+        get_device_properties=lambda index: {"max_shared_mem": 1 << 16},
+        load_binary=lambda *args: (1, 2, 32, 0, 1024),
+        unload_module=lambda module: None,
+    )
+    driver = SimpleNamespace(
+        utils=utils,
+        get_current_device=lambda: 0,
+        get_current_target=lambda: GPUTarget("cuda", 80, 32),
+        launcher_cls=lambda *args: None,
+    )
+    triton.runtime.driver.set_active(driver)
+    torch.cuda.device = lambda device: contextlib.nullcontext()
+    torch.cuda.get_device_capability = lambda device: (8, 0)
+
+
+def remove(path):
+    """Gives a function that puts the name back."""
+    owner, _, name = path.rpartition(" ")
+    owner = pkgutil.resolve_name(owner)
+    value = getattr(owner, name)
+    delattr(owner, name)
+    return lambda: setattr(owner, name, value)
+
+
+def chosen_without(path, cache, is_renamed=False):
+    """What "auto" takes in two calls on a card, and the warnings."""
+    from graphs import elementwise
+
+    from rnncells.backends import choice
+
+    if "interpreter" in path:
+        os.environ["TRITON_INTERPRET"] = "1"
+    else:
+        pretend_a_card(cache)
+    put_back = remove(path)
+    if is_renamed:  # Triton itself still finds it
+        importlib.import_module("rnncells.backends.triton.functions")
+        put_back()
+    like = SimpleNamespace(device=CARD, dtype=torch.float32, is_cuda=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = {choice.choose("auto", elementwise(4), like) for _ in range(2)}
+    return found, [str(warning.message) for warning in caught]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "triton compile",
+        "triton.compiler ASTSource",
+        "triton.compiler:CompiledKernel __getitem__",
+        "triton.knobs runtime",
+        "triton.language tuple",
+        "triton.language.extra.libdevice exp",
+        "triton.runtime driver",
+        "triton.runtime:driver.active.utils get_device_properties",
+        "triton.runtime.interpreter TensorHandle",
+    ],
+)
+def test_a_missing_name_is_the_reason_of_one_warning(cache, path):
+    found, messages = isolated(chosen_without, path, cache)
+    assert found == {"reference"} and len(messages) == 1 and "cannot start" in messages[0]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "triton knobs",
+        "triton.knobs cache",
+        "triton.runtime.cache FileCacheManager",
+    ],
+)
+def test_kernels_do_without_a_name_that_has_a_substitute(cache, path):
+    assert isolated(chosen_without, path, cache, True) == ({"triton"}, [])
+
+
+def outlives_its_owners(cache):
+    pretend_a_card(cache)
+    from rnncells.backends.triton import launch, source
+
+    kernel = weakref.ref(launch.Kernel(source.TRIAL, CARD).compiled)
+    launch._compiled.cache_clear()
+    gc.collect()
+    return kernel() is not None
+
+
+def test_a_loaded_kernel_is_never_freed(cache):
+    """Triton would unload it: under a CUDA graph's feet, or at exit with a traceback."""
+    assert isolated(outlives_its_owners, cache)
