@@ -12,10 +12,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rnncells.compiler.derive import backpropagate, choose_saved, parameter_effects
+from rnncells.compiler.derive import Gradient, backpropagate, choose_saved, parameter_effects
 from rnncells.compiler.graph import Block, Graph, Node, ancestors, const, node, substitute
 from rnncells.compiler.ops import ELEMENTWISE, where
 from rnncells.compiler.program import Array, Program
@@ -100,12 +101,13 @@ def training(
 ) -> Training:
     """Both programs; ``wanted`` marks the inputs, then the parameters, that need a gradient.
 
-    The backward program leaves out the outputs and states that are not ``live``; see ``reach``.
+    ``live`` marks the outputs and final states that are given a gradient, as ``reach`` returns it.
     """
     splitter = Splitter(graph)
     arrays, effects = _forward(graph, splitter)
     given = len(graph.inputs) + len(graph.states)
-    backward, seeds = _backward(graph, splitter, effects, wanted)
+    results = tuple(effects)
+    backward, seeds = _backward(graph, splitter, results, wanted, _all_fed(graph))
 
     saved = choose_saved(backward, seeds)
     starts = list(itertools.accumulate((x.width for x in saved), initial=0))
@@ -113,9 +115,7 @@ def training(
     effects += [_store(x, len(arrays), column) for x, column in places]
     loads = {x: node("load", x.width, blocks=[Block(given, column)]) for x, column in places}
     if live is not None:  # what fewer gradients need can be had from the same saved values
-        results = [x for x in effects if x.blocks[-1].array < len(arrays)]
-        fed = [x for x in results if live[x.blocks[-1].array - given]]
-        backward, _ = _backward(graph, splitter, fed, wanted)
+        backward, _ = _backward(graph, splitter, results, wanted, live)
     backward = substitute(backward, loads)
 
     tape = Array("saved", starts[-1])
@@ -138,46 +138,93 @@ def training(
 def reach(graph: Graph, fed: tuple[bool, ...]) -> tuple[tuple[bool, ...] | None, tuple[bool, ...]]:
     """Where gradients go if only the outputs and final states marked in ``fed`` have one.
 
-    Gives the outputs and states that are live (None if all are), and the inputs, states and
-    parameters that are reached. Zeros would not do for the rest: 0 times infinity is NaN.
+    Gives ``fed``, or None if the backward program for all results will do, and then the inputs,
+    states and parameters that are reached.
     """
-    roots, first = graph.outputs + graph.updates, len(graph.inputs)
-    live, reached = list(fed), [False] * (first + len(graph.states) + len(graph.params))
+    flow, first = _flow(graph, fed), len(graph.inputs)
+    reached = [False] * first + [*flow.live[len(graph.outputs) :]] + [False] * len(graph.params)
+    for x in _differentiated(itertools.compress(graph.outputs + graph.updates, flow.live)):
+        if x.op == "load":
+            reached[x.blocks[0].array] = True
+        elif x.op in ("vector", "dot"):
+            reached[first + len(graph.states) + x.blocks[0].array] = True
+    return None if flow == _flow(graph, _all_fed(graph)) else fed, tuple(reached)
+
+
+class _Flow(NamedTuple):
+    """Which outputs and new states have a gradient. Zeros would not do: 0 times NaN is NaN."""
+
+    live: tuple[bool, ...]  # at some step
+    steady: tuple[bool, ...]  # at every step
+
+
+def _all_fed(graph: Graph) -> tuple[bool, ...]:
+    return (True,) * (len(graph.outputs) + len(graph.states))
+
+
+def _flow(graph: Graph, fed: tuple[bool, ...]) -> _Flow:
+    count = len(graph.outputs)
+    live = _settled(graph, fed, operator.or_, through_resets=True)
+    if any(fed[:count]):  # a compiled model gives zeros to the final states that its loss ignores
+        return _Flow(live, fed[:count] + (False,) * len(graph.states))
+    return _Flow(live, _settled(graph, fed, operator.and_, through_resets=False))
+
+
+def _settled(
+    graph: Graph,
+    marks: tuple[bool, ...],
+    combine: Callable[[bool, bool], bool],
+    through_resets: bool,
+) -> tuple[bool, ...]:
+    """Combines each state's mark with whether a marked result reads it, until nothing changes."""
+    count, states = len(graph.outputs), whole_arrays(graph)[1]
+    while True:
+        roots = itertools.compress(graph.outputs + graph.updates, marks)
+        read = _differentiated(roots, through_resets)
+        new = (*marks[:count], *map(combine, marks[count:], (h in read for h in states)))
+        if new == marks:
+            return marks
+        marks = new
+
+
+def _differentiated(roots: Iterable[Node], through_resets: bool = True) -> set[Node]:
+    """The values of one step that the roots pass a gradient to."""
     seen: set[Node] = set()
-    waiting = list(itertools.compress(roots, fed))
+    waiting = list(roots)
     while waiting:
         if (x := waiting.pop()) in seen:
             continue
         seen.add(x)
-        if x.op in ("load", "state"):
-            reached[x.blocks[0].array] = True
-        elif x.blocks:
-            reached[first + len(graph.states) + x.blocks[0].array] = True
-        if x.op == "state":
-            result = len(graph.outputs) + x.blocks[0].array - first
-            live[result] = True
-            waiting.append(roots[result])
-        if x.op not in ELEMENTWISE or ELEMENTWISE[x.op].derivative:
-            waiting += x.args[x.op == "where" :]
-    reached[first : first + len(graph.states)] = live[len(graph.outputs) :]
-    return None if all(live) else tuple(live), tuple(reached)
+        if x.op == "where":
+            waiting += [arg for arg in x.args[1:] if through_resets or arg.op != "state"]
+        elif x.op not in ELEMENTWISE or ELEMENTWISE[x.op].derivative:
+            waiting += x.args
+    return seen
 
 
 def _backward(
-    graph: Graph, splitter: Splitter, forward: Sequence[Node], wanted: Sequence[bool]
+    graph: Graph,
+    splitter: Splitter,
+    forward: Sequence[Node],
+    wanted: Sequence[bool],
+    fed: tuple[bool, ...],
 ) -> tuple[list[Node], set[Node]]:
     """The backward effects, still in terms of forward values, and the gradients they are fed."""
-    # A result's gradient stands one array later than the result did: ``saved`` comes before it.
-    seeds = []
+    flow, seeds = _flow(graph, fed), []
     for x in forward:
+        result = x.blocks[-1].array - len(graph.inputs) - len(graph.states)
+        # A result's gradient stands one array later than the result did: ``saved`` comes before it.
         block = x.blocks[-1]._replace(array=x.blocks[-1].array + 1)
-        seeds.append(
-            (x.args[0], node("load" if x.op == "store" else "state", x.width, (), [block]))
-        )
+        seed = node("load" if x.op == "store" else "state", x.width, (), [block])
+        if flow.live[result]:
+            seeds.append((x.args[0], Gradient(seed, () if flow.steady[result] else (seed,))))
     gradients = backpropagate(seeds)
 
     def pieces(whole: Node) -> Iterator[tuple[int, Node]]:
-        return ((i, gradients.get(x) or const(0, x.width)) for i, x in splitter.pieces(whole))
+        return (
+            (i, gradients[x].cleaned() if x in gradients else const(0, x.width))
+            for i, x in splitter.pieces(whole)
+        )
 
     inputs, states = whole_arrays(graph)
     first_state = len(inputs) + len(states) + 1 + len(graph.outputs)
@@ -191,7 +238,7 @@ def _backward(
         effects += [_next(g, initial, array, column) for column, g in pieces(whole)]
     trained = itertools.compress(itertools.count(), wanted[len(inputs) :])
     targets = dict(zip(trained, itertools.count(len(graph.params)), strict=False))
-    return effects + parameter_effects(gradients, targets), {seed for _, seed in seeds}
+    return effects + parameter_effects(gradients, targets), {g.value for _, g in seeds}
 
 
 @functools.lru_cache(CACHE_SIZE)
