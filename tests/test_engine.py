@@ -1,5 +1,6 @@
 """The CPU engine's own regimes: threads, packing, chunks, vector functions, and its guards."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -8,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from graphs import stock
 from support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 
 import rnncells
 from rnncells.backends import cpu, fused
 from rnncells.backends.cpu import recycle
+from rnncells.backends.cpu.lower import may_flush
 from rnncells.backends.walk import Walk
+from rnncells.compiler import plan
 from rnncells.compiler.graph import Block, Graph, node
 from rnncells.compiler.ops import ELEMENTWISE
 
@@ -91,6 +95,24 @@ def test_denormals_are_flushed_only_inside_the_engine(build):
     with threads(2):
         rnncells.LSTM(8, 32)(torch.randn(50, 64, 8))
         assert (torch.full((200_000,), 1e-39) * 2 > 0).all()
+
+
+@pytest.mark.parametrize("mode", ["LSTM", "GRU", "RNN_TANH"])
+@pytest.mark.parametrize("resets", [False, True])
+def test_the_stock_programs_flush_denormals(mode, resets):
+    graph = plan.with_resets(stock(mode, 4), True) if resets else stock(mode, 4)
+    wanted = (True, *[False] * resets, *[True] * len(graph.params))
+    programs = [plan.inference(graph), plan.inference(graph, scaled=True)]
+    for fed in itertools.product([False, True], repeat=1 + len(graph.states)):
+        programs += plan.training(graph, wanted, fed)
+    assert all(map(may_flush, programs))
+
+
+def test_a_decayed_state_is_flushed(build):
+    layer = rnncells.RNN(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight_hh_l0, 0.5)
+    y, _ = layer(torch.zeros(140, 1, 1), torch.ones(1, 1, 1))
+    assert y[120] > 0 == y[130]
 
 
 def test_one_layer_in_many_threads():

@@ -2,25 +2,63 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rnncells.compiler.aten import SQUARABLE
 from rnncells.compiler.graph import Unfusable
 
 Axes = list[int] | None
 
 
+def _count(x: Tensor, dim: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in dim or range(x.dim()))
+
+
+def _average(x: Tensor, dim: Axes) -> Tensor:
+    """Rounding may leave this beside a constant row's value."""
+    return x.sum(dim, True) / _count(x, dim)
+
+
+def _kept(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
+    return x if keepdim else x.squeeze(dim or list(range(x.dim())))
+
+
 def _mean(x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    total = x.sum(dim, keepdim)
-    return total * (total.numel() / x.numel())
+    """Exact for a constant row, and otherwise the sum over the count."""
+    mean = _average(x, dim)
+    offsets = x - mean
+    error = _average(offsets, dim).detach()
+    is_outside = _average(offsets.abs(), dim) - error.abs() == 0  # all offsets have one sign
+    return _kept(mean + torch.where(is_outside, error, 0), dim, keepdim)
+
+
+def _scaled_offsets(x: Tensor, dim: Axes) -> tuple[Tensor, Tensor]:
+    """A power of two, and the offsets from the mean in units of it.
+
+    torch's variance stays in range where a plain sum, or the squares, would not.
+    """
+    size = (x.abs() / (2 * _count(x, dim))).sum(dim, True).detach()
+    is_extreme = ((size > 0) & (size < SQUARABLE**-0.5)) | (size > SQUARABLE)
+    scale = (torch.where(is_extreme, size, 1).log() / math.log(2) + 0.5).floor().exp2()
+    offsets = x / scale
+    for _ in range(2):  # the second time takes out what rounding the mean left
+        offsets = offsets - _average(offsets, dim)
+    return scale, offsets
+
+
+def _mean_square(offsets: Tensor, dim: Axes, correction: Any) -> Tensor:
+    freedom = _count(offsets, dim) - (1 if correction is None else correction)
+    return offsets.square().sum(dim, True) / max(0, freedom)
 
 
 def _var(x: Tensor, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Tensor:
-    total = (x - x.mean(dim, True)).square().sum(dim, keepdim)
-    return total / max(0, x.numel() // total.numel() - (1 if correction is None else correction))
+    scale, offsets = _scaled_offsets(x, dim)
+    return _kept(_mean_square(offsets * scale, dim, correction), dim, keepdim)
 
 
 def _root(x: Tensor) -> Tensor:
@@ -35,8 +73,9 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
     return both
 
 
-def _std(x: Tensor, dim: Axes = None, **options: Any) -> Tensor:
-    return _root(_var(x, dim, **options))
+def _std(x: Tensor, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+    scale, offsets = _scaled_offsets(x, dim)
+    return _kept(_root(_mean_square(offsets, dim, correction)) * scale, dim, keepdim)
 
 
 def _vector_norm(
@@ -48,8 +87,11 @@ def _vector_norm(
 
 
 def _standardize(x: Tensor, axes: Axes, eps: float) -> Tensor:
-    centred = x - x.mean(axes, True)
-    return centred * (centred.square().mean(axes, True) + eps).rsqrt()
+    """What rounding the mean left is summed beside the squares, which spares a round of sums."""
+    offsets = x - _average(x, axes)
+    error, squares = _average(offsets, axes).detach(), _average(offsets.square(), axes)
+    variance = (squares - torch.where(squares == math.inf, 0, error.square())).abs()
+    return (offsets - error) * (variance + eps).rsqrt()
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:

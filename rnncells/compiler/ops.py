@@ -27,6 +27,10 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
     return apply("where", condition, a, b)
 
 
+def trunc(a: Node) -> Node:
+    return where(apply("lt", a, 0), -apply("floor", -a), apply("floor", a))
+
+
 def _share(g: Node, a: Node, b: Node) -> Node:
     """The gradient of ``maximum(a, b)`` for ``a``: a tie splits it."""
     return where(apply("lt", a, b), 0, where(apply("eq", a, b), g * 0.5, g))
@@ -39,7 +43,7 @@ def _abs_derivative(g: Node, y: Node, a: Node) -> list[Node]:
 def _pow_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
     flat = apply("eq", a, 0) * apply("le", 0, b)
     return [
-        where(apply("eq", b, 0), 0, g * b * apply("pow", a, b - 1)),
+        where(apply("eq", b, 0), 0, g * (b * apply("pow", a, b - 1))),
         g * where(flat, 0, y * apply("log", a)),
     ]
 
@@ -53,7 +57,8 @@ ELEMENTWISE: dict[str, Op] = {
     "add": Op(2, torch.add, lambda g, y, a, b: [g, g]),
     "sub": Op(2, torch.sub, lambda g, y, a, b: [g, -g]),
     "mul": Op(2, torch.mul, lambda g, y, a, b: [g * b, g * a]),
-    "div": Op(2, torch.div, lambda g, y, a, b: [g / b, -(g / b * y)]),
+    "div": Op(2, torch.div, lambda g, y, a, b: [g / b, -(g * (y / b))]),
+    "fmod": Op(2, torch.fmod, lambda g, y, a, b: [g, -(g * trunc(a / b))]),
     "neg": Op(1, torch.neg, lambda g, y, a: [-g]),
     "abs": Op(1, torch.abs, _abs_derivative),
     "maximum": Op(2, torch.maximum, lambda g, y, a, b: [_share(g, a, b), _share(g, b, a)]),

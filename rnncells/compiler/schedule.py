@@ -34,7 +34,10 @@ def _dependence(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
 
 
 def _merge_products(effects: Sequence[Node], hoist: bool) -> list[Node]:
-    """Regroups each sum that holds products: biases, then input products, then state products."""
+    """Regroups each sum that holds products: biases, then input products, then state products.
+
+    Two other terms may be huge and cancel, so a sum that has them, or no product, stays whole.
+    """
     nodes = ancestors(effects)
     readers = users(nodes)
     varying, recurrent = _dependence(nodes)
@@ -44,22 +47,24 @@ def _merge_products(effects: Sequence[Node], hoist: bool) -> list[Node]:
         new[x] = x.with_args([new[arg] for arg in x.args])
         if x.op != "add":
             continue
-        terms[x] = [t for a in x.args for t in (terms.get(a, [a]) if len(readers[a]) == 1 else [a])]
-        dots = [t for t in terms[x] if t.op == "dot" and len(readers[t]) == 1]
+        found = [t for a in x.args for t in (terms.get(a, [a]) if len(readers[a]) == 1 else [a])]
+        dots = [t for t in found if t.op == "dot" and len(readers[t]) == 1]
         if dots:
+            if sum(t.op != "vector" for t in found) <= len(dots) + 1:
+                terms[x] = found
             early = [t for t in dots if hoist and t not in recurrent]
             new[x] = _chain(
-                fixed=[new[t] for t in terms[x] if t not in varying],
+                fixed=[new[t] for t in found if t not in varying],
                 early=[new[t] for t in early],
                 late=[new[t] for t in dots if t not in early],
-                rest=[new[t] for t in terms[x] if t in varying and t not in dots],
+                rest=[new[t] for t in found if t in varying and t not in dots],
             )
     return [new[x] for x in effects]
 
 
 def _chain(fixed: list[Node], early: list[Node], late: list[Node], rest: list[Node]) -> Node:
     if not fixed and not early:
-        fixed, rest = rest, []
+        fixed, rest = rest[:1], rest[1:]
     carried = [add_all(fixed)] if fixed else []
     for dots in filter(None, (early, late)):
         dots.sort(key=lambda x: x.blocks)

@@ -12,13 +12,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rnncells.compiler.graph import Block, Node, users
+from rnncells.compiler.graph import EFFECTS, Block, Node, ancestors, descendants, users
 from rnncells.compiler.program import SECTIONS, Program, Stage
 
 _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")
 _NONE = -1
 _NOWHERE = Block(0)
+
+# These turn a tiny change of an argument into a tiny change of the result, in both passes.
+_SMOOTH = """load state vector dot sum spread copy add sub neg sigmoid tanh sigmoid_grad
+    tanh_grad""".split()  # noqa: SIM905
+_TINY = 1e-30  # a smaller constant is there to keep something from being zero
 
 
 class Scope(enum.IntEnum):
@@ -36,6 +41,48 @@ class Scope(enum.IntEnum):
 def lower(program: Program, operations: Sequence[str]) -> bytes:
     """``operations`` names the engine's instructions in the order of their codes."""
     return array.array("q", _flatten(_Lowering(program, operations).tables())).tobytes()
+
+
+def may_flush(program: Program) -> bool:
+    """Whether denormal numbers, which are slow, can count as zero with no visible effect.
+
+    Anything that divides, compares or takes a logarithm or a root could show it, and so could a
+    factor that may be huge. Weights and what the forward pass saved are taken not to be.
+    """
+    nodes = ancestors(program.nodes())
+    is_backward = any(array.kind == "saved" for array in program.arrays[:-1])
+    gradients = descendants(nodes, lambda x: is_backward and x.op == "state")
+    moderate: set[Node] = set()
+    for x in nodes:
+        if _is_moderate(x, moderate, program):
+            moderate.add(x)
+        match x.op, x.args:
+            case "const", _:
+                is_safe = not 0 < abs(x.value) < _TINY
+            case "mul", (a, b):  # int8 weights have a scale for each row
+                is_safe = a in moderate or b in moderate or (a.op, b.op) == ("dot", "vector")
+            case (("abs" | "where"), (signal, *_)) if signal in gradients:
+                is_safe = True  # what this drops is as tiny as the gradient that it tests
+            case "where", (flag, _, _):  # the engine tests its bits
+                is_safe = (flag.args[0] if flag.op == "spread" else flag).op == "load"
+            case _:
+                is_safe = x.op in _SMOOTH or x.op in EFFECTS
+        if not is_safe:
+            return False
+    return True
+
+
+def _is_moderate(x: Node, moderate: set[Node], program: Program) -> bool:
+    match x.op:
+        case "const":
+            return abs(x.value) <= 1
+        case "load":
+            return program.arrays[x.blocks[0].array].kind == "saved"
+        case "add" | "sub" | "mul" | "neg" | "copy" | "spread":
+            return moderate.issuperset(x.args)
+        case "where":
+            return moderate.issuperset(x.args[1:])
+    return x.op in ("sigmoid", "tanh")
 
 
 def _flatten(item: Any) -> Iterator[int]:
@@ -79,6 +126,7 @@ class _Lowering:
             carries,
             [(self.accumulators[x.args[0]], x.blocks[0]) for x in self.program.nodes("total")],
             sections,
+            may_flush(self.program),
         )
 
     def _buffer(self, scope: Scope, width: int) -> int:
@@ -184,7 +232,7 @@ class _Lowering:
             steps[x] = (x.op, x.args)
             for a, b in (x.args, x.args[::-1]) if x.op == "add" else ():
                 if a.op == "mul" and a in steps and len(self.readers[a]) == 1:
-                    steps[x] = ("fma", (*steps.pop(a)[1], b))
+                    steps[x] = ("mul_add", (*steps.pop(a)[1], b))
                     break
         return [(x, op, args) for x, (op, args) in steps.items()]
 

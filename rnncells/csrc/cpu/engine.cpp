@@ -28,7 +28,7 @@ void work(const Call& call, Index thread, Index granted, bool is_last, const Wor
   }
   if (shares) workers[thread] = worker, meet_all();
   const bool runs = worker && !(shares && failed);
-  const FlushDenormals flush;
+  const FlushDenormals flush(call.program->flushes);
   if (runs) worker->run(division.exchanges(call) ? *workers[thread - thread % division.members] : *worker);
   if (gathers) {
     meet_all();

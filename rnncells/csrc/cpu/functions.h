@@ -22,11 +22,17 @@ constexpr int kMantissa = Limits::digits - 1;
 constexpr Real kLn2 = 0.693147180559945309417;
 constexpr Real kLn2High = 0.693145751953125, kLn2Low = 1.42860682030941723212e-6;  // n * high is exact
 constexpr Real kRounder = Real(3) * (Integer{1} << (kMantissa - 1));  // adding it rounds to a whole number
-// exp is a normal number from the first of these on, and infinite at the second.
-constexpr Real kExpLeast = (Limits::min_exponent - 1) * kLn2, kExpMost = (Limits::max_exponent + Real(0.25)) * kLn2;
+// exp rounds to zero below the first of these, and is infinite at the second.
+constexpr Real kExpLeast = (Limits::min_exponent - Limits::digits - 1) * kLn2;
+constexpr Real kExpMost = (Limits::max_exponent + Real(0.25)) * kLn2;
+constexpr Real kLiftBits = 64, kLift = 0x1p64;  // makes any denormal number a normal one
 
 RNNCELLS_INLINE Vec truth(Mask x) { return x ? splat(1) : Vec{}; }
 RNNCELLS_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x << 1 >> 1); }
+RNNCELLS_INLINE Vec with_sign(Vec positive, Vec x) { return (Vec)((Bits)positive | ((Bits)x ^ (Bits)magnitude(x))); }
+
+// By the bits, so that a denormal number is true even where those are flushed.
+RNNCELLS_INLINE Mask is_nonzero(Vec x) { return (Bits)x << 1 != 0; }
 
 template <std::size_t N>
 RNNCELLS_INLINE Vec polynomial(Vec x, const double (&coefficients)[N]) {
@@ -50,15 +56,31 @@ struct Exponential {
     rest = r + r * r * (kIsFloat ? polynomial(r, fitted) : polynomial(r, taylor));
   }
 
-  RNNCELLS_INLINE Vec power(Vec less = Vec{}) const {  // 2^(n - less)
-    return (Vec)(((Bits)(rounded - less) << kMantissa) + (Bits)splat(1));
+  // 2^n times a power of two. The result has to be a normal number.
+  RNNCELLS_INLINE Vec power(Vec times = splat(1)) const { return (Vec)(((Bits)rounded << kMantissa) + (Bits)times); }
+
+  // 2^n alone may overflow before the result does, or be denormal, so a part of it comes last.
+  RNNCELLS_INLINE Vec value() const {
+    const Mask is_large = rounded > kRounder;
+    const Vec scale = power(is_large ? splat(0.5) : splat(kLift));
+    return (scale * rest + scale) * (is_large ? splat(2) : splat(1 / kLift));
   }
 };
 
+// An underflow is slow, so what is sure to give zero is not computed.
 RNNCELLS_INLINE Vec exp(Vec x) {
-  const Exponential e(clamp(x, kExpLeast, kExpMost));
-  const Vec spare = truth(x > 1), scale = e.power(spare);  // 2^n alone may overflow before exp does
-  return x < kExpLeast ? Vec{} : (scale * e.rest + scale) * (spare + 1);
+  const Mask is_zero = x < kExpLeast;
+  return is_zero ? Vec{} : Exponential(is_zero ? Vec{} : clamp(x, kExpLeast, kExpMost)).value();
+}
+
+// Powers of two, which exp2 and log2 are made of, need no call for each lane.
+RNNCELLS_INLINE Vec pow(Vec x, Vec y) {
+  if (any(x != 2)) return RNNCELLS_LANES(std::pow(x[i], y[i]));
+  y = clamp(y, kExpLeast / kLn2 - 1, Limits::max_exponent);
+  const Vec whole = (y + kRounder) - kRounder;
+  Exponential e((y - whole) * kLn2);
+  e.rounded += whole;
+  return e.value();
 }
 
 // For x up to 80, past which 2^n may overflow.
@@ -70,8 +92,8 @@ RNNCELLS_INLINE Vec bounded_expm1(Vec x) {
 RNNCELLS_INLINE Vec expm1(Vec x) { return x > 80 ? exp(x) : bounded_expm1(clamp(x, -80, 80)); }
 
 RNNCELLS_INLINE Vec sigmoid(Vec x) {
-  const Exponential e(clamp(-x, kExpLeast, kExpMost));
-  return 1 / (e.power() * (e.rest + 1) + 1);
+  const Exponential e(clamp(-x, -80, kExpMost));
+  return 1 / (e.power(splat(0.5)) * (e.rest * 2 + 2) + 1);  // 2^n alone may overflow before exp does
 }
 
 // Going through expm1 keeps the relative accuracy near 0.
@@ -82,12 +104,14 @@ RNNCELLS_INLINE Vec tanh(Vec x) {
 
 // x = 2^n * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)) by its series.
 RNNCELLS_INLINE Vec log(Vec x) {
-  const Mask n = (Mask)((Bits)x - (Bits)splat(0.70710678118654752440)) >> kMantissa;
-  const Vec m = (Vec)((Bits)x - ((Bits)n << kMantissa)), s = (m - 1) / (m + 1);
+  const Mask is_denormal = x < Limits::min();
+  const Bits normal = (Bits)(is_denormal ? x * kLift : x);
+  const Mask n = (Mask)(normal - (Bits)splat(0.70710678118654752440)) >> kMantissa;
+  const Vec m = (Vec)(normal - ((Bits)n << kMantissa)), s = (m - 1) / (m + 1);
   constexpr double few[] = {2., 2. / 3, 2. / 5, 2. / 7, 2. / 9};
   constexpr double many[] = {2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
   const Vec series = kIsFloat ? polynomial(s * s, few) : polynomial(s * s, many);
-  const Vec finite = __builtin_convertvector(n, Vec) * kLn2 + s * series;
+  const Vec finite = (__builtin_convertvector(n, Vec) - truth(is_denormal) * kLiftBits) * kLn2 + s * series;
   const Vec other = x == 0 ? splat(-Limits::infinity()) : x > 0 ? x : splat(Limits::quiet_NaN());
   return (x > 0) & (x < Limits::infinity()) ? finite : other;
 }
@@ -96,6 +120,21 @@ RNNCELLS_INLINE Vec log(Vec x) {
 RNNCELLS_INLINE Vec log1p(Vec x) {
   const Vec u = x + 1;
   return log(u) + ((u > 0) & (u < Limits::infinity()) ? (x - (u - 1)) / u : Vec{});
+}
+
+// While the quotient is small enough to count in ones, rounding can only make it too large by one,
+// and a fused multiply-add then gives the rest exactly.
+RNNCELLS_INLINE Vec fmod(Vec x, Vec y) {
+#if defined(__FMA__) || defined(__aarch64__)
+  constexpr Real kMostQuotient = Integer{1} << (kMantissa - 1);
+  const Vec a = magnitude(x), b = magnitude(y), quotient = a / b;
+  if (!any((quotient >= kMostQuotient) & (b > 0))) {
+    const Vec nearest = (quotient + kRounder) - kRounder, whole = nearest - truth(nearest > quotient);
+    const Vec rest = RNNCELLS_LANES(std::fma(-whole[i], b[i], a[i]));
+    return a < b ? x : with_sign(rest < 0 ? rest + b : rest, x);
+  }
+#endif
+  return RNNCELLS_LANES(std::fmod(x[i], y[i]));
 }
 
 }  // namespace

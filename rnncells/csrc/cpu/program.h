@@ -15,8 +15,9 @@ constexpr Index kNone = -1;
   X(add, 2, a + b)                                   \
   X(sub, 2, a - b)                                   \
   X(mul, 2, a * b)                                   \
-  X(fma, 3, a * b + c)                               \
+  X(mul_add, 3, unfused(a * b) + c)                  \
   X(div, 2, a / b)                                   \
+  X(fmod, 2, fmod(a, b))                             \
   X(neg, 1, -a)                                      \
   X(abs, 1, magnitude(a))                            \
   X(maximum, 2, (a > b) | (a != a) ? a : b)          \
@@ -24,21 +25,21 @@ constexpr Index kNone = -1;
   X(lt, 2, truth(a < b))                             \
   X(le, 2, truth(a <= b))                            \
   X(eq, 2, truth(a == b))                            \
-  X(where, 3, a != 0 ? b : c)                        \
+  X(where, 3, is_nonzero(a) ? b : c)                 \
   X(floor, 1, RNNCELLS_LANES(std::floor(a[i])))      \
   X(sqrt, 1, RNNCELLS_LANES(std::sqrt(a[i])))        \
   X(exp, 1, exp(a))                                  \
   X(expm1, 1, expm1(a))                              \
   X(log, 1, log(a))                                  \
   X(log1p, 1, log1p(a))                              \
-  X(pow, 2, RNNCELLS_LANES(std::pow(a[i], b[i])))    \
+  X(pow, 2, pow(a, b))                               \
   X(sin, 1, RNNCELLS_LANES(std::sin(a[i])))          \
   X(cos, 1, RNNCELLS_LANES(std::cos(a[i])))          \
   X(atan, 1, RNNCELLS_LANES(std::atan(a[i])))        \
   X(erf, 1, RNNCELLS_LANES(std::erf(a[i])))          \
   X(sigmoid, 1, sigmoid(a))                          \
   X(tanh, 1, tanh(a))                                \
-  X(sigmoid_grad, 2, a * (b - b * b))                \
+  X(sigmoid_grad, 2, a * ((1 - b) * b))              \
   X(tanh_grad, 2, a * (1 - b * b))
 
 #define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(store) X(spread)
@@ -102,6 +103,7 @@ struct Program {
   std::vector<Carry> carries;
   std::vector<Total> totals;
   Section once, before, loop, after;
+  bool flushes;  // denormal numbers count as zero
   std::vector<Role> roles;  // per parameter
   double work;              // per token, roughly, in multiply-adds
   bool is_one_round;  // a step's products read only its inputs and its old state, and it sums no row

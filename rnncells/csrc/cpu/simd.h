@@ -106,6 +106,23 @@ RNNCELLS_INLINE V across_lanes(V x, Combine combine) {
   return x;
 }
 
+RNNCELLS_INLINE bool any(Mask x) {
+  return across_lanes(x, [](Mask a, Mask b) { return a | b; })[0];
+}
+
+// Keeps the compiler from fusing a product into the sum that reads it. torch rounds each product,
+// so that a * b + a * -b is zero and 0.1 * 10 + -1 is not above it.
+RNNCELLS_INLINE Vec unfused(Vec x) {
+#if defined(__SSE2__)
+  asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm("" : "+w"(x));
+#else
+  asm("" : "+m"(x));
+#endif
+  return x;
+}
+
 RNNCELLS_INLINE void transpose(Vec (&x)[kLanes]) {
   RNNCELLS_UNROLL
   for (Index n = kLanes; n > 1; n /= 2) {
@@ -136,14 +153,16 @@ RNNCELLS_INLINE Vec clamp(Vec x, Real least, Real most) {
 class FlushDenormals {
  public:
 #if defined(__SSE2__)
-  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  explicit FlushDenormals(bool is_on) : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | (is_on ? 0x8040 : 0)); }
   ~FlushDenormals() { _mm_setcsr(saved_); }
 #elif defined(__aarch64__)
-  FlushDenormals() {
+  explicit FlushDenormals(bool is_on) {
     asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    asm volatile("msr fpcr, %0" : : "r"(saved_ | 1 << 24));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | is_on << 24));
   }
   ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+#else
+  explicit FlushDenormals(bool) {}
 #endif
 
  private:

@@ -14,7 +14,7 @@ class Reader {
   Reader(const char* words, Index bytes) : next_(words), end_(words + bytes) {}
 
   void read(Program& x) {
-    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after);
+    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
     expect(next_ == end_);
     classify(x);
     x.is_one_round = is_one_round(x);
