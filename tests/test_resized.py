@@ -53,19 +53,33 @@ def assert_raises_while_changed(tensor, change, call):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", TARGETS)
-def test_a_weight_changed_before_either_pass(name, change):
+def test_a_weight_changed_before_the_forward_pass(name, change):
     layer, x = rnncells.GRU(4, 6, bidirectional=True), torch.randn(2, 3, 4)
     with on_target("reference"):
         expected = evaluate(layer, (x,))
     with on_target(name) as device:
         layer, x = layer.to(device), x.to(device).requires_grad_()
-        y = layer(x)[0].sum()
         for weight in (layer.weight_hh_l0_reverse, layer.bias_ih_l0):
             assert_raises_while_changed(weight, change, lambda: layer(x))
             assert_raises_while_changed(weight, change, torch.no_grad()(lambda: layer(x)))
-        for saved in (layer.weight_hh_l0_reverse, x):
-            assert_raises_while_changed(saved, change, lambda: y.backward(retain_graph=True))
         assert_close(evaluate(layer, (x,), device, torch.float32), expected, torch.float32)
+
+
+@pytest.mark.parametrize("change", [freed, shortened])
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_storage_changed_before_the_backward_pass(name, change):
+    with on_target(name) as device:
+        layer = rnncells.GRU(4, 6, bidirectional=True, device=device)
+        x = torch.randn(2, 3, 4, device=device, requires_grad=True)
+        y = layer(x)[0].sum()
+        expected = torch.autograd.grad(y, x, retain_graph=True)
+        for saved in (layer.weight_hh_l0_reverse, x):
+            values = saved.untyped_storage().clone()
+            change(saved)
+            with pytest.raises(ValueError, match="storage"):
+                y.backward(retain_graph=True)
+            saved.untyped_storage().resize_(values.nbytes()).copy_(values)
+        assert_close(torch.autograd.grad(y, x), expected)
 
 
 @pytest.mark.parametrize("change", [freed, shortened, freed_as_a_part])

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rnncells
 from rnncells.backends import choice
+from rnncells.backends.floor import operation
 from rnncells.backends.gpu import regimes
 from rnncells.nn import native
 
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     monkeypatch.setattr(native, "DEVICE_TYPES", (DEVICE.type,))
+    monkeypatch.setattr(operation, "DERIVED_TWICE", ())
     monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with mock.patch.object(native, "run", wraps=native.run) as run:
@@ -91,8 +93,23 @@ def test_autocast_gives_its_dtype(calls):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         y, h = layer(x)
     y.sum().backward()
-    assert y.dtype == torch.bfloat16 and layer.weight_hh_l0.grad.dtype == torch.float32
+    assert y.dtype == torch.bfloat16 and h.dtype == layer.weight_hh_l0.grad.dtype == torch.float32
     assert calls.called
+
+
+def test_autocast_is_off_in_the_operation(calls, monkeypatch):
+    """Under any autocast, torch has cuDNN compute in float16, which ends at 65,504."""
+    seen, relu = [], torch.rnn_relu
+    monkeypatch.setattr(
+        torch,
+        "rnn_relu",
+        lambda *args: seen.append(torch.is_autocast_enabled(DEVICE.type)) or relu(*args),
+    )
+    layer = rnncells.RNN(1, 1, nonlinearity="relu", bias=False, device=DEVICE)
+    layer.load_state_dict({name: torch.ones(1, 1) for name in layer.state_dict()})
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        _, h = layer(torch.full((2, 1, 1), 2.0**20, device=DEVICE))
+    assert seen == [False] and h.item() == 2**21
 
 
 def test_the_route_says_why_not(calls, monkeypatch):
@@ -131,3 +148,20 @@ def test_flat_weights_are_made_when_a_layer_is_built_or_moved():
         layer = Layer(4, 6).double()
         layer.flatten_parameters()
     assert flatten.call_args_list == [mock.call(layer)] * 2
+
+
+@pytest.mark.parametrize("sized_by", ["call", "state dict"])
+def test_a_lazy_layer_is_flattened_once_its_size_is_known(sized_by):
+    layer, sizes = rnncells.LSTM(None, 6), []
+
+    def flatten(self):
+        sizes.append((self.input_size, [w.data_ptr() != 0 for w in self._flat_weights]))
+
+    given = torch.nn.LSTM(4, 6).state_dict()
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters", flatten):
+        layer.to(DEVICE, torch.float64)
+        if sized_by == "call":
+            layer(torch.randn(3, 2, 4, device=DEVICE).double())
+        else:
+            layer.load_state_dict(given)
+    assert sizes == [(4, [True] * 4)]

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rnncells.backends import interpreter, report
+from rnncells.backends import cpu, interpreter, report
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.compat import checkpoints, probes
@@ -95,6 +95,16 @@ def is_plain_cpu_call() -> bool:
     return not (probes.missing or is_observed() or transform_in_use()) and (
         setting.name in ("auto", "cpu") and report.log.entries is None
     )
+
+
+@probes.constant
+def absence(device: torch.device) -> str | None:
+    """Why no kernel of rnncells runs on this device; None if one does."""
+    if device.type == "cpu":
+        return None if cpu.engine() else cpu.ABSENT
+    if device.type == "cuda":
+        return module("triton").obstacle(device)  # type: ignore[attr-defined]
+    return f"rnncells has no kernel for {device.type} devices"
 
 
 def choose(name: str, graph: Graph, like: Tensor) -> str:

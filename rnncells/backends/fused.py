@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, cpu, reference
+from rnncells.backends import choice, cpu, derivatives, floor, reference
 from rnncells.backends.cpu import recycle
 from rnncells.backends.dtypes import cast, cast_each, precise, without_autocast
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
-from rnncells.compat.modes import is_batched_gradient
 from rnncells.compiler import evaluate, plan
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Array, Program
@@ -59,7 +58,9 @@ def run(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results, tied into autograd if any operand needs that."""
     if torch.is_grad_enabled():
         loop = loop.for_gradients([x.requires_grad for x in operands])
-    return forward(loop, operands) if loop.wanted is None else _Node.apply(loop, *operands)
+    if loop.wanted is None:
+        return forward(loop, operands)
+    return _Node.apply(loop, *derivatives.steady(operands))
 
 
 def run_int8(loop: Loop, operands: Tensors) -> Tensors:
@@ -169,15 +170,19 @@ def _allocate(array: Array, loop: Loop, x: Tensor, dtype: torch.dtype) -> Tensor
 def gradients(
     loop: Loop,
     operands: Tensors,
+    leaves: Sequence[Tensor | None],
     saved: Tensor,
     grads: Sequence[Tensor | None],
     run_backward: Callable[[Loop, Tensors, Live, Tensor, Tensors], Tensors] = backward,
 ) -> list[Tensor | None]:
-    """A gradient or None for each operand, given the same for each result."""
+    """A gradient or None for each operand, given the same for each result.
+
+    ``operands`` and ``leaves`` are what ``derivatives.save`` kept.
+    """
     assert loop.wanted is not None
-    if reason := needs_plain_loop(grads):
+    if reason := derivatives.needs_plain_loop(grads):
         choice.fall_back(loop.setting, reason)
-        return plain_gradients(functools.partial(plain, loop), operands, grads)
+        return derivatives.plain_gradients(functools.partial(_again, loop), operands, leaves, grads)
     graph, directions = loop.graph, len(loop.walk.reverse)
     live, reached = plan.reach(graph, tuple([g is not None for g in grads]))
     shapes = [(*operands[0].shape[:-1], directions * y.width) for y in graph.outputs]
@@ -194,12 +199,11 @@ def gradients(
     return [g if is_reached else None for g, is_reached in zip(results, reached, strict=True)]
 
 
-def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
-    if torch.is_grad_enabled():
-        return "the backward pass is being differentiated (create_graph=True)"
-    if any(g is not None and is_batched_gradient(g) for g in grads):
-        return "the gradients are batched"
-    return choice.transform_in_use()
+def _again(loop: Loop, operands: Tensors) -> Tensors:
+    """The loop's results by operations that autograd can derive to any order."""
+    if found := floor.call_of(loop.graph, loop.walk, operands):
+        return cast_each(floor.again(*found), loop.result_dtypes(operands))
+    return plain(loop, operands)
 
 
 def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
@@ -221,39 +225,16 @@ def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
     return cast_each(joined, loop.result_dtypes(operands))
 
 
-def plain_gradients(
-    results_of: Callable[[Tensors], Tensors], operands: Tensors, grads: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """Gradients by autograd, which can derive them again, of results computed anew."""
-    keep_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), without_autocast(operands[0]):
-        # Aliases, so that a tensor passed twice gets each of its gradients once.
-        operands = [x.view_as(x) for x in operands]
-        pairs = [
-            (y, g)
-            for y, g in zip(results_of(operands), grads, strict=True)
-            if y.requires_grad and g is not None
-        ]
-    if not pairs:
-        return [None] * len(operands)
-    results, seeds = zip(*pairs, strict=True)
-    sources = [x for x in operands if x.requires_grad]
-    found = iter(
-        torch.autograd.grad(results, sources, seeds, create_graph=keep_graph, allow_unused=True)
-    )
-    return [next(found) if x.requires_grad else None for x in operands]
-
-
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: Loop, *operands: Tensor) -> tuple[Tensor, ...]:
         *results, saved = forward(loop, operands)
         ctx.loop = loop
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*operands, saved)
+        derivatives.save(ctx, operands, saved)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         *operands, saved = ctx.saved_tensors
-        return None, *gradients(ctx.loop, operands, saved, grads)
+        return None, *gradients(ctx.loop, operands, ctx.leaves, saved, grads)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, fused, recording
+from rnncells.backends import choice, derivatives, floor, fused, recording
 from rnncells.backends.dtypes import cast, cast_each, precise
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.int8 import Int8Weight
-from rnncells.backends.walk import Walk, whole_lengths
+from rnncells.backends.walk import Walk, has_values, whole_lengths
 from rnncells.compiler import stored
 
 _LOOP = (
@@ -122,13 +122,35 @@ def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
     loop = _parse(operands, graph, setting, *rest)
     if recording.is_exported(operands[0]) and recording.is_onnx():
         return _for_onnx(loop, operands)
+    if results := _by_torch(loop, operands):
+        return results
     if reason := choice.transform_in_use():
         choice.fall_back(setting, reason)
         return fused.plain(loop, operands)
     if torch.is_grad_enabled():
         loop = loop.for_gradients([x.requires_grad for x in operands])
+    if loop.wanted is not None and _is_real(operands):
+        operands = derivatives.steady(operands)
     results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
     return results if loop.wanted is None else results[:-1]
+
+
+def _is_real(operands: Tensors) -> bool:
+    return all(type(x) in (Tensor, torch.nn.Parameter) for x in operands)
+
+
+def _by_torch(loop: Loop, operands: Tensors) -> Tensors | None:
+    """A stock step's results from torch's own operation, if no kernel can run it."""
+    why = floor.reason(operands[0]) if loop.setting == "auto" and _is_real(operands) else None
+    if why is None:
+        return None
+    _check(loop, operands)
+    walk = loop.walk
+    if walk.lengths is not None and has_values(walk.lengths):
+        walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
+    found = floor.call_of(loop.graph, walk, operands)
+    results = floor.attempt(*found, why) if found else None
+    return results and cast_each(results, loop.result_dtypes(operands))
 
 
 def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
@@ -158,8 +180,10 @@ def _fake_infer(operands: Tensors, *description: Any) -> Tensors:
 def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
     loop = describe(operands, *description)
     results = fused.forward(loop, operands)
-    if loop.backend and loop.wanted is not None and loop.walk.lengths is not None:
-        _clear_padding(results[-1].flatten(0, 1), loop)
+    if loop.backend and loop.wanted is not None:
+        derivatives.attach_aliases(results[-1], operands)
+        if loop.walk.lengths is not None:
+            _clear_padding(results[-1].flatten(0, 1), loop)
     return results
 
 
@@ -178,13 +202,19 @@ def _clear_padding(saved: Tensor, loop: Loop) -> None:
 
 def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
     *description, live, saved, grads = rest
+    if describe is _prepare:
+        operands = derivatives.attached_aliases(saved, operands)
     return fused.backward(describe(operands, *description), operands, live, saved, grads)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
     operands, *ctx.description, lengths, batch_sizes, ctx.wanted = inputs
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands, output[-1], lengths, batch_sizes)
+    if _is_real(operands):
+        derivatives.save(ctx, operands, output[-1], lengths, batch_sizes)
+    else:  # a compiler drops aliases, so the forward operator attaches them to what it saves
+        ctx.leaves = [None] * len(operands)
+        ctx.save_for_backward(*operands, output[-1], lengths, batch_sizes)
 
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -199,7 +229,7 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
         return torch.ops.rnncells.backward(operands, *description, loop.wanted, *rest)
 
     loop = _parse(operands, *description)._replace(wanted=tuple(ctx.wanted))
-    found = fused.gradients(loop, operands, saved, grads[:-1], run_backward)
+    found = fused.gradients(loop, operands, ctx.leaves, saved, grads[:-1], run_backward)
     return found, *[None] * (len(description) + 1)
 
 

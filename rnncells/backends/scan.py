@@ -10,7 +10,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, cpu, fused, library, reference, report
+from rnncells.backends import choice, cpu, floor, fused, library, reference, report
 from rnncells.backends.dtypes import (
     HALVES,
     Dtypes,
@@ -24,6 +24,7 @@ from rnncells.backends.dtypes import (
     widened,
     without_autocast,
 )
+from rnncells.backends.floor.stock import Call, mode_of
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk, directed_resets, is_observed
@@ -59,6 +60,10 @@ def scan(
     """
     choice.keep_for_recomputation()
     setting, x = choice.setting.name, inputs[0]
+    # A layer has offered its whole stack to torch's operation already.
+    is_offered = not (refusal or is_layer or fresh)
+    if is_offered and (found := _by_torch(equations, [*inputs, *states, *params], walk, resets)):
+        return as_promised(found, x, dtypes)
     reason = refusal or obstacle(inputs, [*states, *params], dtypes is not None)
     if reason is not None:
         choice.fall_back(setting, reason)
@@ -74,9 +79,21 @@ def scan(
     params, inputs, states, fresh = (
         widened(part) for part in (params, inputs, states, fresh or ())
     )
+    if torch.is_grad_enabled() and not is_observed():  # aliases, for the reason in derivatives.py
+        params = [p[...] if type(p) is not Int8Weight else p for p in params]
     with without_autocast(x):
         results = loop(params, inputs, states, walk, resets, fresh or None)
     return as_promised(results, x, dtypes)
+
+
+def _by_torch(
+    equations: Equations, operands: Tensors, walk: Walk, resets: Tensor | None
+) -> Results | None:
+    """A stock step's results from torch's own operation, if no kernel can run it."""
+    why = floor.reason(operands[0])
+    mode = mode_of(equations) if why else None
+    results = floor.attempt(Call(mode, walk, resets), operands, why) if why and mode else None
+    return (results[:1], results[1:]) if results else None
 
 
 def obstacle(inputs: Tensors, others: Tensors, may_mix: bool = False) -> str | None:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.autograd.function import Function
 
-from rnncells.backends import choice, cpu, fused
-from rnncells.backends.dtypes import precise
+from rnncells.backends import choice, cpu, derivatives, floor, fused
+from rnncells.backends.floor.stock import Call, mode_of_graph
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints
 from rnncells.compat.modes import is_any_autocast_enabled
@@ -146,7 +146,7 @@ def _train(
     if checkpoints.innermost() is not None:
         return None
     arguments = (route.training[x.requires_grad], x, state, weights, None, masks, may_mix)
-    found = _Node.apply(route, arguments, x, *states, *weights)
+    found = _Node.apply(route, arguments, *derivatives.steady((x, *states, *weights)))
     return found and (found[0], found[1] if len(found) == 2 else found[1:])
 
 
@@ -165,7 +165,7 @@ class _Node(Function):
         walk = (steps, finals[0].shape[1], route.reverse, route.batch_first, lengths, batch_sizes)
         ctx.route, ctx.walk, ctx.setting = route, Walk(*walk), choice.setting.name
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*operands, *kept)
+        derivatives.save(ctx, operands, *kept)
         return y, *finals
 
     @staticmethod
@@ -173,10 +173,10 @@ class _Node(Function):
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         operands, kept = tensors[: len(wanted)], tensors[len(wanted) :]
         flags = () if ctx.flags is None else (ctx.flags,)
-        if reason := fused.needs_plain_loop(grads):
+        if reason := derivatives.needs_plain_loop(grads):
             choice.fall_back(ctx.setting, reason)
-            plain = functools.partial(_plain, ctx.route, ctx.walk, flags)
-            return None, None, *fused.plain_gradients(plain, operands, grads)
+            again = functools.partial(_again, ctx.route, ctx.walk, flags)
+            return None, None, *derivatives.plain_gradients(again, operands, ctx.leaves, grads)
         if all(g is None for g in grads):
             return (None,) * (2 + len(wanted))
         found = _backward(ctx.route, ctx.walk.turned(), flags, operands, kept, grads, wanted[0])
@@ -225,15 +225,12 @@ def _backward(
     return [g, *firsts[: len(states)], *found]
 
 
-def _plain(route: Route, walk: Walk, flags: Tensors, operands: Tensors) -> list[Tensor]:
-    """The node's results from the reference loop."""
-    x, states, weights = _split(route, operands)
-    directions, finals = len(walk.reverse), []
-    for level, graph in enumerate(route.graphs):
-        first = [h[level * directions : (level + 1) * directions] for h in states]
-        zeros = functools.partial(x.new_zeros, directions, walk.batch, dtype=precise(x.dtype))
-        first = first or [zeros(width) for width in graph.states]
-        loop = fused.Loop(graph, walk, "auto", None)
-        x, *last = fused.plain(loop, [x, *flags, *first, *weights[level]])
-        finals.append(last)
-    return [x, *map(torch.cat, zip(*finals, strict=True))]
+def _again(route: Route, walk: Walk, flags: Tensors, operands: Tensors) -> Tensors:
+    """The node's results by operations that autograd can derive to any order."""
+    x, states, _ = _split(route, operands)
+    entries, graph = len(route.graphs) * len(walk.reverse), route.graphs[0]
+    zeros = [] if states else [x.new_zeros(entries, walk.batch, width) for width in graph.states]
+    mode = mode_of_graph(graph)
+    assert mode is not None
+    call = Call(mode, walk, floor.resets_of(flags[0], walk) if flags else None)
+    return floor.again(call, [x, *zeros, *operands[1:]])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncells.backends import choice, stacked
+from rnncells.backends.floor import stock
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells import equations
 from rnncells.cells.gated import GatedCell, LSTMState
@@ -27,6 +29,11 @@ _TORCH_STEPS: dict[Equations, Any] = {
         ("LSTM", torch.lstm_cell),
     )
 }
+
+for _mode, _bias, _project in itertools.product(stock.GATES, (True, False), (True, False)):
+    if _mode == "LSTM" or not _project:
+        _equations = equations.stock(_mode, _bias, _project)
+        stock.EQUATIONS[_mode, len(_equations[1])] = _equations
 
 _routes: dict[Any, stacked.Route] = {}
 

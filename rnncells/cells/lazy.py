@@ -39,6 +39,9 @@ class LazyInput(torch.nn.Module):
         """Initial values are uniform between minus and plus this."""
         raise NotImplementedError
 
+    def _after_inference(self) -> None:
+        """Runs once, when the input size has become known."""
+
     def _draw(self, param: Tensor) -> None:
         if not is_lazy(param):
             torch.nn.init.uniform_(param, -self._bound(), self._bound())
@@ -62,6 +65,7 @@ class LazyInput(torch.nn.Module):
                     weight.materialize(shape, like.device, like.dtype)
                     self._draw(weight)
             self.input_size = size
+            self._after_inference()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self.input_size is not None:

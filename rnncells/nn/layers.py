@@ -72,6 +72,9 @@ class Layer(LazyInput, native.FlatWeights):
         checks.check_like_input("weight_hh_l0", self._hidden_weight(), x, ValueError)
         self._infer(x.shape[-1])
 
+    def _after_inference(self) -> None:
+        self._flatten()
+
     def _input_weights(self) -> Sequence[str]:
         return ("weight_ih_l0", "weight_ih_l0_reverse")[: 1 + bool(self.bidirectional)]
 

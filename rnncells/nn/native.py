@@ -1,4 +1,4 @@
-"""The way from a layer to torch's own operation, which on a CUDA device is cuDNN.
+"""When a layer goes to cuDNN, by torch's own operation, though a kernel of ours could run it.
 
 ``"auto"`` must not be slower than torch. So it comes here wherever cuDNN can run the call, until
 ``gpu/regimes.py`` says that one of our kernels has won there on a real card.
@@ -7,28 +7,23 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, fused, report
+from rnncells.backends import choice, floor
+from rnncells.backends.dtypes import result_dtype
+from rnncells.backends.floor.stock import Call
 from rnncells.backends.gpu import regimes
-from rnncells.backends.scan import result_dtype
-from rnncells.backends.walk import Walk, is_observed
+from rnncells.backends.walk import is_observed
 from rnncells.compiler.trace import Tensors
 from rnncells.nn.config import Config, config_of
 
-Levels = Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensors]]  # x, states, weights
-
 DEVICE_TYPES = ("cuda",)
 _UNBEATEN = "no kernel of rnncells has been measured to beat cuDNN at this size"
-
-# Weights that are not one block are copied, as in torch. The warning's cure does not apply here.
-warnings.filterwarnings("ignore", "RNN module weights are not part of single", module=__name__)
 
 
 class Route(NamedTuple):
@@ -37,7 +32,7 @@ class Route(NamedTuple):
 
 
 def route(layer: torch.nn.RNNBase, input: Any, lengths: Any = None, resets: Any = None) -> Route:
-    """Whether this call of the layer goes to torch's own operation, and why."""
+    """Whether this call of the layer goes to cuDNN, and why."""
     x = input.data if isinstance(input, PackedSequence) else input
     if reason := _obstacle(x, lengths is not None or resets is not None):
         return Route(False, reason)
@@ -72,60 +67,9 @@ def _footprint(config: Config) -> regimes.Footprint:
     return regimes.footprint((hidden, width), blocks)
 
 
-def run(
-    config: Config,
-    x: Tensor,
-    states: Tensors,
-    weights: Tensors,
-    walk: Walk,
-    ours: Levels,
-) -> tuple[Tensor, list[Tensor]]:
-    """The output and the final states. ``ours`` gives them too, for what cuDNN cannot derive."""
-    report.note(walk, "cuDNN", _UNBEATEN)
-    operands = (x, *states, *weights)
-    is_derived = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-    states = [h.contiguous() for h in states]
-    hx = states if config.mode == "LSTM" else states[0]
-    # With no dropout the training flag means only that cuDNN keeps what backward needs.
-    options = (weights, config.bias, config.num_layers, 0.0, is_derived, config.bidirectional)
-    operation = getattr(torch, config.mode.lower())
-    if walk.batch_sizes is None:
-        results = operation(x, hx, *options, walk.batch_first)
-    else:
-        results = operation(x, walk.batch_sizes, hx, *options)
-    dtype = result_dtype(x)
-    if is_derived:
-        y, *finals = _Results.apply(ours, dtype, len(results), *results, *operands)
-    else:
-        y, *finals = (result.to(dtype).contiguous() for result in results)
-    return y, finals
-
-
-class _Results(torch.autograd.Function):
-    """Copies cuDNN's results, which it needs unchanged, and stands in for its second derivative."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, ours: Levels, dtype: torch.dtype, count: int, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.ours = ours
-        ctx.save_for_backward(*tensors[count:])
-        layout = torch.contiguous_format
-        return tuple(y.to(dtype, copy=True, memory_format=layout) for y in tensors[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        count = len(grads)
-        if not fused.needs_plain_loop(grads):
-            return None, None, None, *grads, *[None] * (len(ctx.needs_input_grad) - 3 - count)
-
-        def results_of(operands: Tensors) -> Tensors:
-            x, *rest = (t.to(grads[0].dtype) for t in operands)
-            with choice.use_backend("reference"):
-                y, finals = ctx.ours(x, rest[: count - 1], rest[count - 1 :])
-            return y, *finals
-
-        return *[None] * (3 + count), *fused.plain_gradients(results_of, ctx.saved_tensors, grads)
+def run(call: Call, operands: Tensors) -> Tensors | None:
+    """The results of a call that ``route`` has taken."""
+    return floor.attempt(call, operands, _UNBEATEN, "cuDNN")
 
 
 class FlatWeights(torch.nn.RNNBase):
@@ -133,4 +77,8 @@ class FlatWeights(torch.nn.RNNBase):
 
     def _init_flat_weights(self) -> None:
         super()._init_flat_weights()
-        torch.nn.RNNBase.flatten_parameters(self)
+        self._flatten()
+
+    def _flatten(self) -> None:
+        if not any(map(is_lazy, self.parameters(recurse=False))):
+            torch.nn.RNNBase.flatten_parameters(self)

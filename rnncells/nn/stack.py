@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, stacked
+from rnncells.backends import choice, cpu, floor, stacked
+from rnncells.backends.dtypes import as_promised
+from rnncells.backends.floor.stock import Call
 from rnncells.backends.scan import reset_flags, scan
 from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
 from rnncells.compiler.trace import Tensors
@@ -90,19 +92,24 @@ class _Stack:
         states: Tensors,
         weights: Tensors,
     ) -> tuple[Tensor, Tensors]:
-        if x.is_cpu and choice.is_plain_cpu_call():
+        if x.is_cpu and choice.is_plain_cpu_call() and cpu.engine():
             route = direct.route(config, walk.batch_first, resets is not None)
             flags = None if resets is None else reset_flags(resets, walk).to(x.dtype)
             state = tuple(states) if config.mode == "LSTM" else states[0]
             masks = (walk.lengths, walk.batch_sizes, flags)
             if found := stacked.run(route, x, state, list(weights), None, masks):
                 return found[0], found[1] if config.mode == "LSTM" else found[1:]
-        level = functools.partial(_scan_level, walk, resets)
-        ours = functools.partial(self._by_levels, level, walk, config)
+        choice.keep_for_recomputation()
+        call, operands, results = Call(config.mode, walk, resets), [x, *states, *weights], None
         if native.route(self.layer, x, walk.lengths, resets).taken:
-            choice.keep_for_recomputation()
-            return native.run(config, x, states, weights, walk, ours)
-        return ours(x, states, weights)
+            results = native.run(call, operands)
+        elif why := floor.reason(x):
+            results = floor.attempt(call, operands, why)
+        if results:
+            (y,), finals = as_promised((results[:1], results[1:]), x, None)
+            return y, finals
+        level = functools.partial(_scan_level, walk, resets)
+        return self._by_levels(level, walk, config, x, states, weights)
 
     def _by_levels(
         self,

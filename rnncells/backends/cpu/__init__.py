@@ -21,6 +21,7 @@ from rnncells.backends.walk import Walk
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
 
+ABSENT = "the CPU engine was not built, or does not load"
 _BUILDS = ("avx512", "avx2", "portable")
 
 # What Inductor's own code allocates with. It skips the dispatcher, and takes half the time.
@@ -87,7 +88,7 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
     is_native = dtype in (torch.float32, torch.float64) or multiplies_in(dtype)
     if device.type != "cpu" or not is_native:
         return f"it cannot take {dtype} on {device}"
-    return None if engine() else "the engine was not built"
+    return None if engine() else ABSENT
 
 
 def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], first: int = 0) -> None:
