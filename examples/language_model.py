@@ -1,4 +1,7 @@
-"""Trains a character language model with rnncells.LSTM, beside its torch.nn.LSTM twin."""
+"""Trains a character language model with rnncells.LSTM, beside its torch.nn.LSTM twin.
+
+Both train on a CUDA card if the machine has one.
+"""
 
 import argparse
 import sys
@@ -27,21 +30,28 @@ class Model(torch.nn.Module):
         return self.head(outputs), state
 
 
+def clock(device):
+    """The time, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 class Trainer:
-    def __init__(self, lstm, symbols):
+    def __init__(self, lstm, symbols, device="cpu"):
         torch.manual_seed(0)
-        self.model = Model(lstm, symbols)
+        self.model = Model(lstm, symbols).to(device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=5e-3, fused=True)
         self.losses, self.seconds = [], []
 
     def step(self, window):
-        start = time.perf_counter()
+        start = clock(window.device)
         logits, _ = self.model(window[:-1])
         loss = F.cross_entropy(logits.flatten(0, 1), window[1:].flatten())
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        self.seconds.append(time.perf_counter() - start)
+        self.seconds.append(clock(window.device) - start)
         self.losses.append(loss.item())
 
     @property
@@ -55,9 +65,9 @@ def sample(model, first, length):
     torch.manual_seed(0)
     written, seconds, state = [first], [], None
     for _ in range(length):
-        start = time.perf_counter()
+        start = clock(first.device)
         logits, state = model(written[-1].view(1, 1), state)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock(first.device) - start)
         written.append(torch.multinomial((logits[0, 0] / 0.7).softmax(0), 1)[0])
     return torch.stack(written[1:]).tolist(), seconds
 
@@ -95,25 +105,30 @@ def main():
     parser.add_argument("text", nargs="?", type=Path, help="by default, Python's own help topics")
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seconds", type=float, default=40, help="stop early after this long")
+    parser.add_argument("--cpu", action="store_true", help="train on the CPU even with a card")
     options = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() and not options.cpu else "cpu")
     alphabet, data = encode(read(options.text))
 
-    ours, twin = (Trainer(lstm, len(alphabet)) for lstm in (rnncells.LSTM, torch.nn.LSTM))
+    ours, twin = (Trainer(lstm, len(alphabet), device) for lstm in (rnncells.LSTM, torch.nn.LSTM))
     with tqdm(range(max(1, options.steps)), unit="step") as progress:
         for _ in progress:
-            window = random_window(data)
+            window = random_window(data).to(device)
             ours.step(window)
             twin.step(window)
             progress.set_postfix_str(f"loss {ours.loss:.3f}, twin {twin.loss:.3f}", refresh=False)
             if progress.format_dict["elapsed"] > options.seconds:
                 break
 
-    written, writing = sample(ours.model, data[0], 400)
+    first = data[0].to(device)
+    written, writing = sample(ours.model, first, 400)
+    if device.type == "cuda":
+        print(f"device: {torch.cuda.get_device_name(device)}")
     print(rnncells.explain(ours.model, window).splitlines()[1].strip())
     print(f"loss: {ours.loss:.3f} with rnncells.LSTM, {twin.loss:.3f} with torch.nn.LSTM")
     for task, mine, theirs in (
         ("a training step of the whole model", ours.seconds, twin.seconds),
-        ("writing one character", writing, sample(twin.model, data[0], 400)[1]),
+        ("writing one character", writing, sample(twin.model, first, 400)[1]),
     ):
         mine, theirs = median_ms(mine), median_ms(theirs)
         print(f"{task}: {mine:.3g} ms against {theirs:.3g} ms, {theirs / mine:.1f}x as fast")

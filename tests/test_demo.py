@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from examples import language_model
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,14 +18,24 @@ def python(*args):
     return subprocess.run([sys.executable, *args], cwd=ROOT, capture_output=True, text=True)
 
 
-def test_the_demo_trains_like_its_twin(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_the_demo_trains_like_its_twin(tmp_path, device):
     text = tmp_path / "text saved on windows.txt"
     text.write_text("the café is open\r\n" * 50, encoding="utf-16")
-    run = python("-m", "examples.language_model", str(text), "--steps", "40")
+    options = ["--steps", "40", *(["--cpu"] if device == "cpu" else [])]
+    run = python("-m", "examples.language_model", str(text), *options)
     assert run.returncode == 0, run.stderr
     ours, twin = map(float, re.search(r"loss: (\S+) with .*, (\S+) with", run.stdout).groups())
     assert ours == pytest.approx(twin, abs=0.01) and ours < 2
-    assert "back end: cpu" in run.stdout and "x as fast" in run.stdout and "café" in run.stdout
+    place = "back end: cpu" if device == "cpu" else f"device: {torch.cuda.get_device_name()}"
+    assert place in run.stdout and "x as fast" in run.stdout and "café" in run.stdout
+
+
+def test_the_demos_clock_waits_for_a_card(monkeypatch):
+    waited, card = [], torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    assert language_model.clock(torch.device("cpu")) <= language_model.clock(card)
+    assert waited == [card]
 
 
 def test_the_demo_names_a_file_that_it_cannot_read():
