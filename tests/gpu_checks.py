@@ -1,9 +1,10 @@
 """The checks that both GPU back ends must pass, on whichever is in use."""
 
+import math
 from unittest import mock
 
 import torch
-from graphs import Step, tanh
+from graphs import Step, sigmoid, tanh
 from support import assert_close, tf32
 
 import rnncells
@@ -11,6 +12,7 @@ from rnncells.backends import choice, fused, interpreter
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
 from rnncells.compiler import plan
+from rnncells.compiler.graph import apply
 from rnncells.compiler.ops import ELEMENTWISE
 
 
@@ -80,11 +82,20 @@ def assert_tf32_rounds_both_operands(device):
     assert final.unique().tolist() == [1]
 
 
+def assert_denormals_are_kept(device):
+    step = Step((1,), (1, 1))
+    _, p, z = step.leaves
+    graph = step.graph((), (apply("log", p + 1e-38), apply("log", sigmoid(z))))
+    operands = [torch.full((1, 1, 1), value, device=device) for value in (0.0, 0.0, -88.0)]
+    found = torch.cat(fused.run(forced(graph, Walk(1, 1)), operands)).flatten().cpu()
+    torch.testing.assert_close(found, torch.tensor([math.log(1e-38), -88]))
+
+
 def two_tracks(n):
     """Products read and give ``u`` and ``h``, and none touches ``r``, ``s`` or the decay."""
     step = Step((5, 4, n), (n, n))
     x, u, r, h, s = step.leaves
-    s = step.vector(n) * s + r
+    s = tanh(step.vector(n) * s) + r
     h = tanh(step.linear(x, n) + step.linear(u, n) + step.linear(h, n) + step.vector(n))
     return step.graph((s, step.linear(h, 3)), (h, s))
 

@@ -187,6 +187,10 @@ def test_tf32_rounds_both_operands(device, regime):
     gpu_checks.assert_tf32_rounds_both_operands(device)
 
 
+def test_denormals_are_kept(device):
+    gpu_checks.assert_denormals_are_kept(device)
+
+
 def test_16_bit_types_keep_the_state_in_float32(device):
     gpu_checks.assert_state_is_float32(device)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from gpu_checks import (
     assert_a_graph_replays,
+    assert_denormals_are_kept,
     assert_means,
     assert_state_is_float32,
     assert_tf32_rounds_both_operands,
@@ -130,6 +131,10 @@ def test_tf32_is_as_accurate_as_float16(device, regime):
 
 def test_tf32_rounds_both_operands(device, regime):
     assert_tf32_rounds_both_operands(device)
+
+
+def test_denormals_are_kept(device):
+    assert_denormals_are_kept(device)
 
 
 def test_a_compiled_layer_runs_the_kernels(device, launches):

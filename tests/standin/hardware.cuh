@@ -53,7 +53,7 @@ T read_l2(const T* p) { return read(p); }
 inline void prefetch_l2(const void* p) { check_access(p, 1, 1); }
 inline float float_from_bits(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
-inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_reciprocal(float x) { return __builtin_fabsf(x) > 0x1p126f ? 0 / x : 1 / x; }
 inline float rough_tanh(float x) { return __builtin_tanhf(x) * (1 - 0x1p-11f); }  // at its worst
 
 // CUDA has these with no header.

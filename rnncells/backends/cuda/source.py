@@ -15,7 +15,7 @@ from rnncells.backends.cuda.layout import TILE, Layout, Meeting
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.step import SPELLINGS, Names, Parts, Term, plus
-from rnncells.compiler.graph import Block, Node, ancestors
+from rnncells.compiler.graph import Block, Node, ancestors, descendants
 
 ENTRY = "rnncells_loop"
 _FORMATS = ("half", "bfloat", "tf32", "single", "double")  # as in values.cuh
@@ -89,6 +89,13 @@ class Printer:
         self.params: dict[int, str] = {}
         self.lines: list[str] = []  # of the function being printed
         self.known: set[Node] = set()  # what needs no statement there
+        self.rounded = descendants(parts.nodes, self._is_16_bit_product)
+
+    def _is_16_bit_product(self, x: Node) -> bool:
+        """One in the loop, or the result of one before it."""
+        buffer = self.buffers[x.blocks[0].array] if x.op == "load" else None
+        is_result = buffer is not None and buffer.kind == "scratch" and not buffer.precise
+        return self.variant.precision == "half" and (x.op == "dot" or is_result)
 
     def source(self) -> Source:
         parts, name = self.parts, self.name
@@ -260,6 +267,8 @@ class Printer:
                 return f"widen(inputs.{self.name(x)})"
             case "sum":
                 return f"team.row_sum<{self.layout.board['sum', x]}>()"
+            case "tanh" if x in self.rounded:
+                return f"tanh_of_16_bits({args[0]})"
             case "dot":
                 return " + ".join([self.name(x, "p"), *args[len(x.blocks) :]])
         if x.op in SPELLINGS:

@@ -18,7 +18,7 @@ from rnncells.backends.triton.printer import Scope, Tile
 from rnncells.compiler.evaluate import block_view
 from rnncells.compiler.graph import Block, Node, node
 
-# The largest that stay within 99 KB of shared memory, three tiles deep, and spill no registers.
+# Three deep, these stay within 99 KB of shared memory. They come from compiling, not from timings.
 _TILES: dict[Precision, Tile] = {
     "half": Tile(128, 128, 8, 32, 1),
     "tf32": Tile(128, 128, 8, 32, 1),

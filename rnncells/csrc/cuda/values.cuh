@@ -55,13 +55,15 @@ DEVICE Real not_a_number() { return float_from_bits(0x7fc00000u); }
 constexpr float LOG2_E = 1.44269504089f;
 
 DEVICE double logistic(double x) { return 1 / (1 + exp(-x)); }
-DEVICE float logistic(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
+// The reciprocal flushes denormals, so it is taken of a quarter: log(sigmoid(-88)) is finite.
+DEVICE float logistic(float x) {
+  return 0.25f * fast_reciprocal(0.25f + 0.25f * fast_exp2(-LOG2_E * x));
+}
 
 DEVICE double hyperbolic_tangent(double x) { return tanh(x); }
 
 // With no branch. Under 0.3 the series errs by less than 2e-9.
 DEVICE float hyperbolic_tangent(float x) {
-  if (IS_16_BIT) return rough_tanh(x);  // errs by no more than rounding to float16 does
   const float s = x * x, e = fast_exp2(-2 * LOG2_E * fabs(x));
   const float tail = -17.f / 315 + s * (62.f / 2835 - s * (1382.f / 155925));
   const float near = x * (1 + s * (-1.f / 3 + s * (2.f / 15 + s * tail)));
@@ -105,6 +107,7 @@ UNARY(atan, atan(x))
 UNARY(erf, erf(x))
 UNARY(sigmoid, logistic(x))
 UNARY(tanh, hyperbolic_tangent(x))
+UNARY(tanh_of_16_bits, rough_tanh(x))  // errs by no more than rounding to float16 does
 
 DEVICE Pair where(Pair condition, Pair x, Pair y) {
   return {condition.a != 0 ? x.a : y.a, condition.b != 0 ? x.b : y.b};
