@@ -91,8 +91,9 @@ def cache(tmp_path_factory):
         "triton.runtime.interpreter TensorHandle",
     ],
 )
-def test_a_missing_name_is_the_reason_of_one_warning(cache, path):
-    found, messages = isolated(chosen_without, path, cache)
+def test_a_missing_name_is_the_reason_of_one_warning(tmp_path, path):
+    """The cache is empty, as it is for a new release."""
+    found, messages = isolated(chosen_without, path, tmp_path)
     assert found == {"reference"} and len(messages) == 1 and "cannot start" in messages[0]
 
 

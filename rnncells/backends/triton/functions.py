@@ -36,8 +36,11 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 if INTERPRETED:  # it has no libdevice, and runs no PTX
-    _NAMES = ("atan", "erf", "exp", "expm1", "fmod", "log1p", "pow", "tanh")
+    import numpy
+
+    _NAMES = ("atan", "erf", "exp", "expm1", "log1p", "pow", "tanh")
     libdevice = SimpleNamespace(**{name: _on_host(getattr(torch, name)) for name in _NAMES})
+    libdevice.fmod = on_arrays(numpy.fmod)  # torch's gives NaN where the quotient overflows
     to_tf32 = _on_host(_nearest_tf32)
 
 
