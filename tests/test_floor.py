@@ -92,6 +92,34 @@ def test_lengths_that_cannot_be_read_on_the_host(no_engine, monkeypatch, kind):
         check(layer, args, expected, "cpu", lengths=lengths)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["time first", "batch first", "packed"])
+def test_one_step(no_engine, kind, form):
+    ours, theirs = twins(kind, 4, 6, 2, batch_first=form == "batch first", bias=form != "packed")
+    x = torch.randn(3, 1, 4) if form == "batch first" else torch.randn(1, 3, 4)
+    args = (pack_padded_sequence(x, [1] * 3) if form == "packed" else x, random_state(ours, 3))
+    check(ours, args, evaluate(theirs, args), "cpu")
+    results = tensors(ours(*args))
+    assert len({y.data_ptr() for y in results}) == len(results)
+    sum(y.mul_(2).sum() for y in results).backward()
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        (torch.zeros(2, 3, 5),),
+        (torch.zeros(2, 3, 4).double(),),
+        (torch.zeros(2, 3, 4), torch.zeros(1, 3, 6)),
+        (torch.zeros(2, 3, 4), (torch.zeros(1, 1, 6),) * 2),
+        (torch.zeros(2, 3, 4), (torch.zeros(1, 3, 6).double(),) * 2),
+    ],
+)
+def test_mistakes_do_not_reach_the_operation(no_engine, monkeypatch, args):
+    monkeypatch.setattr(operation, "run", None)
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)expected|must be"):
+        rnncells.LSTM(4, 6)(*args)
+
+
 @pytest.mark.parametrize("lengths", [[0, 0], [3, 3]])
 def test_all_rows_empty_or_full(no_engine, lengths):
     layer = rnncells.LSTM(4, 6)

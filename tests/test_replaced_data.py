@@ -47,11 +47,13 @@ def gradients(route, kind, replaces, order=1, computed=False, packed=False):
         if route in COMPILED:
             call = torch.compile(layer, fullgraph=True, backend=route.partition(",")[0])
         loss = sum(y.sin().sum() for y in tensors(call(*args)))
-    sources = [*leaves, *call.parameters()]
-    for tensor in (*given, *call.parameters()) if replaces else ():
-        tensor.data = torch.full_like(tensor, torch.nan)
-    found = torch.autograd.grad(loss, sources, create_graph=order == 2)
-    return found if order == 1 else torch.autograd.grad([g.square().sum() for g in found], sources)
+        sources = [*leaves, *call.parameters()]
+        for tensor in (*given, *call.parameters()) if replaces else ():
+            tensor.data = torch.full_like(tensor, torch.nan)
+        found = torch.autograd.grad(loss, sources, create_graph=order == 2)
+        return (
+            found if order == 1 else torch.autograd.grad([g.square().sum() for g in found], sources)
+        )
 
 
 @pytest.mark.parametrize("computed", [False, True])

@@ -24,7 +24,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(operation, "DERIVED_TWICE", ())
     monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with mock.patch.object(native, "run", wraps=native.run) as run:
+    with mock.patch.object(operation, "run", wraps=operation.run) as run:
         yield run
 
 

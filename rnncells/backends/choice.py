@@ -100,11 +100,12 @@ def is_plain_cpu_call() -> bool:
 @probes.constant
 def absence(device: torch.device) -> str | None:
     """Why no kernel of rnncells runs on this device; None if one does."""
-    if device.type == "cpu":
+    kind = device.type
+    if kind == "cpu":
         return None if cpu.engine() else cpu.ABSENT
-    if device.type == "cuda":
+    if kind == "cuda":
         return module("triton").obstacle(device)  # type: ignore[attr-defined]
-    return f"rnncells has no kernel for {device.type} devices"
+    return f"rnncells has no kernel for {kind} devices"
 
 
 def choose(name: str, graph: Graph, like: Tensor) -> str:

@@ -7,6 +7,7 @@ old memory and share the version.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from rnncells.backends import choice
 from rnncells.backends.dtypes import without_autocast
+from rnncells.compat.autograd import is_awaited
 from rnncells.compat.modes import is_batched_gradient
 from rnncells.compiler.trace import Tensors
 
@@ -85,14 +87,18 @@ def plain_gradients(
             for y, g in zip(results_of(operands), grads, strict=True)
             if y.requires_grad and g is not None
         ]
-    if not pairs:
+    # A gradient penalty asks only for the input's gradient; the weights' would add a fifth.
+    wanted = [
+        x.grad_fn is not None and is_awaited(x.grad_fn.next_functions[0][0]) for x in operands
+    ]
+    if not (pairs and any(wanted)):
         return [None] * len(operands)
     results, seeds = zip(*pairs, strict=True)
-    sources = [x for x in operands if x.requires_grad]
+    sources = list(itertools.compress(operands, wanted))
     found = iter(
         torch.autograd.grad(results, sources, seeds, create_graph=keep_graph, allow_unused=True)
     )
-    return [next(found) if x.requires_grad else None for x in operands]
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _tied(x: Tensor, leaf: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.compat.tensors import make_wrapper, no_torch_function
 from rnncells.compat.trees import tree_map_only
 
 aten = torch.ops.aten
@@ -20,7 +21,7 @@ class Int8Weight(Tensor):
 
     @staticmethod
     def __new__(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Int8Weight:
-        return Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
+        return make_wrapper(cls, codes.shape, dtype, codes.device)
 
     def __init__(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
         self.codes, self.scales = codes, scales
@@ -64,7 +65,7 @@ class Int8Weight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({self.dequantize()})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -83,7 +84,7 @@ class Int8Weight(Tensor):
             return cls(*parts, dtype=kwargs.get("dtype") or x.dtype)  # type: ignore[misc]
         if func is aten.slice.Tensor and (args[1:2] or (0,))[0] == 0:
             return cls(func(x.codes, *args[1:]), func(x.scales, *args[1:]), x.dtype)
-        if func._schema.is_mutable and isinstance(x, cls):
+        if func.overloadpacket.__name__.endswith("_") and isinstance(x, cls):  # it works in place
             if func is not aten.copy_.default:
                 raise RuntimeError(f"an int8 weight is frozen, so {func} cannot change it")
             new = args[1] if isinstance(args[1], cls) else cls.nearest(args[1].expand(x.shape))
@@ -106,13 +107,17 @@ _CODES, _SCALES = "_int8", "_scale"  # what a state dict adds to a weight's name
 
 def store_as_plain_tensors(module: torch.nn.Module) -> None:
     """Makes the module's state dict hold codes and scales, so that any format can store them."""
-    if _int8_names(module) and _split not in module._state_dict_hooks.values():
-        module._register_state_dict_hook(_split)
+    hooks = getattr(
+        module, "_state_dict_hooks", {}
+    )  # only to spare work; a second pair is harmless
+    if _int8_names(module) and _split not in hooks.values():
+        module.register_state_dict_post_hook(_split)
         module.register_load_state_dict_pre_hook(_join)
 
 
 def _int8_names(module: torch.nn.Module) -> list[str]:
-    return [name for name, p in module._parameters.items() if isinstance(p, Int8Weight)]
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    return [name for name, p in own if isinstance(p, Int8Weight)]
 
 
 def _split(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import threading
 from collections.abc import Iterator
 
-import torch
+from rnncells.compat.libraries import c_function
 
 _PATIENCE = 60  # seconds; the thread that forks may hold a lock that the others wait for
 _gate = threading.Condition()
@@ -40,8 +39,8 @@ def _before() -> None:
     _gate.wait_for(lambda: set(_busy) <= {threading.get_ident()}, _PATIENCE)
     # In a child, GNU OpenMP waits for the threads that it had, in torch's operations too. So they
     # end here, and parent and child each start new ones when they need them.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)  # omp_pause_soft
+    if pause := c_function("omp_pause_resource_all"):
+        pause(1)  # omp_pause_soft
 
 
 def _in_child() -> None:

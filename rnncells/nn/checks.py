@@ -20,12 +20,17 @@ def check_packed(input: PackedSequence, lengths: Any, resets: Any) -> None:
     if input.data.dim() != 2:
         raise RuntimeError(f"packed input must have 2 dimensions, got {input.data.dim()}")
     if not is_observed():
-        sizes = input.batch_sizes.tolist()
-        if sum(sizes) != len(input.data) or sizes != sorted(sizes, reverse=True) or 0 in sizes:
-            raise ValueError(
-                "packed input must have positive batch_sizes that never rise and that add up to "
-                f"its {len(input.data)} rows, got {input.batch_sizes}"
-            )
+        checked_batch_sizes(input)
+
+
+def checked_batch_sizes(input: PackedSequence) -> list[int]:
+    sizes, rows = input.batch_sizes.tolist(), input.data.shape[0]
+    if sum(sizes) != rows or sizes != sorted(sizes, reverse=True) or 0 in sizes:
+        raise ValueError(
+            "packed input must have positive batch_sizes that never rise and that add up to "
+            f"its {rows} rows, got {input.batch_sizes}"
+        )
+    return sizes
 
 
 def check_padded(input: Any) -> None:
@@ -43,9 +48,7 @@ def check_weights(
             "input.size(-1) must be equal to input_size. "
             f"Expected {config.input_size}, got {x.shape[-1]}"
         )
-    directions = len(config.reverse())
-    shapes = [s for i in range(config.num_layers) for s in config.weight_shapes(i) * directions]
-    for name, weight, shape in zip(names, weights, shapes, strict=True):
+    for name, weight, shape in zip(names, weights, config.all_shapes(), strict=True):
         if not isinstance(weight, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(weight).__name__}")
         if weight.shape != shape:

@@ -50,6 +50,11 @@ class Config(NamedTuple):
         projection = ((width, self.hidden_size),) if self.proj_size else ()
         return (gates, inputs), (gates, width), *biases, *projection
 
+    def all_shapes(self) -> Shapes:
+        """Of all weights, in torch's order."""
+        levels = [self.weight_shapes(i) * len(self.reverse()) for i in range(self.num_layers)]
+        return tuple([shape for level in levels for shape in level])
+
 
 def config_of(layer: torch.nn.RNNBase) -> Config:
     return Config(

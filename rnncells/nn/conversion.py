@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import warnings
-import weakref
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from rnncells.backends.int8 import Int8Weight
 from rnncells.cells.wrappers import ResidualCell
+from rnncells.compat.layers import list_weights, rebind_load_hooks
 from rnncells.nn.cells import GRUCell, LSTMCell, RNNCell
 from rnncells.nn.layers import GRU, LSTM, RNN
 
@@ -89,7 +89,8 @@ def _swap(model: _Model, modules: list[Module], classes: Mapping[type, type]) ->
             kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
         module.__class__ = kind
         if isinstance(module, torch.nn.RNNBase) and not isinstance(module, tuple(_TORCHS)):
-            _refresh(module)
+            with torch.no_grad():  # ours does not keep that list up
+                list_weights(module)
     return model
 
 
@@ -99,13 +100,5 @@ def _twin(module: _Model) -> _Model:
     for name, value in vars(module).items():
         is_own = isinstance(value, dict | list | set) and "hooks" not in name
         vars(twin)[name] = copy.copy(value) if is_own else value
-    for hook in twin._load_state_dict_pre_hooks.values():
-        if getattr(hook, "with_module", False):
-            hook.module = weakref.ref(twin)  # type: ignore[attr-defined]
+    rebind_load_hooks(twin)
     return twin
-
-
-@torch.no_grad()
-def _refresh(layer: torch.nn.RNNBase) -> None:
-    """torch's layer reads a list of its weights, which ours does not keep up."""
-    layer._init_flat_weights()

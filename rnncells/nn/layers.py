@@ -49,6 +49,8 @@ class Layer(LazyInput, native.FlatWeights):
             self._infer_from_input(input)
         if lengths is None and resets is None and (found := direct.run(self, input, hx)):
             return found
+        if resets is None and (found := direct.by_torch(self, input, hx, lengths)):
+            return found
         return stack.run(self, input, hx, lengths, resets)
 
     def flatten_parameters(self) -> None:

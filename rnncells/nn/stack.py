@@ -65,8 +65,8 @@ class _Stack:
         batch = int(batch_sizes[0]) if order is None else order.shape[0]
         states = self._initial_states(hx, x, (batch,))
         walk = Walk(batch_sizes.shape[0], batch, self.config.reverse(), batch_sizes=batch_sizes)
-        y, states = self._run(x, states if hx is None else _reorder(states, order), walk)
-        return PackedSequence(y, batch_sizes, order, inverse), _reorder(states, inverse)
+        y, states = self._run(x, states if hx is None else direct.reorder(states, order), walk)
+        return PackedSequence(y, batch_sizes, order, inverse), direct.reorder(states, inverse)
 
     def _initial_states(self, hx: Any, x: Tensor, batch: tuple[int, ...]) -> Tensors:
         leading = (self.config.num_layers * len(self.config.reverse()), *batch)
@@ -138,10 +138,6 @@ def _scan_level(
 ) -> tuple[Tensor, Tensors]:
     (y,), finals = scan(config.equations(), params, [x], states, walk, resets, is_layer=True)
     return y, finals
-
-
-def _reorder(states: Tensors, order: Tensor | None) -> Tensors:
-    return states if order is None else [h.index_select(1, order) for h in states]
 
 
 def _dropout(x: Tensor, rate: float, batch_first: bool) -> Tensor:

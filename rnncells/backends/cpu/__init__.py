@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import warnings
@@ -18,14 +17,14 @@ from rnncells.backends.cpu.lower import lower
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
+from rnncells.compat import tensors
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.program import Program
 
 ABSENT = "the CPU engine was not built, or does not load"
 _BUILDS = ("avx512", "avx2", "portable")
 
-# What Inductor's own code allocates with. It skips the dispatcher, and takes half the time.
-empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty = tensors.empty_on_cpu
 
 
 def builds() -> tuple[str, ...]:
@@ -41,25 +40,14 @@ def load(build: str) -> ModuleType:
     module = importlib.import_module(f"rnncells.backends.cpu._{build}")
     classes, dtypes = (Tensor, Parameter, Int8Weight), (torch.float, torch.double, torch.bfloat16)
     module.accept(
-        Tensor.__dlpack_c_exchange_api__,
+        tensors.dlpack_exchange(),
         *classes,
         *dtypes,
         empty,
         recycle.empty,
-        _storage_queries(),
+        tensors.storage_queries(),
     )
     return module
-
-
-def _storage_queries() -> tuple[int | None, ...]:
-    """The addresses of two of torch's C functions, and where in a tensor object their argument is.
-
-    Asking Python for each storage's size would add a tenth to a streaming step.
-    """
-    shim, probe = ctypes.CDLL(torch._C.__file__), Tensor()
-    queries = (shim.aoti_torch_get_storage_size, shim.aoti_torch_get_storage_offset)
-    words = list((ctypes.c_uint64 * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
-    return *(ctypes.cast(f, ctypes.c_void_p).value for f in queries), 8 * words.index(probe._cdata)
 
 
 @functools.cache
@@ -70,12 +58,17 @@ def engine() -> ModuleType | None:
             return load(build)
         except ImportError as error:
             errors.append(error)
-    warnings.warn(
-        f"rnncells was installed without its CPU engine ({errors[0]}), so loops on the CPU are "
-        "slow; install it again with a C++ compiler at hand",
-        stacklevel=2,
-    )
+        except tensors.Missing as error:
+            _warn(f"{error}, so rnncells runs without its CPU engine", "upgrade rnncells")
+            return None
+    cause = f"rnncells was installed without its CPU engine ({errors[0]})"
+    _warn(cause, "install it again with a C++ compiler at hand")
     return None
+
+
+def _warn(cause: str, cure: str) -> None:
+    effect = "loops on the CPU are then no faster than plain PyTorch"
+    warnings.warn(f"{cause}; {effect}, so {cure}", stacklevel=3)
 
 
 def multiplies_in(dtype: torch.dtype) -> bool:
@@ -99,8 +92,8 @@ def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], firs
     # The engine wants plain tensors with adjacent columns. What it writes has such columns, so only
     # what it reads is copied.
     arrays, params = (
-        [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in tensors]
-        for tensors in (arrays, params)
+        [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in group]
+        for group in (arrays, params)
     )
     if not attempt(program, walk, arrays, params, first):
         found = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in arrays + params if x is not None)

@@ -14,7 +14,7 @@ from rnncells.backends.floor import compiled, masks, operation
 from rnncells.backends.floor.stock import Call, by_reference, mode_of_graph
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk, is_observed
-from rnncells.compat import dispatcher, dynamo
+from rnncells.compat import autograd, dynamo
 from rnncells.compat.modes import is_forward_mode, is_jit_tracing
 from rnncells.compat.probes import lacking
 from rnncells.compiler.graph import Graph
@@ -35,7 +35,7 @@ def reason(x: Tensor) -> str | None:
 def _is_run_here(x: Tensor) -> bool:
     """Whether a watched call runs on this machine. An exported one may find kernels elsewhere."""
     if torch.compiler.is_dynamo_compiling():
-        can_train = dispatcher.CAN_RESUME_AUTOGRAD and not choice.transform_in_use()
+        can_train = autograd.CAN_RESUME_AUTOGRAD and not choice.transform_in_use()
         return can_train and not dynamo.is_exporting()
     return type(x) in (Tensor, torch.nn.Parameter) and not is_jit_tracing()
 

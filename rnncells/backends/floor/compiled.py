@@ -20,7 +20,7 @@ from rnncells.backends.floor import masks
 from rnncells.backends.floor.stock import Call
 from rnncells.backends.walk import Walk, whole_lengths
 from rnncells.compat import checkpoints
-from rnncells.compat.dispatcher import with_autograd
+from rnncells.compat.autograd import with_autograd
 from rnncells.compiler.trace import Tensors
 
 _CALL = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice
-from rnncells.backends.floor import operation
+from rnncells.backends.floor import operation, packing
 from rnncells.backends.floor.stock import Call, by_reference
 from rnncells.backends.walk import Walk, has_values
 from rnncells.compiler.trace import Tensors
@@ -83,54 +83,19 @@ def _with_stop(mode: str, x: Tensor, weights: Tensors, valid: Tensor) -> tuple[T
     return marked, [torch.cat([weights[0], column], 1), *weights[1:]]
 
 
-class _Stretches:
-    """The runs of steps between resets, as the sequences of a packed batch: longest first."""
-
-    def __init__(self, walk: Walk, resets: Tensor | None) -> None:
-        steps, batch = walk.steps, walk.batch
-        lengths = numpy.full(batch, steps) if walk.lengths is None else walk.lengths.cpu().numpy()
-        rows, times = (numpy.arange(steps) < lengths[:, None]).nonzero()  # row by row
-        cuts = numpy.zeros(len(rows), bool) if resets is None else resets.cpu().numpy()[times, rows]
-        is_start = cuts | (times == 0)
-        starts, owner = is_start.nonzero()[0], is_start.cumsum() - 1
-        sizes = numpy.bincount(owner)
-        order = (-sizes).argsort(kind="stable")
-        offsets = numpy.arange(len(rows)) - starts[owner]
-        offsets = sizes[owner] - 1 - offsets if walk.reverse[0] else offsets
-        self.batch_sizes = numpy.bincount(offsets)
-        places = (self.batch_sizes.cumsum() - self.batch_sizes)[offsets] + order.argsort()[owner]
-        self.tokens = numpy.empty_like(rows)  # where each packed step lies among the padded ones
-        self.tokens[places] = rows * steps + times if walk.batch_first else times * batch + rows
-
-        # For each direction: the row whose state a stretch starts from, and the stretch that a
-        # row's final state comes from. Past the last of either stand zeros, or the initial states.
-        starts, count = starts[order], len(order)
-        row, is_first = rows[starts], times[starts] == 0
-        is_last = times[starts] + sizes[order] == numpy.minimum(lengths, steps)[row]
-        self.sources, self.ends = [], []
-        for reverse in walk.reverse:
-            continues, closes = (
-                (is_last, is_first) if reverse else (is_first & ~cuts[starts], is_last)
-            )
-            ends = numpy.arange(count, count + batch)
-            ends[row[closes]] = closes.nonzero()[0]
-            self.sources.append(numpy.where(continues, row, batch))
-            self.ends.append(ends)
-
-
 def _packed(call: Call, operands: Tensors) -> list[Tensor]:
     """One packed call for all stretches of all rows, which leaves the padding unread."""
     x, states, weights = call.split(operands)
-    walk, found = call.walk, _Stretches(call.walk, call.resets)
-    if not len(found.tokens):
+    walk, found = call.walk, packing.of(call.walk, call.resets)
+    if found is None:
         return by_reference(call, operands)
-    tokens, count = _index(found.tokens, x), len(found.sources[0])
+    tokens, sizes = _index(found.tokens, x), torch.from_numpy(found.batch_sizes)
     firsts = states if call.resets is None else [_with_zeros(h) for h in states]
-    reverse, sizes = (False, *walk.reverse[1:]), torch.from_numpy(found.batch_sizes)
-    packed = Call(call.mode, Walk(len(sizes), count, reverse, batch_sizes=sizes))
+    count, reverse = len(found.sources[0]), (False, *walk.reverse[1:])
+    packed = Call(call.mode, Walk(len(found.batch_sizes), count, reverse, False, None, sizes))
     data = x.flatten(0, 1).index_select(0, tokens)
     y, *finals = operation.run(packed, [data, *_rows(firsts, found.sources), *weights])
-    if found.ends[0].max() >= count:  # a row has no step
+    if found.has_empty_rows:
         finals = [torch.cat(pair, 1) for pair in zip(finals, states, strict=True)]
     y = y.new_zeros(walk.steps * walk.batch, y.shape[1]).index_copy_(0, tokens, y)
     return [y.view(*x.shape[:2], -1), *_rows(finals, found.ends)]
@@ -146,8 +111,8 @@ def _index(values: numpy.ndarray, like: Tensor) -> Tensor:
 
 
 def _rows(states: Tensors, rows: list[numpy.ndarray]) -> list[Tensor]:
-    """Of each state ``(L * D, B, H)``, the given rows for each direction."""
-    if len(rows) == 1 or (rows[0] == rows[1]).all():
+    """Of each state ``(L * D, B, H)``, the given rows: for all directions, or for each."""
+    if len(rows) == 1:
         index = _index(rows[0], states[0])
         return [h.index_select(1, index) for h in states]
     index = _index(numpy.stack(rows * (len(states[0]) // 2)), states[0])[..., None]

@@ -27,6 +27,8 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single", m
 
 def run(call: Call, operands: Tensors) -> list[Tensor]:
     """The results of a call with no lengths or resets, whose first direction is forward."""
+    if call.walk.steps == 1 and operands[0].is_cpu and (found := _one_step(call, operands)):
+        return found
     is_derived = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
     if not is_derived:
         y, *finals = _operation(call, *call.split(operands), False)
@@ -53,6 +55,27 @@ def _operation(call: Call, x: Tensor, states: Tensors, weights: Tensors, trains:
     if walk.batch_sizes is None:
         return operation(x, hx, *options, walk.batch_first)
     return operation(x, walk.batch_sizes, hx, *options)
+
+
+def _one_step(call: Call, operands: Tensors) -> list[Tensor] | None:
+    """By torch's cell, which starts much sooner than its layer; None if that cannot do it."""
+    mode, walk, _ = call
+    x, states, weights = call.split(operands)
+    levels = states[0].shape[0]
+    count = len(weights) // levels
+    if len(walk.reverse) == 2 or count % 2:
+        return None
+    time, cell, finals = int(walk.batch_first), getattr(torch, f"{mode.lower()}_cell"), []
+    y = x.select(time, 0) if walk.batch_sizes is None else x[...]
+    for i in range(levels):
+        own = weights[i * count : (i + 1) * count]
+        if mode == "LSTM":
+            finals.append(cell(y, (states[0][i], states[1][i]), *own))
+        else:
+            finals.append((cell(y, states[0][i], *own),))
+        y = finals[-1][0]
+    y = torch.stack([y], time) if walk.batch_sizes is None else y.clone()
+    return [y, *map(torch.stack, zip(*finals, strict=True))]
 
 
 class _Results(torch.autograd.Function):
