@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import without_autocast
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, is_cublas_precision, precision_of
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
@@ -180,7 +180,7 @@ class Call:
     def run(self, kernels: Sequence[Callable[[Call], None] | None]) -> None:
         """Runs the plan, given a kernel for each task, or None for one that torch is to run."""
         sums: dict[tuple[Span, int], Tensor] = {}  # two biases often have one gradient
-        with torch.cuda.device_of(self.buffers[0]), _without_autocast(self.variant.device.type):
+        with torch.cuda.device_of(self.buffers[0]), without_autocast(self.buffers[0]):
             for task, kernel in zip(self.plan.tasks, kernels, strict=True):
                 if kernel is not None:
                     kernel(self)
@@ -218,12 +218,6 @@ class Call:
             target.add_(torch.mm(left.t(), right, out_dtype=precise))
         else:
             target.addmm_(left.t().to(precise), right.to(precise))
-
-
-def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
-    if torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()  # which is quicker
 
 
 def _dense(x: Tensor) -> Tensor:
