@@ -1,5 +1,6 @@
 """Plain ``torch.onnx.export``, run in ONNX Runtime at other sizes than the example's."""
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -13,11 +14,13 @@ from rnncells import GRU, LSTM, RNN, Recurrent
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def check(model, source, masks, nodes, example=(5, 3), empty=True):
+def check(model, source, masks, nodes, example=(5, 3), empty=True, opset=None):
     args, sizes = arguments(*example, masks), free_sizes(masks)
     proto = torch.onnx.export(
-        source, args, dynamic_shapes=sizes, dynamo=True, verbose=False
+        source, args, dynamic_shapes=sizes, opset_version=opset, dynamo=True, verbose=False
     ).model_proto
+    onnx.checker.check_model(proto)
+    assert opset in (None, proto.opset_import[0].version)
     found = [x.op_type for x in proto.graph.node if x.op_type in ("RNN", "GRU", "LSTM", "Scan")]
     assert found == nodes.split()
     session = onnxruntime.InferenceSession(proto.SerializeToString())
@@ -53,6 +56,15 @@ def test_onnx_runtime_agrees(name):
     make, masks, nodes = CASES[name]
     model = Masked(make()).eval()
     check(model, model, masks, nodes, empty=name not in ("unfused", "convolution", "scan"))
+
+
+@pytest.mark.parametrize(
+    ("name", "opset"), [("cells", 17), ("views of one weight", 17), ("relu", 23), ("resets", 23)]
+)
+def test_other_opsets(name, opset):
+    make, masks, nodes = CASES[name]
+    model = Masked(make()).eval()
+    check(model, model, masks, nodes, opset=opset)
 
 
 def test_an_example_of_one_row_leaves_the_batch_free():
