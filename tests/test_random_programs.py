@@ -1,5 +1,6 @@
 """Random step graphs, planned and run by the engine, against the graph's own plain loop."""
 
+import itertools
 import math
 
 import pytest
@@ -48,6 +49,8 @@ class Builder:
             return columns(x, start, start + width)
         if kind < 0.75 and width > self.unit:
             return cat([self.value(self.unit), self.value(width - self.unit)])
+        if kind < 0.77:
+            return apply("tanh", (row_sum(x) - row_sum(x * x)) * const(1 / x.width, width))
         if kind < 0.8:
             return apply("mul", row_sum(x), const(1 / x.width, width))
         if self.rng.random() < 0.3:
@@ -80,9 +83,9 @@ def random_call(rng, graph):
     return walk, [x.double().requires_grad_(rng.random() < 0.8) for x in operands]
 
 
-def with_gradients(results, operands):
+def with_gradients(results, operands, fed):
     torch.manual_seed(0)
-    losses = [(y * torch.randn(y.shape)).sum() for y in results]
+    losses = [(y * torch.randn(y.shape)).sum() for y in itertools.compress(results, fed)]
     sources = [x for x in operands if x.requires_grad]
     if not sources:
         return results
@@ -97,9 +100,10 @@ def test_random_graphs(rng):
         graph = plan.with_resets(graph, to_zero=rng.random() < 0.5)
     walk, operands = random_call(rng, graph)
     loop = fused.Loop(graph, walk, "cpu", "cpu")
-    expected = with_gradients(fused.plain(loop, operands), operands)
+    fed = [rng.random() < 0.7 for _ in graph.outputs + graph.updates]
+    expected = with_gradients(fused.plain(loop, operands), operands, fed)
     with on_target(rng.choice(["interpreter", *CPU_TARGETS])), threads(rng.choice([1, 2, 3])):
-        assert_close(with_gradients(fused.run(loop, operands), operands), expected)
+        assert_close(with_gradients(fused.run(loop, operands), operands, fed), expected)
         with torch.no_grad():
             assert_close(fused.run(loop, operands), fused.plain(loop, operands))
 

@@ -88,10 +88,12 @@ def _vector_norm(
 
 def _standardize(x: Tensor, axes: Axes, eps: float) -> Tensor:
     """What rounding the mean left is summed beside the squares, which spares a round of sums."""
-    offsets = x - _average(x, axes)
-    error, squares = _average(offsets, axes).detach(), _average(offsets.square(), axes)
-    variance = (squares - torch.where(squares == math.inf, 0, error.square())).abs()
-    return (offsets - error) * (variance + eps).rsqrt()
+    count = _count(x, axes)
+    offsets = x - x.sum(axes, True) * (1 / count)
+    left, squares = offsets.sum(axes, True).detach(), offsets.square().sum(axes, True)
+    error = left / count
+    excess = (left * error).minimum(x.new_full((), 1e38))  # infinite squares stay so
+    return (offsets - error) * ((squares - excess).abs() * (1 / count) + eps).rsqrt()
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:

@@ -102,6 +102,7 @@ class _Lowering:
         self.codes = {name: code for code, name in enumerate(operations)}
         self.readers = users(program.nodes())
         self.place = {x: (name, stage) for name, stage in program.stages() for x in stage.nodes}
+        self.squares = self._squares_left_to_sums()
         self.buffers: list[tuple[Scope, int]] = []
         self.home: dict[Node, int] = {}
         self.states: dict[Block, int] = {}
@@ -129,6 +130,17 @@ class _Lowering:
             may_flush(self.program),
         )
 
+    def _squares_left_to_sums(self) -> set[Node]:
+        """Squares that only a sum reads, in a stage that sums their roots too, as a norm does."""
+        found = set()
+        for _, stage in self.program.stages():
+            summed = {x.args[0] for x in stage.nodes if x.op == "sum"}
+            for x in summed:
+                is_square = x.op == "mul" and x.args[0] is x.args[1]
+                if is_square and x.args[0] in summed and len(self.readers[x]) == 1:
+                    found.add(x)
+        return found
+
     def _buffer(self, scope: Scope, width: int) -> int:
         self.buffers.append((scope, width))
         return len(self.buffers) - 1
@@ -136,6 +148,7 @@ class _Lowering:
     def _read(self, x: Node | None) -> int:
         if x is None:
             return _NONE
+        x = x.args[0] if x in self.squares else x
         return self.states[x.blocks[0]] if x.op == "state" else self.home[x]
 
     def _define(self, x: Node, free: list[int] | None = None) -> int:
@@ -189,14 +202,18 @@ class _Lowering:
         return (
             [],
             factors,
-            [(self._result(x), self._read(x.addend), list(x.blocks)) for x in stage.nodes],
+            [(self._result(x), self._read(x.addend), list(x.blocks), False) for x in stage.nodes],
         )
 
     def _sum(self, stage: Stage) -> tuple[list[Any], ...]:
-        return [], [], [(self._result(x), self._read(x.args[0]), []) for x in stage.nodes]
+        results: list[Any] = [
+            (self._result(x), self._read(x.args[0]), [], x.args[0] in self.squares)
+            for x in stage.nodes
+        ]
+        return [], [], results
 
     def _outer(self, stage: Stage) -> tuple[list[Any], ...]:
-        targets = [(_NONE, self._read(x.args[0]), list(x.blocks)) for x in stage.nodes]
+        targets = [(_NONE, self._read(x.args[0]), list(x.blocks), False) for x in stage.nodes]
         return [], [self._read(stage.nodes[0].args[1])], targets
 
     def _map(self, stage: Stage) -> tuple[list[Any], ...]:
@@ -226,15 +243,30 @@ class _Lowering:
         return instructions, [], []
 
     def _fuse(self, stage: Stage) -> list[tuple[Node, str, Sequence[Node]]]:
-        """Each node, its instruction and its operands; a lone product joins the sum after it."""
+        """Each node, its instruction and its operands.
+
+        A lone product joins the sum after it, and a spread the differences and products after it.
+        """
         steps: dict[Node, tuple[str, Sequence[Node]]] = {}
         for x in stage.nodes:
-            steps[x] = (x.op, x.args)
+            if x not in self.squares:
+                steps[x] = (x.op, x.args)
             for a, b in (x.args, x.args[::-1]) if x.op == "add" else ():
                 if a.op == "mul" and a in steps and len(self.readers[a]) == 1:
                     steps[x] = ("mul_add", (*steps.pop(a)[1], b))
                     break
-        return [(x, op, args) for x, (op, args) in steps.items()]
+        for x, (op, args) in steps.items():
+            for a, b in {"sub": [args], "mul": [args, args[::-1]]}.get(op, ()):
+                if b.op == "spread" and b in steps:
+                    steps[x] = (f"{op}_spread", (a, b.args[0]))
+        read = {arg for _, args in steps.values() for arg in args}
+        return [
+            (x, op, args)
+            for x, (op, args) in steps.items()
+            if op != "spread"
+            or x in read
+            or any(self.place[r][1] is not stage for r in self.readers[x])
+        ]
 
 
 def _split_outers(stage: Stage) -> Iterable[Stage]:

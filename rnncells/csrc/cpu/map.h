@@ -63,6 +63,15 @@ inline void run_instructions(const Stage& stage, const Frame& frame, Index row, 
   const Index padded = vectors_in(count) * kLanes, size = rows * padded;
   for (const Instruction& instruction : stage.instructions) {
     auto operand = [&](Index buffer) __attribute__((always_inline)) { return locate(frame.buffers[buffer], row, column); };
+    auto with_spread = [&](Index narrow, Index wide, auto function) __attribute__((always_inline)) {
+      Real* to = operand(instruction.target);
+      const Real* from = operand(wide);
+      const Rows values = frame.buffers[narrow];
+      for (Index r = 0; r < rows; ++r, to += padded, from += padded) {
+        const Vec value = splat(*values.at(row + r));
+        for (Index j = 0; j < padded; j += kLanes) store(to + j, function(load(from + j), value));
+      }
+    };
     switch (instruction.op) {
 #define X(name, arity, expression)                                                         \
   case Op::name##_: {                                                                      \
@@ -82,14 +91,15 @@ inline void run_instructions(const Stage& stage, const Frame& frame, Index row, 
         with_corner<Stored>(frame.params, instruction.block,
                             [&](auto from) { copy_in(operand(instruction.target), from.data + column, count); });
         break;
-      case Op::spread_: {
-        Real* to = operand(instruction.target);
-        for (Index r = 0; r < rows; ++r, to += padded) {
-          const Vec value = splat(*frame.buffers[instruction.operands[0]].at(row + r));
-          for (Index j = 0; j < padded; j += kLanes) store(to + j, value);
-        }
+      case Op::spread_:
+        with_spread(instruction.operands[0], instruction.target, [](Vec, Vec b) { return b; });
         break;
-      }
+      case Op::sub_spread_:
+        with_spread(instruction.operands[1], instruction.operands[0], [](Vec a, Vec b) { return a - b; });
+        break;
+      case Op::mul_spread_:
+        with_spread(instruction.operands[1], instruction.operands[0], [](Vec a, Vec b) { return a * b; });
+        break;
       case Op::load_:
       case Op::store_: {
         const bool is_load = instruction.op == Op::load_;
@@ -116,15 +126,23 @@ inline void run_map(const Stage& stage, const Frame& frame, Index rows, Range co
       run_instructions(stage, frame, row, std::min(tile_rows, rows - row), column, std::min(kTile, columns.end - column));
 }
 
+template <class Term>
+RNNCELLS_INLINE void sum_rows(Rows target, Rows source, Index rows, Index width, Term term) {
+  const Index whole = (width - 1) / kLanes * kLanes;
+  for (Index row = 0; row < rows; ++row) {
+    const Real* from = source.at(row);
+    Vec sum = term(load(from + whole, width - whole));
+    for (Index j = 0; j < whole; j += kLanes) sum += term(load(from + j));
+    store(target.at(row), across_lanes(sum, [](Vec a, Vec b) { return a + b; }));
+  }
+}
+
 inline void run_sums(const Program& program, const Stage& stage, const Rows* buffers, Index rows) {
   for (const Result& result : stage.results) {
-    const Index width = program.buffers[result.source].width, whole = (width - 1) / kLanes * kLanes;
-    for (Index row = 0; row < rows; ++row) {
-      const Real* from = buffers[result.source].at(row);
-      Vec sum = load(from + whole, width - whole);
-      for (Index j = 0; j < whole; j += kLanes) sum += load(from + j);
-      store(buffers[result.target].at(row), across_lanes(sum, [](Vec a, Vec b) { return a + b; }));
-    }
+    const Rows target = buffers[result.target], source = buffers[result.source];
+    const Index width = program.buffers[result.source].width;
+    if (result.squares) sum_rows(target, source, rows, width, [](Vec x) { return x * x; });
+    else sum_rows(target, source, rows, width, [](Vec x) { return x; });
   }
 }
 

@@ -42,7 +42,8 @@ constexpr Index kNone = -1;
   X(sigmoid_grad, 2, a * ((1 - b) * b))              \
   X(tanh_grad, 2, a * (1 - b * b))
 
-#define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(store) X(spread)
+// The last three read a value of width 1: alone, or as the second operand of sub or mul.
+#define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(store) X(spread) X(sub_spread) X(mul_spread)
 
 enum class Op : Index {
 #define X(name, ...) name##_,
@@ -74,11 +75,12 @@ struct Instruction {
 };
 
 // dot:   target = source (if any) + the sum of the stage's factors[i] times blocks[i]
-// sum:   target = the sums of source's rows
+// sum:   target = the sums of source's rows, or of their squares
 // outer: blocks[0] += source' * the stage's factors[0]
 struct Result {
   Index target, source;
   std::vector<Block> blocks;
+  bool squares;
 };
 
 struct Stage {

@@ -85,25 +85,26 @@ RNNCELLS_INLINE void store(Real* to, Vec x, Index count) {
 #endif
 }
 
-template <int First, std::size_t... I>
-RNNCELLS_INLINE Vec every_other(Vec a, Vec b, std::index_sequence<I...>) {
+// Lane i is lane (Step * i) ^ Flip of a followed by b.
+template <int Step, int Flip, std::size_t... I>
+RNNCELLS_INLINE Vec pick(Vec a, Vec b, std::index_sequence<I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * I + First)...);
+  return __builtin_shufflevector(a, b, (Step * I ^ Flip)...);
 #else
-  return __builtin_shuffle(a, b, Mask{Integer(2 * I + First)...});
+  return __builtin_shuffle(a, b, Mask{Integer(Step * I ^ Flip)...});
 #endif
 }
 
 // The even, or the odd, lanes of a and then of b.
-RNNCELLS_INLINE Vec evens(Vec a, Vec b) { return every_other<0>(a, b, std::make_index_sequence<kLanes>()); }
-RNNCELLS_INLINE Vec odds(Vec a, Vec b) { return every_other<1>(a, b, std::make_index_sequence<kLanes>()); }
+RNNCELLS_INLINE Vec evens(Vec a, Vec b) { return pick<2, 0>(a, b, std::make_index_sequence<kLanes>()); }
+RNNCELLS_INLINE Vec odds(Vec a, Vec b) { return pick<2, 1>(a, b, std::make_index_sequence<kLanes>()); }
 
-// Combines all lanes; every lane holds the result.
-template <class V, class Combine>
+// Combines all lanes, neighbours first; every lane holds the result.
+template <int Distance = 1, class V, class Combine>
 RNNCELLS_INLINE V across_lanes(V x, Combine combine) {
-  RNNCELLS_UNROLL
-  for (Index n = kLanes; n > 1; n /= 2) x = combine((V)evens((Vec)x, (Vec)x), (V)odds((Vec)x, (Vec)x));
-  return x;
+  x = combine(x, (V)pick<1, Distance>((Vec)x, (Vec)x, std::make_index_sequence<kLanes>()));
+  if constexpr (2 * Distance < kLanes) return across_lanes<2 * Distance>(x, combine);
+  else return x;
 }
 
 RNNCELLS_INLINE bool any(Mask x) {

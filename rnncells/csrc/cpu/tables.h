@@ -35,7 +35,7 @@ class Reader {
     for (T& item : items) read(item);
   }
   void read(bool& flag) { flag = word(); }
-  void read(Result& x) { each(x.target, x.source, x.blocks); }
+  void read(Result& x) { each(x.target, x.source, x.blocks, x.squares); }
   void read(Stage& x) {
     each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results);
     x.only_loads = x.kind == StageKind::map;
@@ -83,7 +83,7 @@ class Reader {
       found &= stage.kind == StageKind::map || stage.kind == StageKind::dot;
       for (Index factor : stage.factors) found &= is_given.at(factor);
       for (const Instruction& x : stage.instructions) {
-        found &= x.op != Op::spread_;
+        found &= x.op != Op::spread_ && x.op != Op::sub_spread_ && x.op != Op::mul_spread_;
         if (stage.only_loads) found &= is_given.at(x.target) = program.buffers.at(x.target).is_shared;
       }
     }
