@@ -186,4 +186,5 @@ def test_how_much_is_kept_for_backward(kind, outputs):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         y, _ = layer(x)
-    assert sum(t.numel() for t in kept if len(t) == 50 and t is not x) == outputs * y.numel()
+    own = [t for t in kept if len(t) == 50 and t.data_ptr() != x.data_ptr()]
+    assert sum(t.numel() for t in own) == outputs * y.numel()

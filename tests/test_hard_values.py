@@ -150,7 +150,7 @@ TABLE = [
     (pairs, RELATIVE, """
         x.hypot(y).detach(); x.atan2(y).detach(); x ** y; x.lerp(y, 0.9); x.lerp(y, 0.1)
     """),
-    (pairs, ABSOLUTE, "x.logaddexp(y)"),
+    (pairs, ABSOLUTE, "x.logaddexp(y); x.tanh().detach() * y; x.tanh().detach() * 1e38"),
     (triples, EXACT, "x.clamp(y, z); x.where(y > 0, z)"),
     (triples, RELATIVE, """
         x.lerp(y, z); x.addcmul(y, z, value=2); x.addcdiv(y, z, value=2); x.atan2(y); x.hypot(y)

@@ -23,7 +23,8 @@ _NOWHERE = Block(0)
 # These turn a tiny change of an argument into a tiny change of the result, in both passes.
 _SMOOTH = """load state vector dot sum spread copy add sub neg sigmoid tanh sigmoid_grad
     tanh_grad""".split()  # noqa: SIM905
-_TINY = 1e-30  # a smaller constant is there to keep something from being zero
+_TINY, _HUGE = 1e-30, 1e8  # constants beyond these guard against zero, or scale tiny numbers up
+_ARITHMETIC = ("add", "sub", "mul", "neg", "copy", "spread")
 
 
 class Scope(enum.IntEnum):
@@ -47,18 +48,22 @@ def may_flush(program: Program) -> bool:
     """Whether denormal numbers, which are slow, can count as zero with no visible effect.
 
     Anything that divides, compares or takes a logarithm or a root could show it, and so could a
-    factor that may be huge. Weights and what the forward pass saved are taken not to be.
+    factor that may be huge. Weights, saved values and a gated state are taken not to be.
     """
     nodes = ancestors(program.nodes())
     is_backward = any(array.kind == "saved" for array in program.arrays[:-1])
     gradients = descendants(nodes, lambda x: is_backward and x.op == "state")
+    arithmetic = (x for x in nodes if x.op in ("load", *_ARITHMETIC))
+    given = descendants(arithmetic, lambda x: x.op == "load" and not is_backward)
     moderate: set[Node] = set()
     for x in nodes:
         if _is_moderate(x, moderate, program):
             moderate.add(x)
         match x.op, x.args:
             case "const", _:
-                is_safe = not 0 < abs(x.value) < _TINY
+                is_safe = x.value == 0 or _TINY < abs(x.value) < _HUGE
+            case "mul", (a, b) if x in given:  # a gate may be denormal, and the input huge
+                is_safe = any(y.op == "const" and y in moderate for y in (a, b))
             case "mul", (a, b):  # int8 weights have a scale for each row
                 is_safe = a in moderate or b in moderate or (a.op, b.op) == ("dot", "vector")
             case (("abs" | "where"), (signal, *_)) if signal in gradients:
@@ -78,7 +83,7 @@ def _is_moderate(x: Node, moderate: set[Node], program: Program) -> bool:
             return abs(x.value) <= 1
         case "load":
             return program.arrays[x.blocks[0].array].kind == "saved"
-        case "add" | "sub" | "mul" | "neg" | "copy" | "spread":
+        case op if op in _ARITHMETIC:
             return moderate.issuperset(x.args)
         case "where":
             return moderate.issuperset(x.args[1:])
