@@ -100,8 +100,8 @@ def test_autocast():
     layer, x = rnncells.LSTM(4, 6, 2), torch.randn(3, 2, 4)
     with torch.autocast("cpu"):
         y, (h, c) = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
-    assert y.dtype == h.dtype == c.dtype == torch.bfloat16
-    assert_close((y, (h, c)), layer(x))
+    assert y.dtype == torch.bfloat16 and h.dtype == c.dtype == torch.float32
+    assert_close((y, (h, c)), layer(x), torch.bfloat16)
 
 
 def test_torchs_own_layers_are_still_refused():

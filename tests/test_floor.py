@@ -219,6 +219,20 @@ def test_second_derivatives_recompute_with_it(monkeypatch, kind, form, route):
         assert_close(evaluate(layer, args, dtype=torch.float32, call=call, **given), expected)
 
 
+@pytest.mark.parametrize("route", ["short", "general"])
+def test_a_penalty_on_the_gradient_of_a_computed_input(monkeypatch, route):
+    if route == "general":
+        monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
+
+    def slope(layer, x):
+        x = x.tanh()
+        return torch.autograd.grad(layer(x)[0].sin().sum(), x, create_graph=True)
+
+    ours, theirs = twins("gru", 4, 6, 2)
+    args = (torch.randn(3, 2, 4),)
+    assert_close(evaluate(ours, args, call=slope), evaluate(theirs, args, call=slope))
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("form", ["plain", "lengths", "resets"])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])

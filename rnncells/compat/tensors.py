@@ -20,9 +20,9 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 empty_on_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)
 
 _exchange = optional("torch:Tensor.__dlpack_c_exchange_api__")
-_address = optional("torch._C:TensorBase._cdata")
+_address = optional("torch:Tensor._cdata")
 
-_make_wrapper = optional("torch._C:TensorBase._make_wrapper_subclass")
+_make_wrapper = optional("torch:Tensor._make_wrapper_subclass")
 no_torch_function = optional("torch._C:_disabled_torch_function_impl")
 
 

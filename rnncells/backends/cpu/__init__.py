@@ -67,8 +67,8 @@ def engine() -> ModuleType | None:
 
 
 def _warn(cause: str, cure: str) -> None:
-    effect = "loops on the CPU are then no faster than plain PyTorch"
-    warnings.warn(f"{cause}; {effect}, so {cure}", stacklevel=3)
+    effect = "Loops on the CPU are no faster than plain PyTorch"
+    warnings.warn(f"{cause}. {effect}; {cure}", stacklevel=3)
 
 
 def multiplies_in(dtype: torch.dtype) -> bool:
