@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,6 +12,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnncells
+from bench import floor_loops
 from bench.report import machine
 from bench.timing import race
 from rnncells.backends import cpu
@@ -107,14 +108,14 @@ def ratio(row: Row, seconds: float) -> float:
     return times["theirs"].median / times["ours"].median
 
 
-def main(more: Iterable[Row] = ()) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and row")
     parser.add_argument("--only", default="", help="runs the rows whose names contain this")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # slow loops are what is measured
     print(f"{machine()}\n\n| Call | Speed over plain PyTorch | Goal met |\n|---|--:|---|")
-    for row in itertools.chain(rows(), more):
+    for row in itertools.chain(rows(), itertools.starmap(Row, floor_loops.calls())):
         if options.only in row.name:
             found = ratio(row, options.seconds)
             print(f"| {row.name} | {found:.2f}x | {'yes' if found >= GOAL else 'no'} |", flush=True)

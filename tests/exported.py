@@ -15,11 +15,11 @@ class Gated(rnncells.Cell):
         self.skew, self.first = nn.Parameter(torch.randn(6, 6) / 3), nn.Parameter(torch.randn(6))
 
     def initial_state(self, x):
-        return {"h": self.first.expand(len(x), -1)}
+        return {"h": self.first.expand(x.shape[0], -1)}
 
     def forward(self, x, state):
         h = state["h"]
-        z, n = self.mix(torch.cat([x, h], 1)).view(len(x), 2, 6).unbind(1)
+        z, n = self.mix(torch.cat([x, h], 1)).view(x.shape[0], 2, 6).unbind(1)
         h = h + z.sigmoid() * ((n + h @ (self.skew - self.skew.T)).tanh() - h)
         return h, {"h": h}
 

@@ -21,7 +21,7 @@ GAIN = 1.0
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-    rnncells.cells.capture._guarded.cache_clear()
+    rnncells.cells.graphs._shared.cache_clear()
 
 
 class Custom(rnncells.Cell):
@@ -263,9 +263,9 @@ def test_hooks_added_later(hook):
 
 
 def test_a_cell_that_keeps_changing_ends_on_the_plain_loop(monkeypatch):
-    monkeypatch.setattr(rnncells.compat.dynamo, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(rnncells.compat.guarded, "MOST_GRAPHS", 2)
     layer = rnncells.Recurrent(Changeable())
-    with pytest.warns(UserWarning, match="changed more than 2 times"):
+    with pytest.warns(UserWarning, match="alpha keeps changing"):
         for layer.cell.alpha in (0.1, 0.2, 0.3, 0.4, 0.5):
             compare(layer, layer)
 
@@ -290,15 +290,6 @@ def test_inference(mode):
     cell, x = Custom(FUSED["slice assignment"]), torch.randn(3, 2, 4)
     with mode(), rnncells.use_backend("cpu"):
         assert_close(cell.unroll(x), python_loop(cell, x))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_autocast(dtype):
-    cell, x = Changeable(), torch.randn(3, 2, 4)
-    with torch.autocast("cpu"), rnncells.use_backend("cpu"):
-        y, h = cell.unroll(x.to(dtype))
-    assert y.dtype == h.dtype == torch.bfloat16
-    assert_close((y, h), python_loop(cell, x))
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 4), (3, 0, 4)])

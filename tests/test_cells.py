@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import MASKS, assert_close, check, evaluate, twins
 from torch.utils._pytree import tree_map
-from tracing import python_loop, unroll
+from tracing import gradients, python_loop, unroll
 
 import rnncells
 
@@ -154,3 +154,25 @@ def test_torchs_calling_habit_points_to_rnncells_nn():
 def test_bad_arguments(args, error, message):
     with pytest.raises(error, match=message):
         rnncells.LSTMCell(4, 7).unroll(*args)
+
+
+IN_PLACE = {
+    "lstm": lambda act: rnncells.LSTMCell(4, 4, activation=act, recurrent_activation=act),
+    "lstmp": lambda act: rnncells.LSTMPCell(4, 5, 3, activation=act, peepholes=True),
+    "gru": lambda act: rnncells.GRUCell(4, 4, activation=act, recurrent_activation=act),
+    "conv": lambda act: rnncells.Conv1DLSTMCell(4, 2, 1, 1, activation=act),
+    "residual_fn": lambda act: rnncells.ResidualCell(rnncells.GRUCell(4, 4), lambda x, y: act(y)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_an_activation_may_work_in_place(name, backend):
+    x, results = torch.randn(4, 3, 4, *[2] * (name == "conv"), requires_grad=True), []
+    for inplace in (True, False):
+        torch.manual_seed(0)
+        cell = IN_PLACE[name](torch.nn.SiLU(inplace))
+        with rnncells.use_backend(backend):
+            results.append([gradients(cell.unroll(x), x), gradients(python_loop(cell, x), x)])
+    assert_close(*results)

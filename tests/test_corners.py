@@ -241,7 +241,7 @@ def test_a_cell_with_a_lazy_module():
 
 
 def test_many_instances_do_not_use_up_each_others_graphs():
-    with mock.patch.object(rnncells.compat.dynamo, "MOST_GRAPHS", 2), rnncells.use_backend("cpu"):
+    with mock.patch.object(rnncells.compat.guarded, "MOST_GRAPHS", 2), rnncells.use_backend("cpu"):
         for alpha in (0.11, 0.12, 0.13, 0.14):
             layer = rnncells.Recurrent(Changeable())
             layer.cell.alpha = alpha

@@ -151,6 +151,10 @@ def test_autocast(module, dtype, half_input, x):
     y, *states = torch.utils._pytree.tree_leaves(results)
     if isinstance(getattr(module, "cell", module), rnncells.LSTM | rnncells.GRU | GatedCell):
         assert y.dtype == dtype and {h.dtype for h in states} == {torch.float32}
+    else:
+        with torch.autocast("cpu", dtype):
+            looped = torch.utils._pytree.tree_leaves(python_loop(module.cell, x))
+        assert [h.dtype for h in (y, *states)] == [h.dtype for h in looped]
     assert {g.dtype for g in grads[1:]} == {torch.float32}
     assert_close((results, grads), trained(module, x.float(), **MASKS), dtype)
 

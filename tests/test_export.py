@@ -1,7 +1,10 @@
 """``torch.export``, the stored step graph, and the operators."""
 
+import builtins
 import copy
+import functools
 import io
+import itertools
 import json
 import random
 import runpy
@@ -15,6 +18,7 @@ import torch
 from exported import Attending, Gated, Images, Masked, Scanned, arguments, free_sizes, wrapped
 from support import assert_close, evaluate
 from torch.utils._python_dispatch import TorchDispatchMode
+from tracing import python_loop
 
 import rnncells
 from examples import gallery
@@ -246,3 +250,79 @@ def test_a_number_drawn_outside_torch_is_not_taken_for_all_steps(draw):
     with pytest.warns(UserWarning, match="Python's or NumPy's generator"):
         program = torch.export.export(Recurrent(Drawing()), args)
     assert len(program.module()(*args)[0].unique()) == 4
+
+
+def bumped(table):
+    table += 1
+    return float(table[0])
+
+
+CHANGING = {
+    "a counter": lambda: functools.partial(next, itertools.count(1)),
+    "a list's iterator": lambda: functools.partial(next, iter([1.0, 2, 3, 4, 5])),
+    "a generator": lambda: functools.partial(next, (x * x for x in range(9))),
+    "an array": lambda: functools.partial(bumped, numpy.zeros(1)),
+    "NumPy's Generator": lambda: numpy.random.default_rng(0).random,
+    "a Random": lambda: random.Random(0).random,
+    "a list": lambda: [1.0, 2, 3, 4, 5].pop,
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_number_from_a_changing_object_is_taken_at_each_step(name):
+    class Taking(rnncells.Cell):
+        def __init__(self):
+            super().__init__()
+            self.source = CHANGING[name]()
+
+        def forward(self, x, h):
+            self.last = h = h + x * self.source()
+            return h, h
+
+    class Quiet(Taking):
+        def forward(self, x, h):
+            return (h + x * self.source(),) * 2
+
+    args = (torch.randn(4, 2, 3), torch.randn(2, 3))
+    for kind in (Quiet, Taking):
+        with pytest.warns(UserWarning, match="slow Python loop: it changes"):
+            program = torch.export.export(Recurrent(kind()), args)
+        assert_close(program.module()(*args), python_loop(kind(), *args))
+
+
+def test_an_iterator_that_the_step_does_not_use_costs_nothing():
+    model = Recurrent(Gated())
+    model.cell.unrelated = itertools.count()
+    assert loops(export(model)) == [LOOP]
+
+
+def test_a_side_effect_that_cannot_count_as_a_step_raises():
+    model = Recurrent(rnncells.ZoneoutCell(Counting(), zoneout_outputs=0.5)).eval()
+    with pytest.raises(RuntimeError, match="because it changes calls"):
+        torch.export.export(model, arguments(5, 3, 0))
+
+
+@pytest.mark.parametrize("method", ["initial_state", "forward"])
+def test_len_of_a_free_batch_raises_and_python_is_left_alone(method):
+    own = builtins.len
+
+    def measured(self, x, *state):
+        assert builtins.len is own and len(x) > 0
+        return getattr(Gated, method)(self, x, *state)
+
+    model, args = Recurrent(type("Measured", (Gated,), {method: measured})()), arguments(5, 3, 0)
+    with pytest.raises(RuntimeError, match=r"write x.shape\[0\] instead .*test_export.py"):
+        export(model)
+    program = torch.export.export(model, args, dynamic_shapes=[{0: torch.export.Dim("steps")}])
+    assert loops(program) == [LOOP]
+
+
+def test_a_branch_on_requires_grad_is_exported_as_the_loop_takes_it():
+    class Asking(rnncells.Cell):
+        def forward(self, x, h):
+            return (h + x if x.requires_grad else h - x,) * 2
+
+    args = (torch.randn(4, 2, 3), torch.randn(2, 3))
+    with pytest.warns(UserWarning, match="it reads requires_grad"):
+        program = torch.export.export(Recurrent(Asking()), args)
+    assert_close(program.module()(*args), python_loop(Asking(), *args))

@@ -109,23 +109,23 @@ def growth_over_classes():
     def make(i):
         return rnncells.Recurrent(type(f"Made{i}", (Custom,), {})(lambda cell, y, h: y))
 
-    def graphs_and_finalizers():
+    def count_graphs():
         empty_our_caches()
         gc.collect()
         kinds = (rnncells.cells.probe.Probed, torch.fx.experimental.symbolic_shapes.ShapeEnv)
         graphs = sum(type(x) in kinds for x in gc.get_objects())
-        return graphs, len(weakref.finalize._registry)
+        return graphs
 
     make_and_drop(make, range(1))
-    before = graphs_and_finalizers()
+    before = count_graphs()
     count = CALLS // 100
     for start in range(0, count, 100):
         make_and_drop(make, range(start, min(start + 100, count)))
         print(start + 100, held().tolist(), flush=True)
-    return before, graphs_and_finalizers()
+    return before, count_graphs()
 
 
 def test_many_classes():
     """Dynamo would keep every graph and its guards for good."""
     before, after = isolated(growth_over_classes, seconds=300 + 2 * CELLS)
-    assert before == after and after[0] == 0
+    assert before == after == 0

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 from support import assert_close
@@ -92,6 +93,43 @@ def test_a_new_batch_size_needs_a_reset(kind):
         stream.reset([3])
     stream.reset()
     assert stream(torch.randn(2, 1, 4))[0].shape == (2, 1, 5)
+
+
+def restarted_rows(rows, batch):
+    stream = rnncells.Stateful(rnncells.GRU(4, 5))
+    stream(torch.randn(2, batch, 4))
+    stream.reset(rows)
+    return (stream.state[0] == 0).all(1).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("rows", "batch", "expected"),
+    [
+        (torch.tensor([0, 0, 0, 1]), 4, [3]),
+        ([1, 0, 1], 3, [0, 2]),
+        ([0, 0], 2, []),
+        (numpy.array([1, 1]), 2, [0, 1]),
+        (numpy.array([1, 0, 0])[::-1], 3, [2]),
+        (torch.tensor([0, 1], dtype=torch.uint8), 2, [1]),
+        (torch.tensor([[0.0], [1.0]]), 2, [1]),
+        ([0, 1], 2, [0, 1]),
+        (torch.tensor([0, 1]), 3, [0, 1]),
+        (torch.tensor([2, 0, 0]), 3, [0, 2]),
+        (torch.tensor(0), 1, [0]),
+        ([], 2, []),
+    ],
+)
+def test_rows_are_told_from_a_mask(rows, batch, expected):
+    assert restarted_rows(rows, batch) == expected
+
+
+def test_rows_that_may_be_either_are_indices_with_a_warning():
+    with pytest.warns(UserWarning, match="pass bools"):
+        assert restarted_rows(torch.tensor([0, 1]), 2) == [0, 1]
+    for rows in (torch.tensor([1], dtype=torch.uint8), [0.5, 1.0]):
+        with pytest.raises(ValueError, match="one truth value for each of 2 rows"):
+            restarted_rows(rows, 2)
 
 
 def test_the_state_can_be_assigned_copied_and_converted():

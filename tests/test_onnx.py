@@ -59,12 +59,21 @@ def test_onnx_runtime_agrees(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "opset"), [("cells", 17), ("views of one weight", 17), ("relu", 23), ("resets", 23)]
+    ("name", "opset"),
+    [("lstm", 17), ("resets", 17), ("views of one weight", 17), ("relu", 23), ("resets", 23)],
 )
 def test_other_opsets(name, opset):
     make, masks, nodes = CASES[name]
     model = Masked(make()).eval()
     check(model, model, masks, nodes, opset=opset)
+
+
+@pytest.mark.parametrize("cell", [rnncells.LSTMCell, rnncells.GRUCell])
+def test_one_step_at_opset_17(cell):
+    model, x = cell(4, 6).eval(), torch.randn(3, 4)
+    args = (x, model.initial_state(x))
+    program = torch.onnx.export(model, args, opset_version=17, dynamo=True, verbose=False)
+    assert_close(program(*args), model(*args))
 
 
 def test_an_example_of_one_row_leaves_the_batch_free():

@@ -211,7 +211,7 @@ def test_random_steps_captured(rng):
     writer, route = Writer(rng, CAPTURED, CHANCE * draws), rng.choice([unrolled, scanned])
     cell = Written(writer)
     torch.compiler.reset()
-    rnncells.cells.capture._guarded.cache_clear()
+    rnncells.cells.graphs._shared.cache_clear()
     for _ in range(2):  # the second call may reuse the first one's graph
         call = Call.random(rng)
         call = call._replace(lengths=None) if draws else call  # the oracle would draw fewer

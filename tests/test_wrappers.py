@@ -152,8 +152,9 @@ def test_empty_inputs_and_autocast(name):
         y, _ = cell.unroll(torch.zeros(*leading, 4))
         assert {leaf.shape[:2] for leaf in tree_leaves(y)} == {leading}
     with torch.autocast("cpu"):
-        results = cell.unroll(torch.randn(3, 2, 4))
-    assert {leaf.dtype for leaf in tree_leaves(results)} == {torch.bfloat16}
+        y, state = cell.unroll(torch.randn(3, 2, 4))
+    assert tree_leaves(y)[0].dtype == torch.bfloat16
+    assert {leaf.dtype for leaf in tree_leaves(state)} == {torch.float32}
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rnncells.backends.dtypes import precise, widened, without_autocast
-from rnncells.backends.reference import select
+from rnncells.backends.states import select
 from rnncells.backends.walk import Walk
 from rnncells.compiler.evaluate import block_view, compute, vector_view
 from rnncells.compiler.graph import Node

@@ -6,13 +6,12 @@ The graph looks like one of Dynamo's: it holds torch's Python-level calls, each 
 
 from __future__ import annotations
 
-import builtins
-import contextlib
 import operator
 import pickle
 import random
+import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,12 +19,20 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from rnncells.backends import effects
-from rnncells.compat import dynamo
+from rnncells.backends.places import is_users, users_line
+from rnncells.backends.reach import Snapshot
+from rnncells.compat import dispatch, probes
+from rnncells.compat.hooks import global_hooks
+from rnncells.compat.modes import is_transform_active
 from rnncells.compiler.graph import Unfusable
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
+# A step is traced on stand-ins, whose answers to these are not those of the loop's own tensors.
+HOW_IT_RUNS = frozenset(
+    "requires_grad is_leaf grad_fn retains_grad is_inference is_contiguous stride storage_offset "  # noqa: SIM905
+    "is_compiling is_dynamo_compiling".split()
+)
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
@@ -38,7 +45,9 @@ def is_exported(x: Tensor) -> bool:
     """Whether ``x`` is one of the fake tensors of an export that runs Python as it is."""
     if torch.compiler.is_dynamo_compiling() or type(x) in (Tensor, torch.nn.Parameter):
         return False
-    return (torch.compiler.is_exporting() or is_onnx()) and torch._subclasses.fake_tensor.is_fake(x)
+    return (
+        (torch.compiler.is_exporting() or is_onnx()) and not probes.missing and dispatch.is_fake(x)
+    )
 
 
 class Recording(NamedTuple):
@@ -47,64 +56,82 @@ class Recording(NamedTuple):
     result: Any
 
 
-def record(function: Callable[..., Any], *args: Tensor) -> Recording:
-    """The graph of ``function(*args)``, which leaves no mark on the export or on Python's objects.
+class SideEffects(Unfusable):
+    """The recorded call changed Python's objects, so it has to count as the loop's first step."""
 
-    Raises ``Unfusable`` if the graph would not stand for every call.
+    def __init__(self, reason: str, recording: Recording | None) -> None:
+        super().__init__(reason)
+        self.recording = recording  # None if the call could not be recorded whole
+
+    def error(self) -> RuntimeError:
+        """For a place in which the call cannot be made to count."""
+        return RuntimeError(
+            f"this step cannot be exported here, because {self}. Carry that in its state or its "
+            "output, or write the loop out in Python"
+        )
+
+
+class _Thread(threading.local):
+    is_recording = False
+
+
+thread = _Thread()
+
+
+def record(function: Callable[..., Any], *args: Tensor, roots: list[Any]) -> Recording:
+    """The graph of ``function(*args)``, which leaves no mark on the export.
+
+    Raises ``Unfusable`` if the graph would not stand for every call. ``roots`` lead to the
+    objects that the call might change.
     """
-    recorder, seeds = _Recorder(), _generators()
-    with unseen(), effects.undone(function) as changed, free_len(), torch.enable_grad():
-        for x in args:
-            recorder.node_of(x)
-        with recorder:
-            result = function(*args)
-        if recorder.refusal:
-            raise Unfusable(recorder.refusal)
-        recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
-    if changed:
-        raise Unfusable("it has side effects")
+    recorder, seeds, objects = _Recorder(), _generators(), Snapshot(*roots, *global_hooks())
+    was_recording, thread.is_recording = thread.is_recording, True
+    try:
+        with dispatch.unseen(), torch.enable_grad():
+            for x in args:
+                recorder.node_of(x)
+            with recorder:
+                result = function(*args)
+            recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
+    finally:
+        thread.is_recording = was_recording
+    found = Recording(fx.GraphModule({}, recorder.graph), recorder.args, result)
     if _generators() != seeds:
-        raise Unfusable("it draws from Python's or NumPy's generator")
-    if any(x._version != version for x, version in recorder.versions):
+        reason = "it draws from Python's or NumPy's generator"
+        raise SideEffects(reason, None if recorder.refusal else found)
+    if name := objects.first_change():
+        raise SideEffects(f"it changes {name}", None if recorder.refusal else found)
+    if recorder.refusal:
+        raise Unfusable(recorder.refusal)
+    if any(dispatch.version_of(x) != version for x, version in recorder.versions):
         raise Unfusable("it changes a tensor that it does not own")
-    return Recording(fx.GraphModule({}, recorder.graph), recorder.args, result)
+    return found
 
 
 def _generators() -> bytes:
     return pickle.dumps((random.getstate(), numpy.random.get_state()))
 
 
-@contextlib.contextmanager
-def free_len() -> Iterator[None]:
-    """Lets ``len`` give a fake tensor's size as a symbol. Python's own would fix that size."""
+class LenWatch(TorchFunctionMode):
+    """Raises where a user's ``len`` of a tensor would fix a size that the export leaves free."""
 
-    def length(x: Any) -> Any:
-        return x.shape[0] if isinstance(x, torch._subclasses.FakeTensor) and x.dim() else own(x)
-
-    own, builtins.len = builtins.len, length
-    try:
-        yield
-    finally:
-        builtins.len = own
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _check_len(func, args)
+        return func(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Hides work on fake tensors from the export."""
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    modes = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
-    try:
-        with disable_proxy_modes_tracing(), contextlib.ExitStack() as stack:
-            fake_mode = torch._guards.active_fake_mode()
-            if fake_mode is not None and fake_mode.shape_env is not None:
-                stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
-            yield
-    finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+def _check_len(func: Any, args: Any) -> None:
+    if getattr(func, "__name__", "") != "__len__" or not args[0].dim():
+        return
+    if torch.fx.experimental.symbolic_shapes.has_static_value(args[0].shape[0]):
+        return
+    frames = traceback.extract_stack(limit=24)
+    caller = frames[min(i for i, frame in enumerate(frames) if frame.name == "__len__") - 1]
+    if is_users(caller.filename):
+        raise RuntimeError(
+            "len(x) would fix a size that this export leaves free; write x.shape[0] instead "
+            f"({caller.filename}:{caller.lineno})"
+        )
 
 
 class _Recorder(TorchFunctionMode):
@@ -124,12 +151,13 @@ class _Recorder(TorchFunctionMode):
             self._define(self.graph.placeholder(f"given{len(self.args)}"), value)
             self.args.append(value)
             if isinstance(value, Tensor):
-                self.versions.append((value, value._version))
+                self.versions.append((value, dispatch.version_of(value)))
         return self._nodes[id(value)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        self.refusal = self.refusal or _refusal(name)
+        _check_len(func, args)
+        self.refusal = self.refusal or self._refusal(func, name)
         if self.refusal:  # raising here would upset the export's record of module calls
             return None if name == "__set__" else func(*args, **kwargs)
         given, named = fx.node.map_aggregate((args, kwargs), self.node_of)
@@ -139,6 +167,21 @@ class _Recorder(TorchFunctionMode):
             node.stack_trace = _stack()
             self._define(node, result)
         return result
+
+    def _refusal(self, func: Any, name: str) -> str | None:
+        """Why a graph cannot hold the call that is being made."""
+        asked = func.__self__.__name__ if name == "__get__" else name
+        if name in _READS:
+            return f"it reads a tensor's values{users_line(_stack())}"
+        if name == "__set__":
+            return f"it sets an attribute of a tensor{users_line(_stack())}"
+        if asked in HOW_IT_RUNS and is_users(traceback.extract_stack(limit=3)[0].filename):
+            return f"it reads {asked}{users_line(_stack())}"
+        if is_transform_active():
+            return "it uses a torch.func transform"
+        if dispatch.is_in_custom_function():
+            return "it calls an autograd.Function, whose backward pass is its own"
+        return None
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> fx.Node:
         if name == "__get__":  # a property, such as ``T``
@@ -154,19 +197,6 @@ class _Recorder(TorchFunctionMode):
                 self._define(self.graph.call_function(operator.getitem, (node, i)), item)
         else:
             self._nodes.setdefault(id(value), node)
-
-
-def _refusal(name: str) -> str | None:
-    """Why a graph cannot hold the call of this name that is being made."""
-    if name in _READS:
-        return f"it reads a tensor's values{dynamo.users_line(_stack())}"
-    if name == "__set__":
-        return f"it sets an attribute of a tensor{dynamo.users_line(_stack())}"
-    if torch._C._are_functorch_transforms_active():
-        return "it uses a torch.func transform"
-    if not torch._C._is_fwd_grad_enabled():
-        return "it calls an autograd.Function, whose backward pass is its own"
-    return None
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -1,21 +1,30 @@
-"""The plain PyTorch loop. It fixes the meaning of lengths and resets, and runs any step."""
+"""The plain PyTorch loop. It fixes the meaning of lengths and resets, and runs any step.
+
+Without masks it does per step what a user's own loop does, and nothing more.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncells.backends import recording, rolled
+from rnncells.backends.rows import Resting, advanced, repeated
+from rnncells.backends.states import checked, has_gaps, map_leaves, map_pairs, select, settled
 from rnncells.backends.walk import Walk, directed_resets, has_values
 from rnncells.compat import dynamo
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from rnncells.compiler.trace import Tensors
 
 MOST_UNROLLED = 32  # steps; Inductor compiles each anew
 
 # (this direction's parameters, inputs, states) -> (outputs, new states)
 StepFunction = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+StepCallable = Callable[[Any, Any], tuple[Any, Any]]  # (x, state) -> (output, state), as trees
 
 
 def scan(
@@ -28,9 +37,35 @@ def scan(
     fresh: Tensors | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Runs ``step`` in each direction; the arguments are those of ``scan.scan``."""
+    count, outputs, finals = len(params) // len(walk.reverse), [], []
+    for d, reverse in enumerate(walk.reverse):
+        own = functools.partial(_on_lists, step, params[d * count : (d + 1) * count])
+        first, way = [h[d] for h in states], walk._replace(reverse=(reverse,))
+        ys, last = loop(own, list(inputs), first, way, resets, fresh)
+        outputs.append(ys)
+        finals.append(last)
+    axis = 2 if walk.batch_sizes is None else 1
+    joined = [ys[0] if len(ys) == 1 else torch.cat(ys, axis) for ys in zip(*outputs, strict=True)]
+    return joined, [torch.stack(h) for h in zip(*finals, strict=True)]
+
+
+def _on_lists(step: StepFunction, params: Tensors, xs: Tensors, hs: Tensors) -> tuple[Any, Any]:
+    ys, new = step(params, xs, hs)
+    return list(ys), list(new)
+
+
+def loop(
+    step: StepCallable,
+    inputs: Any,
+    state: Any,
+    walk: Walk,
+    resets: Tensor | None = None,
+    fresh: Any = None,
+) -> tuple[Any, Any]:
+    """One direction of ``scan``, on trees of tensors. The first state may have gaps."""
     is_long = torch.compiler.is_dynamo_compiling() and not _is_short(walk.steps)
-    loop = _eagerly if is_long and dynamo.may_break_graph() else _scan
-    return loop(step, params, inputs, states, walk, resets, fresh)
+    run = _eagerly if is_long and dynamo.may_break_graph() else _loop
+    return run(step, inputs, state, walk, resets, fresh)
 
 
 def _is_short(steps: int) -> bool:
@@ -38,115 +73,129 @@ def _is_short(steps: int) -> bool:
     return torch.fx.experimental.symbolic_shapes.has_static_value(steps) and steps <= MOST_UNROLLED
 
 
-def _scan(
-    step: StepFunction,
-    params: Tensors,
-    inputs: Tensors,
-    states: Tensors,
-    walk: Walk,
-    resets: Tensor | None,
-    fresh: Tensors | None,
-) -> tuple[list[Tensor], list[Tensor]]:
-    inputs = [walk.time_major(x) for x in inputs]
-    valid = walk.valid(inputs[0].device)
-    if valid is not None and valid.numel():
-        inputs = [_fill_padding(x, valid) for x in inputs]
-    count = len(params) // len(walk.reverse)
-    cuts = None if resets is None else directed_resets(resets, walk)
-    outputs, finals = [], []
-    for d, reverse in enumerate(walk.reverse):
-        own, first = params[d * count : (d + 1) * count], [h[d] for h in states]
-        cut = None if cuts is None else cuts[d]
-        ys, last = _direction(step, own, inputs, first, reverse, valid, cut, fresh, _span(walk))
-        outputs.append(ys)
-        finals.append(last)
-    joined = [ys[0] if len(ys) == 1 else torch.cat(ys, 2) for ys in zip(*outputs, strict=True)]
-    return [walk.restore(y) for y in joined], [torch.stack(h) for h in zip(*finals, strict=True)]
-
-
-_eagerly = dynamo.untraced(_scan)
-
-
-def select(mask: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
-    """``a`` where the mask, which covers the leading axes, is true; else ``b`` or zero."""
-    mask = mask.to(a.device).reshape(*mask.shape, *[1] * (a.dim() - mask.dim()))
-    return torch.where(mask, a, a.new_zeros(()) if b is None else b)
-
-
-def filled(rows: Tensor, x: Tensor, donor: Tensor) -> Tensor:
-    """``x`` in the marked rows, and a detached copy of the row ``donor`` in the others.
-
-    A row with no step to take repeats a real one. On anything else, zeros too, a step may give
-    infinity, and the zero gradient of its discarded result would turn into NaN.
-    """
-    return select(rows, x, x.detach().index_select(rows.dim() - 1, donor.to(x.device)))
-
-
-def _longest(valid: Tensor) -> Tensor:
-    return valid.sum(0).argmax()[None]
-
-
-def _fill_padding(x: Tensor, valid: Tensor) -> Tensor:
-    x = filled(valid, x, _longest(valid))
-    return select(valid.any(1), x, select(valid[0].any(), x[0].detach(), None))
-
-
-def _span(walk: Walk) -> tuple[int, int] | None:
-    """The shortest and the longest length, if they are at hand."""
-    if walk.lengths is None or not (
-        walk.lengths.is_cpu and has_values(walk.lengths) and walk.batch
-    ):
-        return None
-    return int(walk.lengths.min()), int(walk.lengths.max())
-
-
-def _direction(
-    step: StepFunction,
-    params: Tensors,
-    inputs: Tensors,
-    states: Tensors,
-    reverse: bool,
-    valid: Tensor | None,
-    resets: Tensor | None,
-    fresh: Tensors | None,
-    span: tuple[int, int] | None,
-) -> tuple[Tensors, Tensors]:
-    if inputs[0].shape[0] == 0:  # one discarded step tells what the outputs look like
-        ys, _ = step(params, [x.new_zeros(x.shape[1:]) for x in inputs], states)
-        return [y[None][:0] for y in ys], states
+def _loop(
+    step: StepCallable, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+) -> tuple[Any, Any]:
+    like = inputs if isinstance(inputs, Tensor) else tree_leaves(inputs)[0]
+    valid = walk.valid(like.device)
+    if walk.batch_first or walk.batch_sizes is not None:
+        inputs = map_leaves(walk.time_major, inputs)
+    if walk.steps == 0:  # the caller sees to it that this calls nothing of the user's
+        y, _ = checked(step(map_leaves(lambda x: x.new_zeros(x.shape[1:]), inputs), state), state)
+        return map_leaves(lambda y: walk.restore(y[None][:0]), y), _copied(state, settled(state))
     if resets is not None:
-        resets = resets if valid is None else resets & valid
-        fresh = [torch.zeros_like(h) for h in states] if fresh is None else fresh
-    masks = [mask for mask in (resets, valid) if mask is not None]
-
-    donor = _longest(valid) if valid is not None and valid.numel() else None
-
-    def masked_step(xs: Tensors, states: Tensors, t: int | None = None) -> tuple[Tensors, Tensors]:
-        if resets is not None:
-            cut = xs[-len(masks)]
-            states = [select(cut, a, b) for a, b in zip(fresh or (), states, strict=True)]
-        own = xs[: len(xs) - len(masks)]
-        if donor is None or (span and t is not None and t < span[0]):
-            return step(params, own, states)
-        given = [filled(xs[-1], h, donor) for h in states]
-        if span and t is not None and t >= max(span[1], 1):  # no row has this step
-            return [y.detach() for y in step(params, own, given)[0]], states
-        ys, new = step(params, own, given)
-        return ys, [select(xs[-1], a, b) for a, b in zip(new, states, strict=True)]
-
-    loop = (masked_step, [*inputs, *masks], states, reverse)
-    outputs, states = (recording.is_exported(inputs[0]) and rolled.scan(*loop)) or _unrolled(*loop)
-    return outputs if valid is None else [select(valid, y, None) for y in outputs], states
+        resets = directed_resets(resets, walk)[0]
+        inputs = (inputs, (resets if valid is None else resets & valid).unsqueeze(2))
+        step = functools.partial(_with_resets, step, fresh)
+    if valid is None or not valid.numel():
+        return _run(step, inputs, state, walk, like)
+    outputs, final = _with_lengths(step, inputs, state, walk, valid, like)
+    return map_leaves(lambda y: walk.restore(select(valid, y, None)), outputs), final
 
 
-def _unrolled(
-    step: Callable[[Tensors, Tensors, int], tuple[Tensors, Tensors]],
-    inputs: Tensors,
-    states: Tensors,
-    reverse: bool,
-) -> tuple[Tensors, Tensors]:
-    steps, collected = list(enumerate(zip(*(x.unbind() for x in inputs), strict=True))), []
-    for t, xs in steps[::-1] if reverse else steps:
-        ys, states = step(xs, states, t)
-        collected.append(ys)
-    return [torch.stack(ys[::-1] if reverse else ys) for ys in zip(*collected, strict=True)], states
+def _run(step: StepCallable, inputs: Any, state: Any, walk: Walk, like: Tensor) -> tuple[Any, Any]:
+    """The loop over time-major inputs. The outputs are batch-first if the walk is."""
+    if recording.is_exported(like) and (found := rolled.scan(step, inputs, state, walk.reverse[0])):
+        return map_leaves(walk.restore, found[0]), found[1]
+    order = -1 if walk.reverse[0] else 1
+    first, *rest = list(_steps_of(inputs, walk.steps))[::order]
+    result = step(first, state)
+    checked(result, state)
+    y, h = result
+    outputs = [y]
+    for x in rest:
+        y, h = step(x, h)
+        outputs.append(y)
+    return stacked(outputs[::order], int(walk.batch_first)), _copied(state, h)
+
+
+_eagerly = dynamo.untraced(_loop)
+
+
+def _copied(first: Any, final: Any) -> Any:
+    """The final state in the first one's containers. It shares memory with no input or output."""
+    like = final if has_gaps(first) else first
+    return map_pairs(lambda _, h: h.clone() if isinstance(h, Tensor) else h, like, final)
+
+
+def _steps_of(sequences: Any, steps: int) -> Iterable[Any]:
+    """A tree of sequences as one tree for each step."""
+    if isinstance(sequences, Tensor):
+        return sequences.unbind()
+    if type(sequences) in (tuple, list) and len(sequences):
+        rows = zip(*[_steps_of(part, steps) for part in sequences], strict=True)
+        return rows if type(sequences) is tuple else [list(row) for row in rows]
+    if type(sequences) is dict and len(sequences):
+        rows = zip(*[_steps_of(part, steps) for part in sequences.values()], strict=True)
+        return [dict(zip(sequences, row, strict=True)) for row in rows]
+    leaves, spec = tree_flatten(sequences)
+    columns = [x.unbind() for x in leaves]
+    return [tree_unflatten([x[t] for x in columns], spec) for t in range(steps)]
+
+
+def stacked(steps: Sequence[Any], axis: int = 0) -> Any:
+    """One tree for each step as a tree of sequences."""
+    first = steps[0]
+    if isinstance(first, Tensor):
+        return torch.stack(list(steps), axis)
+    if type(first) in (tuple, list):
+        return type(first)([stacked(part, axis) for part in zip(*steps, strict=True)])
+    if type(first) is dict:
+        return {key: stacked([step[key] for step in steps], axis) for key in first}
+    return tree_map(lambda *parts: torch.stack(parts, axis), *steps)
+
+
+def _with_resets(step: StepCallable, fresh: Any, pair: tuple[Any, Tensor], state: Any) -> Any:
+    x, rows = pair
+    if fresh is None:
+        return step(x, map_pairs(lambda h, _: select(rows, h.new_zeros(h.shape), h), state, state))
+    return step(x, map_pairs(lambda h, new: select(rows, new, h), state, fresh))
+
+
+def _with_lengths(
+    step: StepCallable, inputs: Any, state: Any, walk: Walk, valid: Tensor, like: Tensor
+) -> tuple[Any, Any]:
+    """Time-major outputs with anything in their padding, and the final state; see ``rows.py``."""
+    counts, donor = valid.sum(1), valid.sum(0).argmax()[None]
+    sources = torch.where(valid, torch.arange(walk.batch, device=valid.device), donor)
+    times = torch.arange(walk.steps, device=valid.device) * (counts > 0)  # or else the first step
+    tokens = (times[:, None] * walk.batch + sources).flatten()
+    is_known = walk.lengths is not None and walk.lengths.is_cpu and has_values(walk.lengths)
+    on_host = walk.valid(torch.device("cpu")) if is_known else None
+    known = None if on_host is None else on_host.sum(1).tolist()
+
+    def without_padding(x: Tensor) -> Tensor:
+        x = repeated(x.flatten(0, 1), tokens).view(x.shape)
+        return x if known and known[0] else select(counts[0] > 0, x, None)
+
+    inputs, running = map_leaves(without_padding, inputs), valid.unsqueeze(2)
+    plain = Walk(walk.steps, walk.batch, walk.reverse)
+    if known is None:
+        return _run(
+            functools.partial(_masked, step), (inputs, running, sources), state, plain, like
+        )
+    resting, last = Resting(), walk.batch
+    order = iter(list(enumerate(known))[:: -1 if walk.reverse[0] else 1])
+
+    def masked_at_changes(x: Any, state: Any) -> Any:
+        nonlocal last
+        t, count = next(order)
+        if count != last:
+            state, last = resting.change(state, running[t], sources[t]), count
+        elif count < walk.batch and torch.is_grad_enabled():  # a copy must not drift to infinity
+            state = repeated(state, resting.sources)  # type: ignore[arg-type]
+        if count or has_gaps(state):
+            return step(x, state)
+        return map_leaves(Tensor.detach, checked(step(x, state), state)[0]), state
+
+    outputs, final = _run(masked_at_changes, inputs, state, plain, like)
+    return outputs, resting.true_state(final)
+
+
+def _masked(step: StepCallable, given: tuple[Any, Tensor, Tensor], state: Any) -> tuple[Any, Any]:
+    """A step for lengths that cannot be read, because they are traced or on a device."""
+    x, running, sources = given
+    result = step(x, repeated(state, sources))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        checked(result, state)
+    return result[0], advanced(running, state, result[1])

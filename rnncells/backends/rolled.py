@@ -5,40 +5,45 @@ ONNX export turns that operator into a Scan node.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncells.backends import recording
+from rnncells.backends.states import FlatCall, has_gaps
+from rnncells.compat import dispatch
+from rnncells.compat.trees import tree_leaves, tree_unflatten
 from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.trace import Results, Tensors
+from rnncells.compiler.trace import Tensors
 
 
-def scan(
-    step: Callable[[Tensors, Tensors], Results], inputs: Tensors, states: Tensors, reverse: bool
-) -> Results | None:
-    """The stacked outputs and the final states, or None if the loop is to be unrolled."""
-    steps, count = inputs[0].shape[0], len(states)
-    if isinstance(steps, int) and (steps < 2 or not recording.is_onnx()):
+def scan(step: Any, inputs: Any, state: Any, reverse: bool) -> tuple[Any, Any] | None:
+    """The stacked outputs and the final state, or None if the loop is to be unrolled."""
+    xs, states = tree_leaves(inputs), tree_leaves(state)
+    steps, count, call = xs[0].shape[0], len(states), FlatCall(step, inputs, state)
+    if has_gaps(state) or (isinstance(steps, int) and (steps < 2 or not recording.is_onnx())):
         return None
 
     def flat_step(*args: Tensor) -> list[Tensor]:
-        outputs, new = step(args[count:], args[:count])
+        outputs, new = call((), args[count:], args[:count])
         return [_copy(y) for y in (*new, *outputs)]
 
-    with recording.unseen():
-        examples = [*map(_copy, states), *(x.new_empty(x.shape[1:]) for x in inputs)]
+    with dispatch.unseen():
+        examples = [*map(_copy, states), *(x.new_empty(x.shape[1:]) for x in xs)]
     try:
-        module, args, results = recording.record(flat_step, *examples)
+        module, args, results = recording.record(flat_step, *examples, roots=[step])
+    except recording.SideEffects as effects:
+        raise effects.error() from None
     except Unfusable:
         return None
     if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(states, results, strict=False)):
         return None
-    sequences = [x.flip(0) if reverse else x for x in inputs]
+    sequences = [x.flip(0) if reverse else x for x in xs]
     results = _operator(module.forward, states, sequences, args[len(examples) :])
-    return [y.flip(0) if reverse else y for y in results[count:]], results[:count]
+    outputs = [y.flip(0) if reverse else y for y in results[count:]]
+    return call.assemble(outputs), tree_unflatten(results[:count], call.state_spec)
 
 
 def _operator(step: Any, states: Tensors, inputs: Tensors, fixed: Sequence[Any]) -> Tensors:

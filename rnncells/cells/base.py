@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rnncells.backends import effects, recording
-from rnncells.backends.reference import select
-from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
-from rnncells.cells import stepwise
-from rnncells.cells.capture import capture, known_output
+from rnncells.backends import recording
+from rnncells.backends.reference import stacked
+from rnncells.backends.states import Deferred, conform, describe, has_gaps, has_none, select
+from rnncells.backends.walk import Walk, as_lengths, as_resets, directed_resets, is_observed
+from rnncells.cells import capture, stepwise
 from rnncells.cells.masks import put_masks_back, set_masks_aside
-from rnncells.cells.reading import blind, unwatched
-from rnncells.cells.state import conform, describe
-from rnncells.cells.step import Step
-from rnncells.compat import dynamo
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from rnncells.cells.step import Step, run_plainly
+from rnncells.compat.hooks import has_hooks
+from rnncells.compat.trees import (
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_structure,
+    tree_unflatten,
+)
+from rnncells.compiler.graph import Unfusable
+from rnncells.compiler.plan import CACHE_SIZE
+
+_fitting: set[Any] = set()  # the kinds of state that have been found to fit a class of cell
 
 
 class Cell(torch.nn.Module):
@@ -55,7 +62,10 @@ class Cell(torch.nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, state)")
 
     def __call__(self, x: Any, state: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        state = self._default_state(x) if state is None else state
+        if state is None:
+            state = self._default_state(x)
+        elif type(state) is Deferred:
+            state = state.make(self, self.initial_state(x))
         return super().__call__(x, state, *args, **kwargs)
 
     def unroll(
@@ -85,7 +95,7 @@ class Cell(torch.nn.Module):
         if is_list:
             if not inputs:
                 return [], state
-            inputs = tree_map(lambda *steps: torch.stack(steps, axis), *inputs)
+            inputs = stacked(inputs, axis)
         steps, batch, first = _extent(inputs, axis)
         lengths = None if lengths is None else as_lengths(lengths, steps, batch)
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), lengths)
@@ -93,7 +103,7 @@ class Cell(torch.nn.Module):
         kept = set_masks_aside(self)
         try:
             if recording.is_exported(first):
-                with recording.free_len():
+                with recording.LenWatch():
                     outputs, state = self._unroll(inputs, state, walk, resets, None)
             else:
                 outputs, state = self._unroll(inputs, state, walk, resets, None)
@@ -116,26 +126,63 @@ class Cell(torch.nn.Module):
 
         They go to ``fresh``, or to the cell's own initial state if that is None.
         """
-        x = first_step(inputs, walk)
-        state, fresh = self._start(x, state, resets, fresh)
-        step = self._step(x, state, walk, inputs)
-        return stepwise.run(step, inputs, state, walk, resets, fresh)
+        return self._planned(inputs, state, walk, resets, fresh).run(inputs, resets)
 
-    def _start(self, x: Any, state: Any, resets: Tensor | None, fresh: Any) -> tuple[Any, Any]:
-        """The checked state, and the one that resets go to: None for zeros."""
-        if state is not None and resets is None and self._has_no_initial_state():
-            return state, None
-        initial = self.initial_state(x) if resets is None else blind(self, x, "with resets")
-        if fresh is None and resets is not None and not self._starts_at_zero():
-            fresh = initial
-        return conform(state, initial), None if resets is None else fresh
+    def _planned(
+        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> Plan:
+        """All that has to be known before the first step; the arguments are ``_unroll``'s."""
+        x = first_step(inputs, walk)
+        state = self._filled(x, state)
+        if resets is not None and fresh is None and not self._starts_at_zero():
+            fresh = self._filled(x, None, False)
+        if has_gaps(state) or (fresh is not None and has_gaps(fresh)):
+            return Plan(self, None, state, fresh, walk)
+        try:
+            return Plan(self, self._step(x, state, walk, inputs), state, fresh, walk)
+        except Unfusable:  # a wrapper needs an output's shape, which only a call would tell
+            return Plan(self, None, state, fresh, walk)
+
+    def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
+        """The state, with the initial one in its gaps and in the marked ``rows``.
+
+        Unless ``is_real``, ``x`` is only shaped like the input, or is None if even that is unknown.
+        What cannot be made from it is deferred to the step. A whole state is only checked.
+        """
+        if rows is None and not has_gaps(state):
+            return state if x is None else self._fitted(x, state)
+        if rows is None and not isinstance(state, Deferred) and not has_none(state):
+            return state  # its gaps are for the cells inside this one to fill
+        later = Deferred(state, rows)
+        if x is None or not (is_real or self._starts_at_zero() or capture.ignores_values(self, x)):
+            return later
+        initial = self.initial_state(x)
+        if not (self._starts_at_zero() or is_observed()):
+            _note_fitting(_kind_of(self, x, initial))
+        is_whole = state is None and rows is None and not has_gaps(initial)
+        return initial if is_whole else later.make(self, initial)
+
+    def _fitted(self, x: Any, state: Any) -> Any:
+        """A given state in the containers of the initial one, without a call of the user's code."""
+        if is_observed() or self._has_no_initial_state():
+            return state
+        if (kind := _kind_of(self, x, state)) in _fitting:
+            return state
+        try:
+            fitted = conform(state, capture.initial_like(self, x))
+        except Unfusable:
+            fitted = state
+        if tree_structure(fitted) == tree_structure(state):
+            _note_fitting(kind)
+        return fitted
 
     def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         """The step that calling the cell amounts to, for one unroll that starts with ``x``.
 
-        ``inputs`` is the whole sequence, unless it depends on the loop.
+        ``inputs`` is the whole sequence, unless it depends on the loop. Raises ``Unfusable`` as
+        ``_output_like`` does.
         """
-        return capture(self, x, state, walk)
+        return capture.capture(self, x, state, walk)
 
     def _starts_at_zero(self) -> bool:
         """Whether ``initial_state`` is known to be all zeros, which makes resets cheaper."""
@@ -149,18 +196,16 @@ class Cell(torch.nn.Module):
         """Why the cell has no ``_step`` that a wrapper could build on."""
         return None
 
-    def _output_like(self, x: Any) -> Any:
-        """Tensors like the output for the input ``x``, whatever their values."""
-        state = self.initial_state(x)
-        found = known_output(self, x, state)
-        return trial(self, self.forward, x, state)[0] if found is None else found
+    def _output_like(self, x: Any, state: Any) -> Any:
+        """Zeros like the output. Raises ``Unfusable`` if only a call would tell its shape."""
+        return capture.output_like(self, x, state)
 
     def _hidden(self, state: Any) -> list[bool]:
         """Marks the leaves of the state that are an ``h``: the one so named, or else the first."""
         parts = state._asdict() if hasattr(state, "_fields") else state
         if isinstance(parts, dict) and "h" in parts:
             return [key == "h" for key, part in parts.items() for _ in tree_leaves(part)]
-        floating = [leaf.is_floating_point() for leaf in tree_leaves(state)]
+        floating = [isinstance(h, Tensor) and h.is_floating_point() for h in tree_leaves(state)]
         return [is_float and not any(floating[:i]) for i, is_float in enumerate(floating)]
 
     def _batch_axes(self, state: Any) -> list[int]:
@@ -179,8 +224,75 @@ class Cell(torch.nn.Module):
         return (
             self._inherits("forward", self._owner)
             and type(self).__call__ is Cell.__call__
-            and not (dynamo.has_hooks(self, allowed_hooks) or dynamo.has_global_hooks())
+            and not has_hooks(self, allowed_hooks)
         )
+
+
+class Plan(NamedTuple):
+    """How one cell is about to be unrolled."""
+
+    cell: Cell
+    step: Step | None  # None if the cell has to be called, since it is not all known in advance
+    state: Any
+    fresh: Any  # what resets go to; None for zeros
+    walk: Walk
+
+    def run(self, inputs: Any, resets: Tensor | None) -> tuple[Any, Any]:
+        cell, step, state, fresh, walk = self
+        if step is not None:
+            return stepwise.run(step, inputs, state, walk, resets, fresh)
+        function: Any = cell
+        if resets is not None and (has_gaps(state) if fresh is None else has_gaps(fresh)):
+            inputs = (inputs, walk.time_major(directed_resets(resets, walk)[0]))
+            function, resets, fresh = functools.partial(_restarting, cell), None, None
+        x = first_step(inputs, walk)
+        if function is not cell and not has_gaps(state):
+            return capture.capture(function, x, state, walk).run(inputs, state, walk, None, None)
+        reason = capture.warn(cell, self._why_it_is_called(x if function is cell else x[0]))
+        function = capture.for_walk(function, x, state, walk)
+        if walk.lengths is None or not (walk.reverse[0] and has_gaps(state)):
+            return run_plainly(function, inputs, state, walk, resets, fresh, reason)
+
+        def flipped(sequence: Tensor) -> Tensor:  # the gaps are filled from each row's first input
+            return walk.restore(walk.flipped(walk.time_major(sequence)))
+
+        inputs, way = tree_map(flipped, inputs), walk.turned()
+        outputs, state = run_plainly(function, inputs, state, way, None, None, reason)
+        return tree_map(flipped, outputs), state
+
+    def _why_it_is_called(self, x: Any) -> str:
+        try:
+            self.cell._output_like(x, self.state)
+        except Unfusable as reason:
+            return str(reason.args[0])
+        return "a part of its initial state is known only in its first step"
+
+
+def _kind_of(cell: Cell, x: Any, state: Any) -> tuple[Any, ...]:
+    """All that decides whether a state fits, but for the batch size."""
+    batch = tree_leaves(x)[0].shape[:1]
+
+    def kind(tree: Any) -> Any:
+        if isinstance(tree, Tensor):
+            return tree.shape[:1] == batch, tree.shape[1:], tree.dtype, tree.device
+        if isinstance(tree, tuple | list):
+            return type(tree), *map(kind, tree)
+        leaves, spec = tree_flatten(tree)
+        return spec, *[kind(leaf) for leaf in leaves if leaf is not tree]
+
+    return type(cell), kind(x), kind(state)
+
+
+def _note_fitting(kind: tuple[Any, ...]) -> None:
+    if len(_fitting) >= CACHE_SIZE:
+        _fitting.clear()
+    _fitting.add(kind)
+
+
+def _restarting(cell: Cell, pair: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
+    """A step from ``where(rows, cell.initial_state(x), state)``."""
+    x, rows = pair
+    return cell(x, cell._filled(None, state, False, rows))
 
 
 class Recurrent(torch.nn.Module):
@@ -215,51 +327,6 @@ def zero_padding(x: Tensor, walk: Walk) -> Tensor:
     return x if valid is None else select(walk.time_major(valid), x, None)
 
 
-def trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a part of a cell just to see shapes, and leaves no trace of that."""
-    if torch.compiler.is_dynamo_compiling():  # a side effect breaks the graph
-        call = functools.partial(_detached_if_traced, function, *args)
-        found = (
-            _sparing(cell, call) if dynamo.is_exporting() else _sparing(cell, dynamo.rehearse, call)
-        )
-        if found is not None:
-            return found
-    return _eager_trial(cell, function, *args)
-
-
-def _detached_if_traced(function: Callable[..., Any], *args: Any) -> Any:
-    is_traced = torch.compiler.is_dynamo_compiling()
-    return tree_map(Tensor.detach, function(*args)) if is_traced else None
-
-
-@dynamo.untraced
-def _eager_trial(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
-    device = tree_leaves(args)[0].device
-    roots = (function, *dynamo.global_hooks())
-    if is_observed() and torch.compiler.is_exporting():
-        with unwatched(), effects.undone(cell, *roots):
-            return tree_map(Tensor.detach, _sparing(cell, function, *args))
-    rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with unwatched(), effects.undone_among_threads(cell, *roots), torch.no_grad(), rng:
-        return _sparing(cell, function, *args)
-
-
-def _sparing(cell: Cell, function: Callable[..., Any], *args: Any) -> Any:
-    """Calls the function with the cell's buffers and masks set aside."""
-    buffers = [(m, dict(m._buffers)) for m in cell.modules() if m._buffers]
-    for module, own in buffers:
-        for name, buffer in own.items():
-            setattr(module, name, None if buffer is None else buffer.clone())
-    kept = set_masks_aside(cell)
-    try:
-        return function(*args)
-    finally:
-        put_masks_back(kept)
-        for module, own in buffers:
-            for name, buffer in own.items():
-                setattr(module, name, buffer)
-
-
 def first_step(inputs: Any, walk: Walk) -> Any:
     """The input that each row starts with; zeros if there is none. It is never padding."""
 
@@ -274,7 +341,7 @@ def first_step(inputs: Any, walk: Walk) -> Any:
             else select(walk.ends(x.device) > 0, walk.time_major(x)[0], None)
         )
 
-    return tree_map(pick, inputs)
+    return pick(inputs) if isinstance(inputs, Tensor) else tree_map(pick, inputs)
 
 
 def _extent(inputs: Any, axis: int) -> tuple[int, int, Tensor]:

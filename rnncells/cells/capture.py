@@ -2,257 +2,366 @@
 
 Such a step can change in any way between calls, so it is looked at once per unroll, through Dynamo:
 its guards say whether the last graph still holds, and the graph's arguments are the tensors that
-the step reads now. Whatever cannot be captured or traced runs as a plain loop, with one warning.
+the step reads now. Dynamo runs none of the user's code. Whatever cannot be captured or traced runs
+as a plain loop, with one warning.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn.parameter import is_lazy
 
 from rnncells.backends import choice, recording
-from rnncells.backends.scan import feature_rows, is_autocast, obstacle, warn_of_slow_loop
+from rnncells.backends.dtypes import Dtypes, is_autocast
+from rnncells.backends.reference import StepCallable
+from rnncells.backends.scan import feature_rows, obstacle, warn_of_slow_loop
+from rnncells.backends.states import has_gaps
 from rnncells.backends.walk import Walk, is_observed
-from rnncells.cells import noise
-from rnncells.cells.probe import Probed, Recipe, marked_call, probe
-from rnncells.cells.reading import unwatched
-from rnncells.cells.step import Step, StepCallable, Tensors, plain
-from rnncells.compat import dynamo
-from rnncells.compat.probes import constant
+from rnncells.cells import graphs, noise, reasons, verdicts
+from rnncells.cells.probe import Like, Probed, Recipe, marked_call, probe
+from rnncells.cells.step import Step, plain
+from rnncells.compat import dispatch, dynamo, guarded, hooks
+from rnncells.compat.probes import constant, lacking
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_structure, tree_unflatten
 from rnncells.compiler import evaluate, stored
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.plan import CACHE_SIZE
+from rnncells.compiler.graph import Unfusable, ancestors
 from rnncells.compiler.strided import part_of
-from rnncells.compiler.trace import Shapes
+from rnncells.compiler.trace import Shapes, Tensors
 from rnncells.compiler.tracer import Draw, as_matrix
 
-# By cell, or by a function's code: Dynamo's refusals, its own graphs, and the warnings given.
-_refusals: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
-_own: weakref.WeakKeyDictionary[Any, dict[Any, dynamo.Guarded]] = weakref.WeakKeyDictionary()
+# By cell, or by a function's code.
 _warnings: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-_fused: weakref.WeakSet[Any] = weakref.WeakSet()  # the cells for which a trace has been made
+
+
+class _Seen(NamedTuple):
+    """What a look at one call of a step has shown."""
+
+    spec: Any  # of the output
+    outputs: Sequence[Like] = ()  # if no recipe was asked for
+    recipe: Any = None
+    values: Sequence[Any] = ()  # the results of the prologue
 
 
 def capture(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
     """``function(x, state)`` as a step for this walk; warns if it has to be a plain one."""
-    step = attempt(function, x, state, walk)
-    return plain(function, x, state, warn(function, step)) if isinstance(step, str) else step
+    verdict = verdicts.on(function, x)
+    step = verdict.recall() or verdict.note(attempt(function, x, state, walk))
+    if not isinstance(step, str):
+        return step
+    return plain(for_walk(function, x, state, walk), x, state, warn(function, step))
 
 
 def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | str:
     """The step, or what in the function keeps it from being fused."""
     xs, hs = tree_leaves(x), tree_leaves(state)
-    leaves = xs + hs
-    if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in leaves):
+    if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in xs + hs):
         raise TypeError("inputs and states must be tensors with a batch axis")
-    in_graph, exported = torch.compiler.is_dynamo_compiling(), recording.is_exported(leaves[0])
-    if reason := choice.transform_in_use() or (None if in_graph or exported else _outside_reason()):
-        return plain(function, x, state, reason)
+    is_traced = torch.compiler.is_dynamo_compiling() or recording.is_exported(xs[0])
+    reason = _outside_reason(xs[0])
+    if not (reason or is_traced) and choice.setting.name == "reference":
+        reason = "it was asked for"
+    if reason:  # the step is not at fault, so there is no warning
+        return plain(for_walk(function, x, state, walk), x, state, reason)
     if reason := obstacle(xs, hs):
-        return reason
-    if dynamo.has_global_hooks():
-        return "a hook is registered for all modules"
-    if in_graph:
-        return _in_graph(function, x, state, walk)
+        return reasons.for_tensors(x, state, reason)
+    if any(leaf.shape[0] != walk.batch for leaf in hs):
+        return "a state does not have the batch as its first axis"
     try:
-        return (_exported if exported else _eagerly)(function, x, state, walk)
-    except Unfusable as refusal:
-        return str(refusal)
+        seen = _look(function, x, state, True)
+        if isinstance(seen, str):
+            return seen
+        dtypes = _dtypes(function, x, state, seen.recipe, walk) if is_autocast(xs[0]) else None
+    except graphs.NotReady as reason:
+        return plain(for_walk(function, x, state, walk), x, state, str(reason))
+    except recording.SideEffects as effects:
+        return plain(_Resumed(function, effects), x, state, warn(function, str(effects)))
+    return dtypes if isinstance(dtypes, str) else _assemble(seen, xs[0], walk, dtypes)
 
 
-def known_output(cell: torch.nn.Module, x: Any, state: Any) -> Any:
-    """Zeros like the output of a cell that has been fused and still is, without a call; or None."""
-    if torch.compiler.is_dynamo_compiling() or is_observed() or cell not in _fused:
-        return None
-    like = tree_leaves(x)[0]
-    with unwatched():
-        step = "" if is_autocast(like) else attempt(cell, x, state, Walk(0, like.shape[0]))
-    if isinstance(step, str) or step.refusal:
-        _fused.discard(cell)
-        return None
-    return step.assemble([like.new_zeros(like.shape[0], *shape) for shape in step.equations[2]])
+def output_like(function: StepCallable, x: Any, state: Any) -> Any:
+    """Zeros like the output of ``function(x, state)``, with no call. Raises ``Unfusable``."""
+    seen = _peek(function, x, state, False)
+    if isinstance(seen, str):
+        raise Unfusable(seen)
+    return _zeros(seen, x)
 
 
-def _outside_reason() -> str | None:
-    """Why this call takes the plain loop, through no fault of the step's."""
-    if choice.setting.name == "reference":
-        return "the reference back end was asked for"
-    if is_observed():
-        return "a tracer other than Dynamo is recording"
-    return None
+def initial_like(cell: Any, x: Any) -> Any:
+    """``output_like`` for the cell's initial state."""
+    return output_like(functools.partial(_starting, cell), x, ())
+
+
+def ignores_values(cell: Any, x: Any) -> bool:
+    """Whether the cell's initial state is known to depend on neither chance nor the values of x."""
+    seen = _peek(functools.partial(_starting, cell), x, (), True)
+    return not isinstance(seen, str) and _reads_only(
+        seen.recipe.graph, len(tree_leaves(x)), len(seen.recipe.per_row)
+    )
+
+
+def _starting(cell: Any, x: Any, state: Any) -> tuple[Any, Any]:
+    return cell.initial_state(x), state
+
+
+@constant
+def _reads_only(text: str, first: int, count: int) -> bool:
+    """Whether the graph reads no input but the ``count`` from ``first`` on."""
+    loads = [x for x in ancestors(stored.loads(text).outputs) if x.op == "load"]
+    return all(first <= x.blocks[0].array < first + count for x in loads)
+
+
+def for_walk(function: StepCallable, x: Any, state: Any, walk: Walk) -> StepCallable:
+    """What a plain loop calls. With no steps that is a stand-in, which shows the output's shape."""
+    if walk.steps != 0:
+        return function
+    seen = _peek(function, x, state, False)
+    if isinstance(seen, str) and not (is_observed() or _obstacle(x, state)):
+        seen = _despite_effects(function, x, state) or seen
+    y = tree_leaves(x)[0].new_zeros(walk.batch, 0) if isinstance(seen, str) else _zeros(seen, x)
+    return lambda x, state: (y, state)
 
 
 def warn(function: StepCallable, reason: str) -> str:
     """Says, once for each cell and reason, that the step is slow. Returns the reason."""
     if torch.compiler.is_dynamo_compiling():
         warn_of_slow_loop(reason, choice.setting.name)
-    elif choice.setting.name == "auto":
-        given = _warnings.setdefault(_owner(function), set())
+    elif choice.setting.name == "auto" and not (choice.transform_in_use() or lacking()):
+        given = _warnings.setdefault(graphs.owner_of(function), set())
         if reason not in given:
             given.add(reason)
-            warn_of_slow_loop(reason, "auto")
+            warn_of_slow_loop(reasons.located(reason, function), "auto")
     return reason
 
 
-def _owner(function: Any) -> Any:
-    """What stays the same from call to call, though a closure is made anew each time."""
-    while not isinstance(function, torch.nn.Module) and hasattr(function, "func"):  # a partial
-        function = function.func
-    if isinstance(function, torch.nn.Module):
-        return function
-    return getattr(function, "__code__", type(function))
+def _outside_reason(x: Tensor) -> str | None:
+    """Why no step at all can be captured now."""
+    if reason := lacking() or choice.transform_in_use():
+        return reason
+    if torch.compiler.is_dynamo_compiling() or recording.is_exported(x) or not is_observed():
+        return None
+    return "a tracer other than Dynamo is recording"
 
 
-@dataclasses.dataclass
-class _Live:
-    """What each result of a probe's graph is, in place of a tensor."""
-
-    probed: Probed
-    values: Sequence[Any]  # of its prologue
-    known: dict[Any, tuple[Recipe, Any]]  # with the output's structure; a quick look-up
-
-
-def _backend(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
-    probed = Probed(module)
-    prologue = fx.GraphModule(module, probed.prologue).forward
-    count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-    known: dict[Any, tuple[Recipe, Any]] = {}
-    return lambda *args: [_Live(probed, prologue(*args), known)] * count
+def _obstacle(x: Any, state: Any) -> str | None:
+    leaves = tree_leaves((x, state))
+    if has_gaps(state):
+        return "a part of its initial state is known only in its first step"
+    if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in leaves):
+        return "a part of its state is not a tensor with a batch axis"
+    return _outside_reason(leaves[0])
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _guarded(kind: Any, signature: Any) -> dynamo.Guarded:
-    return dynamo.Guarded(probe, _backend)
+def _peek(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen | str:
+    """``_look`` on any back end, for what a wrapper has to know before the first step."""
+    try:
+        return _obstacle(x, state) or _look(function, x, state, to_fuse)
+    except graphs.NotReady as reason:
+        return str(reason)
+    except recording.SideEffects as effects:
+        raise effects.error() from None
 
 
-@functools.lru_cache(32)
-def _samples(signature: Any, batch: int) -> Any:
-    """Stand-ins for the input and state, so that strides and aliasing cause no new graph."""
-    spec, device, examples = signature
-    with torch.inference_mode(False):
-        leaves = [
-            torch.empty(batch, *shape, dtype=dtype, device=device) for shape, dtype in examples
-        ]
-    for leaf in leaves:
-        torch._dynamo.maybe_mark_dynamic(leaf, 0)
-    return tree_unflatten(leaves, spec)
+def _look(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen | str:
+    """The recipe if ``to_fuse``, or else the outputs' shapes; or why they cannot be had."""
+    if hooks.has_global_hooks():
+        return reasons.for_global_hooks()
+    if torch.compiler.is_dynamo_compiling():
+        return dynamo.obstacle() or _in_graph(function, x, state, to_fuse)
+    return _outside_graph(function, x, state, to_fuse)
 
 
 @dynamo.untraced  # after a graph break, Dynamo would compile its helpers one by one
-def _eagerly(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
+def _outside_graph(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen | str:
+    try:
+        is_exported = recording.is_exported(tree_leaves(x)[0])
+        return (_exported if is_exported else _eagerly)(function, x, state, to_fuse)
+    except (graphs.NotReady, recording.SideEffects):
+        raise
+    except Unfusable as refusal:
+        return str(refusal)
+
+
+def _zeros(seen: _Seen, x: Any) -> Any:
+    batch, leaves = tree_leaves(x)[0].shape[0], []
+    for shape, dtype, device in seen.outputs:
+        sizes = [batch if size is None else size for size in shape]
+        leaves.append(torch.zeros(sizes, dtype=dtype, device=device))
+    return tree_unflatten(leaves, seen.spec)
+
+
+# Eager calls.
+
+
+def _sampled(x: Any, state: Any) -> tuple[Any, Any]:
+    """A signature, and stand-ins for the input and state: strides and aliases make no new graph."""
     leaves, spec = tree_flatten((x, state))
-    _check_batch(leaves, walk)
-    signature = (spec, leaves[0].device, tuple([(h.shape[1:], h.dtype) for h in leaves]))
-    owner = _owner(function)
-    kind: Any = type(owner) if isinstance(owner, torch.nn.Module) else owner
-    guarded = _guarded(kind, signature)
-    args = (function, *_samples(signature, walk.batch or 2))
-    found = guarded.cached(*args)
-    if not found and guarded.is_full and kind is not owner:  # other instances have used it up
-        guarded = _own.setdefault(owner, {}).get(signature) or dynamo.Guarded(probe, _backend)
-        _own[owner][signature], found = guarded, guarded.cached(*args)
-    if not found and isinstance(owner, torch.nn.Module) and any(map(is_lazy, owner.parameters())):
-        return plain(function, x, state, "its lazy modules get their sizes from this first call")
-    token, output = found or _compile(guarded, owner, signature, args)
-    probed, values = token.probed, token.values
+    batch = leaves[0].shape[0]
+    examples = tuple([(h.shape[1:], h.dtype, h.device) for h in leaves])
+    signature = (spec, examples, is_autocast(leaves[0]))
+    return signature, _samples(
+        signature, tuple([h.shape[0] or (0 if batch else 2) for h in leaves])
+    )
+
+
+@functools.lru_cache(32)
+def _samples(signature: Any, batches: tuple[int, ...]) -> Any:
+    spec, examples, _ = signature
+    with torch.inference_mode(False):
+        leaves = [
+            torch.empty(batch, *shape, dtype=dtype, device=device)
+            for batch, (shape, dtype, device) in zip(batches, examples, strict=True)
+        ]
+    for leaf in leaves:
+        guarded.may_vary(leaf, 0)
+    return tree_unflatten(leaves, spec)
+
+
+def _eagerly(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen:
+    if reason := dynamo.obstacle():
+        raise Unfusable(reason)
+    signature, samples = _sampled(x, state)
+    if not to_fuse:
+        return _shapes_of(graphs.find(function, signature, samples))
+    traced = functools.partial(_traced, samples)
+    return traced(graphs.find(function, signature, samples, traced))
+
+
+def _despite_effects(function: StepCallable, x: Any, state: Any) -> _Seen | None:
+    found = (
+        None if dynamo.obstacle() else graphs.find_despite_effects(function, *_sampled(x, state))
+    )
+    try:
+        return found and _shapes_of(found)
+    except Unfusable:
+        return None
+
+
+def _shapes_of(found: tuple[graphs.Call, Any]) -> _Seen:
+    call, output = found
+    return _Seen(tree_structure(output), call.probed.outputs(call.probed.sizes_for(call.args)))
+
+
+def _traced(samples: Any, found: tuple[graphs.Call, Any]) -> _Seen:
+    call, output = found
+    if call.probed.refusal:
+        raise Unfusable(call.probed.refusal)
+    values, xs = call.values, tree_leaves(samples[0])
     found_values = [(v.shape, v.dtype) if hasattr(v, "dtype") else repr(v) for v in values]
-    key = (walk.batch, *found_values)  # the graph's guards cover all else
-    if key not in token.known:
-        count, samples = len(tree_leaves(x)), tree_leaves(args[1:])
-        recipe = probed.recipe(values, samples[:count], samples[count:])
-        token.known[key] = recipe, tree_structure(output)
-    recipe, output_spec = token.known[key]
-    _fused.add(owner)
-    return _assemble(recipe, values, leaves[0], output_spec, walk)
+    key = (xs[0].shape[0], *found_values)  # the graph's guards cover all else
+    if key not in call.known:
+        recipe = call.probed.recipe(values, xs, tree_leaves(samples[1]))
+        call.known[key] = tree_structure(output), recipe
+    spec, recipe = call.known[key]
+    return _Seen(spec, (), recipe, values)
 
 
-def _check_batch(leaves: Tensors, walk: Walk) -> None:
-    if any(leaf.shape[0] != walk.batch for leaf in leaves):
-        raise Unfusable("a state does not have the batch as its first axis")
+# Non-strict ``torch.export``. Only the step's prologue enters the exported graph.
 
 
-def _exported(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
-    """Under non-strict ``torch.export``. Only the step's prologue enters the exported graph."""
-    leaves = tree_leaves((x, state))
-    _check_batch(leaves, walk)
-    module, args, (_, output) = recording.record(lambda: marked_call(function, x, state))
-    with recording.unseen():
+def _exported(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen:
+    call = functools.partial(marked_call, function, x, state)
+    module, args, (_, output) = recording.record(call, roots=[function])
+    with dispatch.unseen():
         probed = Probed(module)
+        if not to_fuse:
+            return _Seen(tree_structure(output), probed.outputs(lambda size: size))
         recipe = probed.general_recipe()
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # the prologue may switch it
         values = fx.GraphModule(module, probed.prologue).forward(*args)
-    return _assemble(recipe, values, leaves[0], tree_structure(output), walk)
+    return _Seen(tree_structure(output), (), recipe, values)
 
 
-def _compile(guarded: dynamo.Guarded, owner: Any, signature: Any, args: Any) -> Any:
-    """A refusal takes 0.1 s, so it is remembered until the modules, modes or hooks change."""
-    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-    key = (signature, *((type(m), m.training, dynamo.has_hooks(m)) for m in modules))
-    refused = _refusals.setdefault(owner, {})
-    if key in refused and choice.setting.name == "auto":
-        raise Unfusable(refused[key])
-    try:
-        return guarded.compile(*args)
-    except dynamo.CannotCapture as reason:
-        refused[key] = str(reason)
-        raise Unfusable(reason) from None
+class _Resumed:
+    """A step whose recorded call had side effects. That call is made the first of the loop."""
+
+    def __init__(self, function: StepCallable, effects: recording.SideEffects) -> None:
+        if effects.recording is None:
+            raise effects.error() from None
+        self.func, self._first = function, [effects.recording]
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        if recording.thread.is_recording:
+            raise Unfusable("it has side effects")
+        if not self._first:
+            return self.func(x, state)
+        module, args, (_, output) = self._first.pop()
+        with dispatch.unseen():
+            probed = Probed(module)
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph may switch it
+            ys, new = probed.replay(args, tree_leaves((x, state)))
+        return tree_unflatten(ys, tree_structure(output)), tree_unflatten(
+            new, tree_structure(state)
+        )
 
 
-def _in_graph(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | str:
-    """Under ``torch.compile``, where the model's own guards watch over the step."""
-    from torch._dynamo.comptime import comptime
+# Under ``torch.compile``, where the model's own guards watch over the step.
 
+
+def _in_graph(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> _Seen | str:
     seen = dynamo.rehearse(lambda: probe(function, x, state))
-    if seen is None:  # the graph broke
-        return "Dynamo cannot capture it"
+    if seen is None:  # the graph broke, so this runs eagerly
+        return _outside_graph(function, x, state, to_fuse)
     spec = tree_structure(seen[1])
-    values: list[Tensor] = []  # the callback fills it
     del seen
-    comptime(_replace_rehearsal)
-    recipe = _take_recipe()
-    if isinstance(recipe, str):
-        return recipe
-    return _assemble(Recipe(*recipe), values, tree_leaves(x)[0], spec, walk)
-
-
-_recipes: list[Any] = []  # from the callback to the call after it; Dynamo traces under a lock
-
-
-def _replace_rehearsal(context: Any) -> None:
-    """Puts the step's prologue in Dynamo's graph, in place of the step."""
-    module, args = dynamo.take_rehearsal()
-    probed = Probed(module)
-    try:
-        recipe = probed.recipe(*probed.examples())
-    except Unfusable as reason:
-        _recipes.append(str(reason))
-        return
-    nodes = dynamo.append_graph(probed.prologue, args)
-    used = recipe.params + recipe.per_row
-    dynamo.hand_over(context, "values", [nodes[i] for i in used])
-    numbers = tuple(range(len(used)))
-    params, per_row = numbers[: len(recipe.params)], numbers[len(recipe.params) :]
-    _recipes.append((*recipe[:2], params, per_row, *(tuple(map(tuple, x)) for x in recipe[4:])))
+    found = _replace_rehearsal(to_fuse)
+    if isinstance(found, str):
+        return found
+    return _Seen(spec, (), Recipe(*found), dynamo.receive()) if to_fuse else _Seen(spec, found)
 
 
 @constant
-def _take_recipe() -> Any:
-    return _recipes.pop()
+def _replace_rehearsal(to_fuse: bool) -> Any:
+    """Takes the step out of Dynamo's graph; if ``to_fuse``, puts its prologue there instead."""
+    module, args = dynamo.take_rehearsal()
+    probed = Probed(module)
+    try:
+        if not to_fuse:
+            return probed.outputs(int)
+        recipe = probed.recipe(*probed.examples())
+    except Unfusable as reason:
+        return str(reason)
+    used = recipe.params + recipe.per_row
+    dynamo.append_graph(probed.prologue, args, used)
+    numbers = tuple(range(len(used)))
+    params, per_row = numbers[: len(recipe.params)], numbers[len(recipe.params) :]
+    draws, parts = (tuple(map(tuple, x)) for x in (recipe.draws, recipe.parts))
+    return tuple(recipe._replace(params=params, per_row=per_row, draws=draws, parts=parts))  # type: ignore[arg-type]
 
 
-def _assemble(recipe: Recipe, values: Sequence[Any], x: Tensor, spec: Any, walk: Walk) -> Step:
-    mixed = is_autocast(x)
+def _dtypes(function: StepCallable, x: Any, state: Any, first: Recipe, walk: Walk) -> Dtypes | str:
+    """Those of the plain loop under autocast, where the first steps may change a state's dtype."""
+    leaves, spec = tree_flatten(state)
+    given, recipe, outputs = tuple([h.dtype for h in leaves]), first, first.output_dtypes
+    for step in range(1, len(leaves) + 3):
+        if recipe.state_dtypes == given or walk.steps <= step:
+            narrow = torch.get_autocast_dtype(tree_leaves(x)[0].device.type)
+            products = narrow if first.rounds_products else torch.float32
+            return Dtypes(products, outputs, given if walk.steps == 0 else recipe.state_dtypes)
+        given = recipe.state_dtypes
+        recast = [h.to(dtype) for h, dtype in zip(leaves, given, strict=True)]
+        seen = _look(function, x, tree_unflatten(recast, spec), True)
+        if isinstance(seen, str):
+            return seen
+        recipe = seen.recipe
+        if recipe.graph != first.graph:
+            break
+        pairs = zip(outputs, recipe.output_dtypes, strict=True)
+        outputs = tuple([a if a == b else torch.float32 for a, b in pairs])
+    return "what it does depends on the dtype of its state, which autocast changes"
+
+
+def _assemble(seen: _Seen, x: Tensor, walk: Walk, dtypes: Dtypes | None) -> Step:
+    recipe, values = seen.recipe, seen.values
 
     def fit(value: Tensor) -> Tensor:
-        fits = value.dtype == x.dtype or (mixed and is_autocast(value))
+        if dtypes is not None and not is_autocast(value):
+            return value.to(x.device, torch.float32)
+        fits = dtypes is not None or value.dtype == x.dtype
         return value if fits and value.device == x.device else value.to(x)
 
     params = [fit(values[i]) for i in recipe.params]
@@ -265,7 +374,8 @@ def _assemble(recipe: Recipe, values: Sequence[Any], x: Tensor, spec: Any, walk:
         (_replay, recipe.graph, recipe.output_shapes, recipe.draws),
         params,
         [*per_row, *noise.reserve(recipe.draws, x, walk)],
-        functools.partial(tree_unflatten, treespec=spec),
+        functools.partial(tree_unflatten, treespec=seen.spec),
+        dtypes=dtypes,
     )
 
 

@@ -10,6 +10,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from rnncells.backends.dtypes import Dtypes
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_flatten, tree_unflatten
@@ -55,7 +58,16 @@ def chain(links: Sequence[tuple[Step, int]]) -> Step:
         [extra for step in steps for extra in step.extras],
         steps[-1].assemble,
         refusals[0] if refusals else None,
+        _chained([step.dtypes for step in steps]),
     )
+
+
+def _chained(links: Sequence[Any]) -> Dtypes | None:
+    if any([link is None for link in links]):  # noqa: C419  Dynamo follows lists best
+        return None
+    narrow = [link.products for link in links if link.products != torch.float32]
+    states = tuple([dtype for link in links for dtype in link.states])
+    return Dtypes(narrow[0] if narrow else torch.float32, links[-1].outputs, states)
 
 
 def _chain(parts: tuple[Any, ...], params: Tensors, inputs: Tensors, states: Tensors) -> Results:

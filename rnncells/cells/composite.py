@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from rnncells.backends.states import Deferred, describe, settled
 from rnncells.backends.walk import Walk
-from rnncells.cells.base import Cell, check_cell, first_step
+from rnncells.cells.base import Cell, Plan, check_cell, first_step
 from rnncells.cells.masks import set_masks_aside
-from rnncells.cells.state import describe
 from rnncells.cells.step import Step
 
 
@@ -18,6 +18,10 @@ class Composite(Cell):
 
     With hooks or an overridden ``forward`` it is called at each step, as any user's cell is.
     """
+
+    def initial_state(self, x: Any) -> Any:
+        """That of its parts. A part that cannot be known before the first step is None."""
+        return settled(self._fill_parts(x, None, True, None))
 
     def reset(self) -> None:
         """Makes every variational cell in this one draw new masks at its next step."""
@@ -36,7 +40,11 @@ class Composite(Cell):
         """``_unroll``, from the parts' unrolls; for a cell that is not one loop."""
         raise NotImplementedError
 
-    def _output_of_parts(self, x: Any) -> Any:
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        """``_filled``, from the parts' states."""
+        raise NotImplementedError
+
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
         """``_output_like``, from the parts' outputs."""
         raise NotImplementedError
 
@@ -48,14 +56,31 @@ class Composite(Cell):
         is_ours = self._inherits("initial_state", self._owner)
         return is_ours and all(part._starts_at_zero() for part in self._parts())
 
-    def _output_like(self, x: Any) -> Any:
-        is_ours = self._inherits("forward", self._owner)
-        return self._output_of_parts(x) if is_ours else super()._output_like(x)
+    def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
+        # A user's hook or method gets the state when the cell is called, with tensors in it.
+        is_ours = self._inherits("initial_state", self._owner)
+        if isinstance(state, Deferred) or not (
+            is_ours and (x is not None or self._is_as_written())
+        ):
+            return super()._filled(x, state, is_real, rows)
+        return self._fill_parts(x, state, is_real, rows)
+
+    def _fitted(self, x: Any, state: Any) -> Any:
+        if self._inherits("forward", self._owner):
+            return self._fill_parts(x, state, True, None)
+        return super()._fitted(x, state)
+
+    def _output_like(self, x: Any, state: Any) -> Any:
+        if self._is_as_written() or (
+            self._why_no_step() and self._inherits("forward", self._owner)
+        ):
+            return self._output_of_parts(x, None if isinstance(state, Deferred) else state)
+        return super()._output_like(x, state)
 
     def _default_state(self, x: Any) -> Any:
-        """None where an unroll goes part by part too: each then starts from its true input."""
+        """None if that is passed on to the parts, so that each starts from its own input."""
         is_ours = self._inherits("initial_state", self._owner) and self._is_as_written()
-        return None if is_ours and not self._is_one_loop() else self.initial_state(x)
+        return None if is_ours else self.initial_state(x)
 
     def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         if reason := self._why_no_step():
@@ -72,8 +97,13 @@ class Composite(Cell):
         )
         if must_be_called or self._is_one_loop():
             return super()._unroll(inputs, state, walk, resets, fresh)
-        if not self._inherits("initial_state", self._owner):
-            state, fresh = self._start(first_step(inputs, walk), state, resets, fresh)
+        if isinstance(state, Deferred) or not self._inherits("initial_state", self._owner):
+            x = first_step(inputs, walk)
+            state = self._filled(x, state)
+            if resets is not None and fresh is None:
+                fresh = self._filled(x, None, False)
+            if isinstance(fresh, Deferred):  # each reset needs a call of initial_state
+                return Plan(self, None, state, fresh, walk).run(inputs, resets)
         return self._by_parts(inputs, state, walk, resets, fresh)
 
 
@@ -83,9 +113,6 @@ class Wrapper(Composite):
     def __init__(self, base_cell: Cell) -> None:
         super().__init__()
         self.base_cell = self._check_base(base_cell)
-
-    def initial_state(self, x: Any) -> Any:
-        return self._base().initial_state(x)
 
     def _check_base(self, base_cell: Any) -> Cell:
         return check_cell("base_cell", base_cell)
@@ -99,8 +126,11 @@ class Wrapper(Composite):
     def _is_one_loop(self) -> bool:
         return self._base()._is_one_loop()
 
-    def _output_of_parts(self, x: Any) -> Any:
-        return self._base()._output_like(x)
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        return self._base()._filled(x, state, is_real, rows)
+
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        return self._base()._output_like(x, state)
 
     def _hidden(self, state: Any) -> list[bool]:
         return self._base()._hidden(state)

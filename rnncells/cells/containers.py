@@ -10,14 +10,13 @@ from torch import Tensor
 
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
-from rnncells.cells import stepwise
-from rnncells.cells.base import Cell, check_cell, first_step, zero_padding
+from rnncells.cells.base import Cell, Plan, check_cell, zero_padding
 from rnncells.cells.compose import assembler, call, chain, identity, split_off
 from rnncells.cells.composite import Composite, entries
 from rnncells.cells.equations import Results, Tensors
-from rnncells.cells.reading import blind
-from rnncells.cells.step import Step
+from rnncells.cells.step import Step, passing
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.trace import Equations
 
 _PER_CELL, _PER_SIDE = "one entry per cell", "the left cell's and the right cell's"
@@ -46,12 +45,6 @@ class SequentialRNNCell(Composite):
         found = self._parts()[index]
         return SequentialRNNCell(*found) if isinstance(found, list) else found
 
-    def initial_state(self, x: Any) -> tuple[Any, ...]:
-        return tuple(
-            blind(cell, below, "above another cell in a stack") if i else cell.initial_state(x)
-            for i, (cell, below) in enumerate(self._with_inputs(x))
-        )
-
     def forward(self, x: Any, state: Any) -> tuple[Any, tuple[Any, ...]]:
         new = []
         for cell, own in zip(self._parts(), entries(state, len(self), _PER_CELL), strict=True):
@@ -62,18 +55,20 @@ class SequentialRNNCell(Composite):
     def _parts(self) -> list[Cell]:
         return list(self._modules.values())  # type: ignore[arg-type]
 
-    def _with_inputs(self, x: Any) -> list[tuple[Cell, Any]]:
-        """Each cell with tensors like its input."""
-        pairs: list[tuple[Cell, Any]] = []
-        for cell in self._parts():
-            if pairs:
-                x = tree_map(torch.zeros_like, pairs[-1][0]._output_like(x))
-            pairs.append((cell, x))
-        return pairs
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        states = entries(state, len(self), _PER_CELL)
+        for i, cell in enumerate(self._parts()):
+            states[i] = cell._filled(x, states[i], is_real and i == 0, rows)
+            if x is not None and i + 1 < len(states):
+                try:
+                    x = cell._output_like(x, states[i])
+                except Unfusable:
+                    x = None
+        return tuple(states)
 
-    def _output_of_parts(self, x: Any) -> Any:
-        for cell, below in self._with_inputs(x)[-1:]:
-            return cell._output_like(below)
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        for cell, own in zip(self._parts(), entries(state, len(self), _PER_CELL), strict=True):
+            x = cell._output_like(x, own)
         return x
 
     def _is_one_loop(self) -> bool:
@@ -89,10 +84,13 @@ class SequentialRNNCell(Composite):
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
         links: list[tuple[Step, int]] = []
-        for (cell, below), own in zip(self._with_inputs(x), state, strict=True):
+        belows = [x]  # all are found first, since a part's step may warn or draw masks
+        for cell, own in zip(self._parts()[:-1], state, strict=False):
+            belows.append(cell._output_like(belows[-1], own))
+        for cell, below, own in zip(self._parts(), belows, state, strict=False):
             step = cell._step(below, own, walk, None if links else inputs)
             links.append((step, len(tree_leaves(own))))
-        return chain(links) if links else Step((identity,), (), (), assembler(x))
+        return chain(links) if links else Step((identity,), (), (), assembler(x), None, passing(x))
 
     def _by_parts(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
@@ -118,9 +116,6 @@ class BidirectionalCell(Composite):
         super().__init__()
         self.l_cell, self.r_cell = check_cell("l_cell", l_cell), check_cell("r_cell", r_cell)
 
-    def initial_state(self, x: Any) -> tuple[Any, Any]:
-        return self.l_cell.initial_state(x), self.r_cell.initial_state(x)
-
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         raise TypeError(f"{self._why_no_step()}; call unroll, or use rnncells.Recurrent")
 
@@ -133,8 +128,13 @@ class BidirectionalCell(Composite):
     def _is_one_loop(self) -> bool:
         return False
 
-    def _output_of_parts(self, x: Any) -> Any:
-        return _join([cell._output_like(x) for cell in self._parts()], 1)
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        sides = zip(self._parts(), entries(state, 2, _PER_SIDE), strict=True)
+        return tuple([cell._filled(x, own, is_real, rows) for cell, own in sides])
+
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        sides = zip(self._parts(), entries(state, 2, _PER_SIDE), strict=True)
+        return _join([cell._output_like(x, own) for cell, own in sides], 1)
 
     def _by_parts(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
@@ -142,22 +142,13 @@ class BidirectionalCell(Composite):
         states, restarts = (entries(tree, 2, _PER_SIDE) for tree in (state, fresh))
         sides = list(zip(self._parts(), states, restarts, (walk, walk.turned()), strict=True))
         if all(cell._is_one_loop() for cell in self._parts()):
-            loops = [_prepare(inputs, resets, *side) for side in sides]
-            if _are_alike(*loops):
-                return _run_together(inputs, resets, *loops)
-            results = [stepwise.run(s, inputs, h, way, resets, new) for s, h, new, way in loops]
+            plans = [cell._planned(inputs, h, way, resets, new) for cell, h, new, way in sides]
+            if _are_alike(*plans):
+                return _run_together(inputs, resets, *plans)
+            results = [plan.run(inputs, resets) for plan in plans]
         else:
             results = [cell._unroll(inputs, h, way, resets, new) for cell, h, new, way in sides]
         return _join([y for y, _ in results], 2), tuple(final for _, final in results)
-
-
-Side = tuple[Step, Any, Any, Walk]  # with its state, and the state that resets go to
-
-
-def _prepare(inputs: Any, resets: Any, cell: Cell, state: Any, fresh: Any, walk: Walk) -> Side:
-    x = first_step(inputs, walk)
-    state, fresh = cell._start(x, state, resets, fresh)
-    return cell._step(x, state, walk, inputs), state, fresh, walk
 
 
 def _join(outputs: Sequence[Any], axis: int) -> Any:
@@ -175,23 +166,21 @@ def _join(outputs: Sequence[Any], axis: int) -> Any:
     return tree_unflatten([torch.cat(pair, axis) for pair in pairs], spec)
 
 
-def _are_alike(left: Side, right: Side) -> bool:
+def _are_alike(left: Plan, right: Plan) -> bool:
     """Whether one loop with two directions can run both."""
-    if any(step.refusal is not None or fresh is not None for step, _, fresh, _ in (left, right)):
-        return False
-    ours, theirs = (
-        [
-            (x.shape, x.dtype)
-            for x in (*step.params, *step.extras, *tree_leaves(state))
-            if isinstance(x, Tensor)
-        ]
-        for step, state, _, _ in (left, right)
-    )
-    return left[0].equations == right[0].equations and ours == theirs
+    found = []
+    for _, step, state, fresh, _ in (left, right):
+        if step is None or step.refusal is not None or fresh is not None:
+            return False
+        tensors = [*step.params, *step.extras, *tree_leaves(state)]
+        sizes = [(x.shape, x.dtype) for x in tensors if isinstance(x, Tensor)]
+        found.append((step.equations, step.dtypes, sizes))
+    return found[0] == found[1]
 
 
-def _run_together(inputs: Any, resets: Tensor | None, left: Side, right: Side) -> tuple[Any, Any]:
-    (step, l_state, _, walk), (other, r_state, _, turned) = left, right
+def _run_together(inputs: Any, resets: Tensor | None, left: Plan, right: Plan) -> tuple[Any, Any]:
+    (_, step, l_state, _, walk), (_, other, r_state, _, turned) = left, right
+    assert step is not None and other is not None
     equations, params = step.equations, [*step.params, *other.params]
     extras = [*step.sequences((), walk), *other.sequences((), turned)]
     if extras:
@@ -205,6 +194,7 @@ def _run_together(inputs: Any, resets: Tensor | None, left: Side, right: Side) -
         [torch.stack(h) for h in zip(tree_leaves(l_state), tree_leaves(r_state), strict=True)],
         walk._replace(reverse=walk.reverse + turned.reverse),
         resets,
+        dtypes=step.dtypes,
     )
     states = (assembler(like)([h[d] for h in finals]) for d, like in enumerate((l_state, r_state)))
     return step.assemble(outputs), tuple(states)

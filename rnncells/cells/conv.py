@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rnncells.backends.dtypes import is_autocast, widened, without_autocast
 from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
 from rnncells.cells import equations
@@ -43,7 +44,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any, dilate: 
 
 
 def _plainly(gates: Equations, *tensors: Tensor) -> Tensors:
-    return gates[0](*gates[1:], *tensors)
+    """Under autocast only the convolutions are 16-bit."""
+    return gates[0](*gates[1:], *(widened(tensors) if is_autocast(tensors[0]) else tensors))
 
 
 def _stateless(gates: Equations, params: Tensors, inputs: Tensors, states: Tensors) -> Results:
@@ -53,7 +55,9 @@ def _stateless(gates: Equations, params: Tensors, inputs: Tensors, states: Tenso
 def _fused(gates: Equations, *tensors: Tensor) -> Tensors:
     """``_plainly`` as a loop of one step, whose rows are all positions in the batch."""
     rows = [x.movedim(1, -1).flatten(0, -2).unsqueeze(0) for x in tensors]
-    results, _ = scan((_stateless, gates), (), rows, (), Walk(1, rows[0].shape[1]))
+    rows = widened(rows) if is_autocast(rows[0]) else rows
+    with without_autocast(rows[0]):
+        results, _ = scan((_stateless, gates), (), rows, (), Walk(1, rows[0].shape[1]))
     batch, _, *size = tensors[0].shape
     return [y.view(batch, *size, y.shape[-1]).movedim(-1, 1) for y in results]
 
@@ -86,7 +90,7 @@ def _recur(
         gated, z = run((equations.gru_reset_gates, activations[1]), x_rz, h_rz, h)
         h_n = from_h(gated, slice(edge, None))
         new = run((equations.gru_update_gates, activations[0]), x_n, h_n, z, h)
-    return new[:1], new
+    return equations.results(new)
 
 
 def _from_input(geometry: tuple[Any, Shape], names: Any, params: Tensors, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import Dtypes, is_autocast, result_dtype
 from rnncells.backends.walk import Walk
 from rnncells.cells import direct, equations
 from rnncells.cells.equations import Activation
@@ -64,11 +65,17 @@ class DenseCell(GatedCell):
         h = (x.shape[0], self.projection_size or self.hidden_size)
         return [h, (x.shape[0], self.hidden_size)] if self.gates == 4 else [h]
 
+    def _dtypes(self, x: Tensor) -> Dtypes | None:
+        if not is_autocast(x):
+            return None
+        narrow = result_dtype(x)
+        return Dtypes(narrow, (narrow,), (torch.float32,) * len(self._state_shapes(x)))
+
     def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         if self._is_plain_with_fresh_weights():
             params = self._params(x)
             if self._has_named_activations():
-                return Step(self._equations(), params)
+                return Step(self._equations(), params, dtypes=self._dtypes(x))
         return super()._step(x, state, walk)
 
 

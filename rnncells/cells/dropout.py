@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rnncells.backends.states import Deferred, has_gaps, with_paths
 from rnncells.backends.walk import Walk
 from rnncells.cells import masks
 from rnncells.cells.base import Cell, first_step, zero_padding
@@ -15,7 +17,7 @@ from rnncells.cells.compose import assembler, call, chain, split_off, wrap
 from rnncells.cells.composite import Composite, Wrapper, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate
-from rnncells.cells.step import Step
+from rnncells.cells.step import Step, passing
 from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.trace import Equations
 
@@ -26,7 +28,11 @@ def _marks(tree: Any, rate: float, chosen: Sequence[bool] | None = None) -> Mark
     leaves = tree_leaves(tree)
     chosen = [True] * len(leaves) if chosen is None else chosen
     pairs = zip(leaves, chosen, strict=True)
-    return tuple(mark and x.is_floating_point() if rate > 0 else False for x, mark in pairs)
+    return tuple(mark and _is_float(x) if rate > 0 else False for x, mark in pairs)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
 
 
 def _marked(tree: Any, marks: Marks) -> list[Tensor]:
@@ -58,7 +64,8 @@ def _factors(leaves: Tensors, rate: float, walk: Walk, extent: tuple[int, int]) 
 
 def _drop_step(x: Any, rate: float, walk: Walk, extent: tuple[int, int]) -> Step:
     marks = _marks(x, rate)
-    return Step((_drop, marks), (), _factors(_marked(x, marks), rate, walk, extent), assembler(x))
+    factors = _factors(_marked(x, marks), rate, walk, extent)
+    return Step((_drop, marks), (), factors, assembler(x), None, passing(x))
 
 
 def _all_steps(step: Step, sequence: Any, walk: Walk) -> Any:
@@ -75,9 +82,6 @@ class DropoutCell(Composite):
     def __init__(self, p: float) -> None:
         super().__init__()
         self.p = check_rate("p", p)
-
-    def initial_state(self, x: Any) -> tuple[()]:
-        return ()
 
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         entries(state, 0, "as dropout has no state")
@@ -97,7 +101,10 @@ class DropoutCell(Composite):
     def _is_one_loop(self) -> bool:
         return False
 
-    def _output_of_parts(self, x: Any) -> Any:
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        return tuple(entries(state, 0, "as dropout has no state"))
+
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
         return x
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
@@ -133,8 +140,7 @@ class _DropoutAround(Wrapper):
             return self.base_cell(x, state)
         x = self._by_hand("inputs", x, self.drop_inputs)
         if self.drop_states > 0 and self._masks_old_state:
-            state = self._start(x, state, None, None)[0]
-            state = self._by_hand("states", state, self.drop_states, self._state_marks(state))
+            state = self._masked_old("states", self.base_cell, self.base_cell._filled(None, state))
         y, state = self.base_cell(x, state)
         if self.drop_states > 0 and not self._masks_old_state:
             state = self._by_hand("states", state, self.drop_states, self._state_marks(state))
@@ -144,6 +150,22 @@ class _DropoutAround(Wrapper):
         names = ("drop_inputs", "drop_states", "drop_outputs")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
+    def _default_state(self, x: Any) -> Any:
+        """As in an unroll of one loop, it is made from the input before any of that is dropped."""
+        is_dropped = self.training and self.drop_inputs > 0 and self._is_one_loop()
+        return self.initial_state(x) if is_dropped else super()._default_state(x)
+
+    def _masked_old(self, path: str, cell: Cell, state: Any) -> Any:
+        """The cell's state with its ``h`` masked. A deferred part is masked once it is made."""
+        state = self._by_hand(path, state, self.drop_states, cell._hidden(state))
+        if not has_gaps(state):
+            return state
+        parts: list[Any] = [
+            Deferred(h, None, functools.partial(self._masked_old, own)) if has_gaps(h) else h
+            for own, h in with_paths(state, path)
+        ]
+        return assembler(state)(parts)
+
     def _extent(self, walk: Walk) -> tuple[int, int]:
         """How many steps and rows get masks of their own."""
         return walk.steps, walk.batch
@@ -151,15 +173,15 @@ class _DropoutAround(Wrapper):
     def _state_marks(self, state: Any) -> Sequence[bool]:
         return self._hidden(state)
 
-    def _mask_by_hand(self, key: tuple[str, int], x: Tensor, rate: float) -> Tensor:
+    def _mask_by_hand(self, key: str, x: Tensor, rate: float) -> Tensor:
         return masks.scaled(x.shape, rate, x)
 
     def _by_hand(self, role: str, tree: Any, rate: float, chosen: Any = None) -> Any:
         if rate == 0:
             return tree
         marks = _marks(tree, rate, chosen)
-        leaves = enumerate(_marked(tree, marks))
-        factors = [self._mask_by_hand((role, i), x, rate) for i, x in leaves]
+        leaves = zip(with_paths(tree, role), marks, strict=True)
+        factors = [self._mask_by_hand(path, x, rate) for (path, x), mark in leaves if mark]
         return assembler(tree)(_multiply(tree_leaves(tree), marks, factors))
 
     def _is_one_loop(self) -> bool:
@@ -170,6 +192,7 @@ class _DropoutAround(Wrapper):
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
         if not self.training:
             return self.base_cell._step(x, state, walk, inputs)
+        y = self.base_cell._output_like(x, state) if self.drop_outputs > 0 else None
         extent, links = self._extent(walk), []
         if self.drop_inputs > 0:
             links.append((_drop_step(x, self.drop_inputs, walk, extent), 0))
@@ -180,10 +203,7 @@ class _DropoutAround(Wrapper):
             state, self.drop_states, self._state_marks(state) if self.drop_states > 0 else None
         )
         factors = _factors(_marked(state, marks), self.drop_states, walk, extent)
-        after = []
-        if self.drop_outputs > 0:
-            y = self.base_cell._output_like(x)
-            after.append((_drop_step(y, self.drop_outputs, walk, extent), 0))
+        after = [] if y is None else [(_drop_step(y, self.drop_outputs, walk, extent), 0)]
         step = self.base_cell._step(x, state, walk, inputs)
         if self.drop_states > 0:
             step = wrap(step, _drop_state, marks, self._masks_old_state, extras=factors)
@@ -230,13 +250,13 @@ class VariationalDropoutCell(_DropoutAround, masks.MaskKeeper):
     def _extent(self, walk: Walk) -> tuple[int, int]:
         return 1, walk.batch if self.per_row else 1
 
-    def _mask_by_hand(self, key: tuple[str, int], x: Tensor, rate: float) -> Tensor:
+    def _mask_by_hand(self, key: str, x: Tensor, rate: float) -> Tensor:
         shape = (x.shape[0] if self.per_row else 1, *x.shape[1:])
         if key not in self._masks:
             self._masks[key] = masks.scaled(shape, rate, x)
         if self._masks[key].shape != shape:
             raise ValueError(
-                f"the mask kept for the {key[0]} has shape {tuple(self._masks[key].shape)}, but "
+                f"the mask kept for the {key} has shape {tuple(self._masks[key].shape)}, but "
                 f"they now have shape {tuple(x.shape)}; call reset() between sequences"
             )
         return self._masks[key].to(x)

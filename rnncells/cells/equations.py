@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rnncells.backends.dtypes import is_autocast, result_dtype
 from rnncells.compiler.trace import Equations, Results, Tensors
 
 Names = tuple[str, ...]
@@ -62,7 +63,27 @@ def stock(mode: str, bias: bool, project: bool = False) -> Equations:
 
 
 def _apply(activation: Activation, x: Tensor) -> Tensor:
-    return (ACTIVATIONS[activation] if isinstance(activation, str) else activation)(x)
+    """A user's activation gets a copy, since it may work in place."""
+    return ACTIVATIONS[activation](x) if isinstance(activation, str) else activation(x.clone())
+
+
+def results(states: Tensors) -> Results:
+    """The output, which is the first state in the dtype of autocast, and the states."""
+    h = states[0]
+    return (h.to(result_dtype(h)) if is_autocast(h) else h,), states
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Under autocast only the product is 16-bit: a forget gate of 0.999 would be 1 in bfloat16."""
+    if not is_autocast(x):
+        return F.linear(x, weight, bias)
+    product = F.linear(x, weight).float()
+    return product if bias is None else product + bias
+
+
+def _gates(x: Tensor, count: int) -> Tensors:
+    """As ``chunk``, for which torch's ONNX exporter writes an invalid node at opset 17."""
+    return x.split([x.shape[1] // count] * count, 1)
 
 
 def _clip(x: Tensor, limit: float | None) -> Tensor:
@@ -82,7 +103,7 @@ def side_of(p: Mapping[str, Tensor], side: str, rows: slice | None) -> list[Any]
 def _affine(p: Mapping[str, Tensor], side: str, x: Tensor, rows: slice | None = None) -> Tensor:
     """With a layer norm (Ba et al. 2016), the bias is added after it."""
     weight, bias, gain = side_of(p, side, rows)
-    return F.linear(x, weight, bias) if gain is None else _norm(F.linear(x, weight), gain, bias)
+    return _linear(x, weight, bias) if gain is None else _norm(_linear(x, weight), gain, bias)
 
 
 def rnn_gates(activation: Activation, from_x: Tensor, from_h: Tensor) -> Tensors:
@@ -96,16 +117,16 @@ def rnn(
     p, (x,), (h,) = dict(zip(names, params, strict=True)), inputs, states
     if "norm_weight" not in p:
         new = rnn_gates(activation, _affine(p, "i2h", x), _affine(p, "h2h", h))
-        return new, new
-    total = F.linear(x, p["i2h_weight"]) + F.linear(h, p["h2h_weight"])
+        return results(new)
+    total = _linear(x, p["i2h_weight"]) + _linear(h, p["h2h_weight"])
     total = _norm(total, p["norm_weight"], p.get("i2h_bias"))
     h = _apply(activation, total + p["h2h_bias"] if "h2h_bias" in p else total)
-    return (h,), (h,)
+    return results((h,))
 
 
 def gru_reset_gates(recurrent: Activation, x_rz: Tensor, h_rz: Tensor, gated: Tensor) -> Tensors:
     """``r * gated`` and ``z``."""
-    r, z = (x_rz + h_rz).chunk(2, 1)
+    r, z = _gates(x_rz + h_rz, 2)
     return _apply(recurrent, r) * gated, _apply(recurrent, z)
 
 
@@ -138,13 +159,13 @@ def gru(
     p, (x,), (h,) = dict(zip(names, params, strict=True)), inputs, states
     if reset_after and "h2h_norm_weight" not in p:
         new = gru_gates(activation, recurrent, _affine(p, "i2h", x), _affine(p, "h2h", h), h)
-        return new, new
+        return results(new)
     rz, n = slice(0, 2 * h.shape[1]), slice(2 * h.shape[1], None)
     gated = _affine(p, "h2h", h, n) if reset_after else h
     gated, z = gru_reset_gates(recurrent, _affine(p, "i2h", x, rz), _affine(p, "h2h", h, rz), gated)
     h_n = gated if reset_after else _affine(p, "h2h", gated, n)
     new = gru_update_gates(activation, _affine(p, "i2h", x, n), h_n, z, h)
-    return new, new
+    return results(new)
 
 
 def lstm_gates(
@@ -159,7 +180,7 @@ def lstm_gates(
     """The new ``h`` and ``c``; ``p`` may hold peepholes and a norm for ``c``."""
     p = p or {}
     peepholes = p.get("peephole_weight")
-    i, f, g, o = (from_x + from_h).chunk(4, 1)
+    i, f, g, o = _gates(from_x + from_h, 4)
     if peepholes is not None:
         i, f = i + peepholes[0] * c, f + peepholes[1] * c
     c = _clip(_apply(recurrent, f) * c + _apply(recurrent, i) * _apply(activation, g), cell_clip)
@@ -184,5 +205,5 @@ def lstm(
     from_x, from_h = _affine(p, "i2h", x), _affine(p, "h2h", h)
     h, c = lstm_gates(activation, recurrent, from_x, from_h, c, p, cell_clip)
     if "h2r_weight" in p:
-        h = _clip(F.linear(h, p["h2r_weight"]), proj_clip)
-    return (h,), (h, c)
+        h = _clip(_linear(h, p["h2r_weight"]), proj_clip)
+    return results((h, c))

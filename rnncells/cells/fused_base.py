@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import result_dtype, state_dtype
+from rnncells.backends.states import conform, select
 from rnncells.backends.walk import Walk, directed_resets
 from rnncells.cells.gated import LSTMState
-from rnncells.compat.trees import tree_leaves
+from rnncells.compat.trees import tree_leaves, tree_map
 
 
 def is_fused_layer(module: Any) -> bool:
@@ -26,10 +28,10 @@ class FusedBase:
 
     def initial_state(self, x: Tensor) -> Any:
         leading = (self.layer.num_layers * self.directions, x.shape[0])
-        h = x.new_zeros((*leading, self.width))
+        h = x.new_zeros((*leading, self.width), dtype=state_dtype(x))
         if self.layer.mode != "LSTM":
             return h
-        return LSTMState(h, x.new_zeros((*leading, self.layer.hidden_size)))
+        return LSTMState(h, h.new_zeros((*leading, self.layer.hidden_size)))
 
     def __call__(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         if self.directions == 2:
@@ -49,8 +51,12 @@ class FusedBase:
     def _starts_at_zero(self) -> bool:
         return True
 
-    def _output_like(self, x: Tensor) -> Tensor:
-        return x.new_empty((x.shape[0], self.directions * self.width))
+    def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
+        state = state if x is None else conform(state, self.initial_state(x))
+        return state if rows is None else tree_map(lambda h: select(~rows[None], h, None), state)
+
+    def _output_like(self, x: Tensor, state: Any) -> Tensor:
+        return x.new_zeros((x.shape[0], self.directions * self.width), dtype=result_dtype(x))
 
     def _unroll(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any

@@ -12,14 +12,17 @@ from torch.nn import Parameter, UninitializedParameter
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnncells.backends.scan import is_autocast
+from rnncells.backends.dtypes import is_autocast, result_dtype, state_dtype
+from rnncells.backends.states import conform, describe
 from rnncells.cells.base import Cell
 from rnncells.cells.equations import Activation, as_activation
 from rnncells.cells.lazy import LazyInput
-from rnncells.cells.state import conform, describe
+from rnncells.compat.hooks import forward_pre_hooks
 from rnncells.compiler.trace import Equations
 
 Shape = tuple[int, ...]
+
+_WEIGHT_HOOKS = (BasePruningMethod, WeightNorm)  # these only compute a weight
 
 _DEFAULTS = {
     "activation": "tanh",
@@ -92,7 +95,8 @@ class GatedCell(LazyInput, Cell):
 
     def initial_state(self, x: Tensor) -> Any:
         self._check_input(x)
-        return self._as_state([x.new_zeros(shape) for shape in self._state_shapes(x)])
+        dtype = state_dtype(x)
+        return self._as_state([x.new_zeros(shape, dtype=dtype) for shape in self._state_shapes(x)])
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         self._check_input(x)
@@ -126,15 +130,21 @@ class GatedCell(LazyInput, Cell):
         return all(
             isinstance(h, Tensor)
             and h.shape == shape
-            and (h.dtype, h.device) == (x.dtype, x.device)
+            and h.device == x.device
+            and (h.dtype == x.dtype or (is_autocast(h) and is_autocast(x)))
             for h, shape in zip(leaves, shapes, strict=True)
         )
 
-    def _output_like(self, x: Any) -> Any:
-        if not self._inherits("forward", self._owner):
-            return super()._output_like(x)
+    def _fitted(self, x: Any, state: Any) -> Any:
+        if self._starts_at_zero() or self._inherits("forward", self._owner):
+            return conform(state, GatedCell.initial_state(self, x))
+        return super()._fitted(x, state)
+
+    def _output_like(self, x: Any, state: Any) -> Any:
+        if not self._is_as_written(_WEIGHT_HOOKS):
+            return super()._output_like(x, state)
         self._check_input(x)
-        return x.new_empty(self._state_shapes(x)[0])
+        return x.new_zeros(self._state_shapes(x)[0], dtype=result_dtype(x))
 
     def _activations(self) -> tuple[Activation, ...]:
         first = as_activation("activation", self.activation)
@@ -147,9 +157,9 @@ class GatedCell(LazyInput, Cell):
 
     def _is_plain_with_fresh_weights(self) -> bool:
         """``_is_as_written``, but hooks that only compute a weight are run, once for an unroll."""
-        if not self._is_as_written((BasePruningMethod, WeightNorm)):
+        if not self._is_as_written(_WEIGHT_HOOKS):
             return False
-        for hook in self._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(self):
             hook(self, ())
         return True
 

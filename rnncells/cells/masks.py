@@ -52,10 +52,10 @@ def laid_out(mask: Tensor, walk: Walk) -> Tensor:
 class MaskKeeper(torch.nn.Module):
     """A module that keeps masks from one call to the next."""
 
-    _masks: dict[tuple[str, int], Tensor]
+    _masks: dict[str, Tensor]
 
 
-Kept = list[tuple[MaskKeeper, dict[tuple[str, int], Tensor]]]
+Kept = list[tuple[MaskKeeper, dict[str, Tensor]]]
 
 
 def set_masks_aside(root: torch.nn.Module) -> Kept:

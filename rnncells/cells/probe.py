@@ -7,26 +7,28 @@ the step graph.
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from rnncells.backends import guards
-from rnncells.backends.scan import is_autocast
+from rnncells.backends.dtypes import HALVES, is_autocast
+from rnncells.backends.places import code_of, is_users, users_line
+from rnncells.backends.reference import StepCallable
+from rnncells.backends.states import checked
+from rnncells.cells import guards, reasons
 from rnncells.cells.einsum import lay_out_einsum_weights
-from rnncells.cells.step import FlatCall, StepCallable, Tensors
-from rnncells.compat import dynamo
-from rnncells.compat.trees import tree_leaves
+from rnncells.compat import dispatch, dynamo, guarded
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler import stored
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.layout import DiffersByRow
 from rnncells.compiler.strided import Part
-from rnncells.compiler.trace import BATCH, Shapes, record
-from rnncells.compiler.tracer import Draw
+from rnncells.compiler.trace import BATCH, Shapes, Tensors, record
+from rnncells.compiler.tracer import Draw, UnknownOperation
 
 _SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 # These use B only as a size, so one trace can serve every B.
@@ -50,7 +52,9 @@ _REFUSED = {
 # Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
 _library = torch.library.Library("rnncells", "FRAGMENT")
 _library.define("step_begins(Tensor[] inputs, Tensor[] states) -> Tensor[]")
-_library.define("step_ends(Tensor token, Tensor[] outputs, Tensor[] states) -> Tensor[]")
+_library.define(
+    "step_ends(Tensor token, Tensor[] outputs, Tensor[] states, str refusal) -> Tensor[]"
+)
 
 
 @torch.library.impl(_library, "step_begins", "CompositeImplicitAutograd")
@@ -61,7 +65,9 @@ def _step_begins(inputs: list[Tensor], states: list[Tensor]) -> list[Tensor]:
 
 
 @torch.library.impl(_library, "step_ends", "CompositeImplicitAutograd")
-def _step_ends(token: Tensor, outputs: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+def _step_ends(
+    token: Tensor, outputs: list[Tensor], states: list[Tensor], refusal: str
+) -> list[Tensor]:
     return [y.clone() for y in (token, *outputs)]
 
 
@@ -70,20 +76,30 @@ def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
     if not torch.compiler.is_dynamo_compiling():
         return None
     start, draws = dynamo.mark()
-    result = marked_call(function, x, state)
+    result = marked_call(function, x, state, start)
     if dynamo.mark()[1] > draws:  # the graph would hold one number for all steps
-        torch._dynamo.graph_break("it draws from Python's random module")
+        dynamo.break_graph(reasons.RANDOM)
     guards.guard_code(start)
+    guarded.finish_trace()
     return result
 
 
-def marked_call(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any]:
-    """Calls the step between the two operators that mark its ends."""
-    call, xs = FlatCall(function, x, state), tree_leaves(x)
-    fresh = torch.ops.rnncells.step_begins(xs, tree_leaves(state))
-    outputs, states = call((), fresh[: len(xs)], fresh[len(xs) :])
-    token, *outputs = torch.ops.rnncells.step_ends(fresh[0], list(outputs), list(states))
-    return token, call.assemble(outputs)
+def marked_call(
+    function: StepCallable, x: Any, state: Any, start: int | None = None
+) -> tuple[Any, Any]:
+    """Calls the step between the two operators that mark its ends. ``start`` is Dynamo's mark."""
+    leaves, spec = tree_flatten((x, state))
+    count = len(tree_leaves(x))
+    fresh = torch.ops.rnncells.step_begins(leaves[:count], leaves[count:])
+    x, state = tree_unflatten(fresh, spec)
+    y, new = checked(function(x, state), state)
+    outputs, spec = tree_flatten(y)
+    refusal = "" if start is None else reasons.asks_how_it_runs(start)
+    token, *outputs = torch.ops.rnncells.step_ends(fresh[0], outputs, tree_leaves(new), refusal)
+    return token, tree_unflatten(outputs, spec)
+
+
+Like = tuple[tuple[Any, ...], torch.dtype, torch.device]  # in the shape, None stands for B
 
 
 class Recipe(NamedTuple):
@@ -93,6 +109,9 @@ class Recipe(NamedTuple):
     output_shapes: Shapes
     params: tuple[int, ...]
     per_row: tuple[int, ...]  # these follow the step's own inputs, and the draws follow them
+    output_dtypes: tuple[torch.dtype, ...]  # these three are as the plain step has them
+    state_dtypes: tuple[torch.dtype, ...]
+    rounds_products: bool  # to 16 bits
     draws: tuple[Draw, ...]
     parts: tuple[Part, ...]  # of the params, and following them
 
@@ -116,9 +135,10 @@ class Probed:
         for x in fixed:
             copies[x] = self.prologue.node_copy(x, copies.__getitem__)
         self.prologue.output([copies[x] for x in self._frontier])
-        reasons = (_REFUSED.get(_name(x)) for x in module.graph.nodes)
-        self._refusal = next(filter(None, reasons), None)
+        found = [self._end.args[3], *map(_refusal, module.graph.nodes)]
+        self.refusal: Any = next(filter(None, found), None)  # a reason that holds at every size
         self._batch_sized = self._find_batch_sized()
+        self._dtypes = self._find_dtypes()
         self._recipes: dict[Any, Recipe | str] = {}
         self._general: dict[Any, Recipe | None] = {}
 
@@ -127,13 +147,13 @@ class Probed:
         fixed: dict[fx.Node, None] = {}
         # Unlike other changes in place, assignments leave a fake tensor's version as it was.
         assignments = self._module.graph.find_nodes(op="call_function", target=operator.setitem)
-        assigned = {_memory(dynamo.example(x.args[0])) for x in assignments}
+        assigned = {dispatch.memory_of(dynamo.example(x.args[0])) for x in assignments}
         for x in self._module.graph.nodes:
             if x is self._end:
                 break
             if x.op == "placeholder":
                 fixed[x] = None
-            elif x.target is torch._C._set_grad_enabled:
+            elif x.target is dispatch.set_grad_enabled:
                 step[x] = fixed[x] = None
             elif x is not self._begin:
                 varies = any(arg not in fixed for arg in x.all_input_nodes)
@@ -143,15 +163,17 @@ class Probed:
     def _is_pure(self, x: fx.Node, assigned: set[int]) -> bool:
         """Whether the node gives the same every time, and nothing changes what it gave."""
         value = dynamo.example(x)
-        if x.op == "get_attr" or value is None or _is_higher_order(x) or _name(x) in _REFUSED:
+        if x.op == "get_attr" or value is None or _refusal(x):
             return False
         tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
-        if not tensors or any(_memory(y) in assigned for y in tensors):
+        if not tensors or any(dispatch.memory_of(y) in assigned for y in tensors):
             return not tensors
         # The fake of an argument with a storage offset starts with a version, as do its views.
-        changed = {_memory(y) for y in tensors if y._version}
+        changed = {dispatch.memory_of(y) for y in tensors if dispatch.version_of(y)}
         given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
-        if changed and not changed <= {_memory(y) for y in given if isinstance(y, Tensor)}:
+        if changed and not changed <= {
+            dispatch.memory_of(y) for y in given if isinstance(y, Tensor)
+        }:
             return False
         args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
         if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
@@ -193,6 +215,41 @@ class Probed:
                 found.add(i)
         return found
 
+    def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
+        outputs, states = fx.map_arg(self._end.args[1:3], lambda x: dynamo.example(x).dtype)
+        rounds = any(getattr(dynamo.example(x), "dtype", None) in HALVES for x in self._step)
+        is_exact = any(_name(x) in ("mv", "addmv") for x in self._step)  # autocast may skip these
+        return tuple(outputs), tuple(states), rounds and not is_exact
+
+    def outputs(self, evaluate: Callable[[Any], Any]) -> tuple[Like, ...]:
+        """What the outputs are like. ``evaluate`` gives the value of a size that is a symbol."""
+        batches = {str(x.shape[0]) for x in dynamo.example(self._begin)}
+        found = []
+        for y in fx.map_arg(self._end.args[1], dynamo.example):
+            if torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(y):
+                raise Unfusable("the size of its output depends on the values of tensors")
+            is_batched = y.dim() > 0 and str(y.shape[0]) in batches
+            sizes = [n if isinstance(n, int) else evaluate(n) for n in y.shape[is_batched:]]
+            found.append(((*[None] * is_batched, *sizes), y.dtype, y.device))
+        return tuple(found)
+
+    def sizes_for(self, args: Sequence[Any]) -> Callable[[Any], int]:
+        """For ``outputs``: the symbols have the values that they have among these arguments."""
+        examples = map(dynamo.example, self._module.graph.find_nodes(op="placeholder"))
+        pairs = zip(examples, args, strict=True)
+        known = {n.node.expr: value for n, value in pairs if isinstance(n, torch.SymInt)}
+        return lambda size: int(size.node.expr.subs(known))
+
+    def replay(self, args: Sequence[Any], leaves: Tensors) -> tuple[Tensors, Tensors]:
+        """The outputs and new states of the whole graph, on real inputs and states."""
+        interpreter, graph = fx.Interpreter(self._module), self._module.graph
+        interpreter.env = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+        interpreter.env[self._begin] = list(leaves)
+        for x in itertools.takewhile(lambda x: x is not self._end, graph.nodes):
+            if x not in interpreter.env:
+                interpreter.env[x] = interpreter.run_node(x)
+        return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:3]
+
     def examples(self) -> tuple[list[Any], Tensors, Tensors]:
         """Dynamo's fake results of the prologue, inputs and states."""
         leaves, count = dynamo.example(self._begin), len(tree_leaves(self._begin.args[0]))
@@ -233,8 +290,8 @@ class Probed:
         self, values: Sequence[Any], xs: Tensors, hs: Tensors, batch: int, batch_sized: set[int]
     ) -> Any:
         mixed = is_autocast(xs[0])
-        if self._refusal:
-            raise Unfusable(self._refusal)
+        if self.refusal:
+            raise Unfusable(self.refusal)
         return (
             tuple(
                 _describe(v, batch if i in batch_sized else None, mixed)
@@ -243,6 +300,7 @@ class Probed:
             tuple(_describe(x, batch, mixed) for x in xs),
             tuple(_describe(h, batch, mixed) for h in hs),
             tuple(i for i in sorted(batch_sized) if isinstance(values[i], Tensor)),
+            torch.get_autocast_dtype(xs[0].device.type) if mixed else None,
         )
 
     def _recipe(self, key: Any) -> Recipe:
@@ -256,7 +314,9 @@ class Probed:
             raise Unfusable(found)
         return found
 
-    def _trace(self, values: Any, xs: Any, hs: Any, per_row: tuple[int, ...]) -> Recipe:
+    def _trace(
+        self, values: Any, xs: Any, hs: Any, per_row: tuple[int, ...], narrow: Any
+    ) -> Recipe:
         tensors = [i for i, value in enumerate(values) if isinstance(value, _Example)]
         params = tuple(i for i in tensors if i not in per_row)
 
@@ -272,16 +332,18 @@ class Probed:
                 [*xs, *(values[i] for i in per_row)],
                 hs,
                 parts=True,
+                narrow=narrow,
             )
         except DiffersByRow as reason:
             if values[params[reason.param]].shape[:1] != xs[0].shape[:1]:
                 raise
-            return self._trace(values, xs, hs, (*per_row, params[reason.param]))
+            return self._trace(values, xs, hs, (*per_row, params[reason.param]), narrow)
         return Recipe(
             stored.dumps(found.graph),
             found.output_shapes,
             params,
             per_row,
+            *self._dtypes,
             found.draws,
             found.parts,
         )
@@ -291,14 +353,14 @@ class Probed:
         interpreter.env = dict(zip([self._begin, *self._frontier], [leaves, *values], strict=True))
         for x in self._step:
             try:
-                if _is_higher_order(x):
-                    raise Unfusable(f"it calls {x.target}, which has rules of its own")
                 interpreter.env[x] = interpreter.run_node(x)
             except DiffersByRow:
                 raise
             except (Unfusable, RuntimeError, IndexError, ValueError) as reason:
-                raise Unfusable(f"{reason}{dynamo.users_line(x.stack_trace or '')}") from None
-        return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:]
+                why = reasons.for_operation(_name(x), str(reason)) + users_line(x.stack_trace or "")
+                self.refusal = why if isinstance(reason, UnknownOperation) else self.refusal
+                raise Unfusable(why) from None
+        return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:3]
 
 
 class _Example(NamedTuple):
@@ -322,8 +384,28 @@ def _describe(value: Any, batch: int | None, mixed: bool) -> Any:
 
 
 def _name(x: fx.Node) -> str:
-    """Of the function that the node calls."""
-    return getattr(x.target, "__name__", "")
+    """Of the function or method that the node calls."""
+    return str(x.target) if x.op == "call_method" else getattr(x.target, "__name__", "")
+
+
+def _refusal(x: fx.Node) -> str | None:
+    """Why the node can be neither traced nor computed once for all steps."""
+    name, reason = _name(x), _REFUSED.get(_name(x))
+    if name == "autograd_function_apply":
+        reason = "it calls an autograd.Function, whose backward pass is its own"
+    elif dispatch.is_higher_order(x.target):
+        reason = f"it calls {name}, which has rules of its own"
+    elif x.op == "call_function" and _is_opaque(x.target):
+        reason = f"it calls {name}, which may give something else each time"
+    return reason and reason + users_line(x.stack_trace or "")
+
+
+def _is_opaque(target: Any) -> bool:
+    """Whether it is a custom operator, or a function that the user has kept Dynamo out of."""
+    if dispatch.is_operator(target):
+        return not str(target).startswith(("aten.", "prims.", "rnncells.step_"))
+    code = code_of(target)
+    return code is not None and is_users(code.co_filename)
 
 
 def _has_effect(x: fx.Node) -> bool:
@@ -331,22 +413,14 @@ def _has_effect(x: fx.Node) -> bool:
     return bool(x.users) or type(dynamo.example(x)) not in (bool, torch.SymBool)
 
 
-def _memory(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
-
-
-def _is_higher_order(x: fx.Node) -> bool:
-    return isinstance(x.target, torch._ops.HigherOrderOperator)
-
-
-class _ChanceWatch(TorchDispatchMode):
+class _ChanceWatch(dispatch.DispatchMode):
     """Also sees a batch norm in training, which updates its statistics without saying so."""
 
     seen = False
     stops_changes = False  # a change in place is then seen, and not made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.stops_changes and hasattr(func, "_schema") and func._schema.is_mutable:
+        if self.stops_changes and dispatch.is_in_place(func):
             self.seen = True
             return args[0]
         self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from rnncells.backends import choice, reference, report
+from rnncells.backends.dtypes import Dtypes, is_autocast
+from rnncells.backends.reference import StepCallable
 from rnncells.backends.scan import scan
+from rnncells.backends.states import FlatCall
 from rnncells.backends.walk import Walk
 from rnncells.cells import noise
-from rnncells.cells.state import conform, describe
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.trace import Equations, Tensors
-
-StepCallable = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def only(outputs: Tensors) -> Tensor:
@@ -29,6 +31,7 @@ class Step(NamedTuple):
     extras: noise.Extras = ()  # sequences laid out like the inputs, such as masks drawn in advance
     assemble: Callable[[Tensors], Any] = only  # the output from its leaves, once the step has run
     refusal: str | None = None  # why the equations can be called but not traced
+    dtypes: Dtypes | None = None  # given under autocast, unless there is a refusal
 
     def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
         """The equations' inputs for a whole walk. Each call draws the step's own noise anew."""
@@ -38,6 +41,9 @@ class Step(NamedTuple):
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
         """The outputs and the final state; resets go to ``fresh``, or to zero if that is None."""
+        if self.refusal and isinstance(self.equations[0], FlatCall):  # nothing is composed with it
+            function = self.equations[0].function
+            return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
         states, spec = tree_flatten(state)
         outputs, finals = scan(
             self.equations,
@@ -48,6 +54,7 @@ class Step(NamedTuple):
             resets,
             None if fresh is None else tree_leaves(fresh),
             self.refusal,
+            self.dtypes,
         )
         return self.assemble(outputs), tree_unflatten([h.squeeze(0) for h in finals], spec)
 
@@ -58,29 +65,26 @@ def plain(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:
     return Step((caller,), (), (), caller.assemble, refusal)
 
 
-class FlatCall:
-    """Calls a function of nested tensors on their leaves."""
+def run_plainly(
+    function: StepCallable,
+    inputs: Any,
+    state: Any,
+    walk: Walk,
+    resets: Tensor | None,
+    fresh: Any,
+    refusal: str,
+) -> tuple[Any, Any]:
+    """Calls ``function(x, state)`` at each step, as the user's own loop would."""
+    choice.keep_for_recomputation()
+    choice.fall_back(choice.setting.name, refusal)
+    if not torch.compiler.is_dynamo_compiling():
+        report.note(walk, "reference", refusal)
+    return reference.loop(function, inputs, state, walk, resets, fresh)
 
-    def __init__(self, function: StepCallable, x: Any, state: Any) -> None:
-        self.function = function
-        self.input_spec, self.state_spec = tree_flatten(x)[1], tree_flatten(state)[1]
-        self.output_spec: Any = None
 
-    def __call__(self, params: Tensors, xs: Tensors, hs: Tensors) -> tuple[Tensors, Tensors]:
-        state = tree_unflatten(hs, self.state_spec)
-        result = self.function(tree_unflatten(xs, self.input_spec), state)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"a step must return (output, state), got {describe(result)}")
-        ys, self.output_spec = tree_flatten(result[0])
-        new, spec = tree_flatten(result[1])
-        if spec != self.state_spec:
-            new = tree_leaves(conform(result[1], state, "the state that the step returns"))
-        for leaf in (*ys, *new):
-            if not isinstance(leaf, Tensor):
-                raise TypeError(
-                    f"a step must return tensors, got {describe(leaf)}; use () for none"
-                )
-        return ys, new
-
-    def assemble(self, outputs: Tensors) -> Any:
-        return tree_unflatten(outputs, self.output_spec)
+def passing(output: Any) -> Dtypes | None:
+    """The ``dtypes`` of a step with no product and no state, whose output is like this one."""
+    leaves = tree_leaves(output)
+    if not any([is_autocast(y) for y in leaves]):  # noqa: C419  Dynamo follows lists best
+        return None
+    return Dtypes(torch.float32, tuple([y.dtype for y in leaves]), ())

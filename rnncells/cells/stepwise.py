@@ -7,24 +7,22 @@ operator's backward pass runs the loop again.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 from rnncells.backends import choice, reference
-from rnncells.backends.scan import is_autocast, result_dtype
+from rnncells.backends.dtypes import is_autocast, result_dtype
 from rnncells.backends.walk import Walk, whole_lengths
 from rnncells.cells.compose import CONVOLUTION, assembler, call
 from rnncells.cells.equations import Tensors
 from rnncells.cells.step import Step
 from rnncells.compat import dynamo
-from rnncells.compat.probes import constant
+from rnncells.compat.autograd import CAN_RESUME_AUTOGRAD, with_autograd
+from rnncells.compat.probes import constant, lacking
 from rnncells.compat.trees import tree_leaves
 from rnncells.compiler.trace import Equations
 
@@ -39,13 +37,15 @@ def run(
     groups.append([] if fresh is None else tree_leaves(fresh))
     operands, counts = [x for group in groups for x in group], [len(group) for group in groups]
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
-    if is_compiled and not choice.transform_in_use():
-        options = (_enroll(step.equations), choice.setting.name, walk.reverse[0], walk.batch_first)
+    if is_compiled and CAN_RESUME_AUTOGRAD and not (choice.transform_in_use() or lacking()):
+        x = groups[1][0]
+        narrow = result_dtype(x) if is_autocast(x) else None
+        options = (_enroll(step.equations), narrow, choice.setting.name, walk.reverse[0])
         results = torch.ops.rnncells.stepwise(
-            _cast(operands), counts, *options, walk.lengths, resets
+            operands, counts, *options, walk.batch_first, walk.lengths, resets
         )
     else:
-        results = _cast(_loop(step.equations, operands, counts, walk, resets))
+        results = _loop(step.equations, operands, counts, walk, resets)
     edge = len(results) - counts[2]
     return step.assemble(results[:edge]), assembler(state)(results[edge:])
 
@@ -59,8 +59,8 @@ def channels_last(x: Tensor) -> Tensor:
     return x.view(x.shape).movedim(-1, 1)
 
 
-def _cast(tensors: Tensors) -> list[Tensor]:
-    return [x.to(result_dtype(x)) if is_autocast(x) else x for x in tensors]
+def _autocast(x: Tensor, narrow: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(x.device.type, narrow, enabled=narrow is not None)
 
 
 def _grouped(operands: Tensors, counts: list[int]) -> list[list[Tensor]]:
@@ -100,6 +100,7 @@ def _forward(
     operands: Tensors,
     counts: list[int],
     name: str,
+    narrow: torch.dtype | None,
     setting: str,
     reverse: bool,
     batch_first: bool,
@@ -110,31 +111,23 @@ def _forward(
     steps, batch = x.shape[int(batch_first)], x.shape[1 - batch_first]
     lengths = None if lengths is None else whole_lengths(lengths, steps)
     walk = Walk(steps, batch, (reverse,), batch_first, lengths)
-    with choice.use_backend(setting), torch.autocast(x.device.type, enabled=False):
+    with choice.use_backend(setting), _autocast(x, narrow):
         return _loop(_enrolled[name], operands, counts, walk, resets)
 
 
-def _fake_forward(operands: Tensors, counts: list[int], name: str, *rest: Any) -> list[Tensor]:
+def _fake_forward(
+    operands: Tensors, counts: list[int], name: str, narrow: Any, *rest: Any
+) -> list[Tensor]:
     params, inputs, states, _ = _grouped(operands, counts)
     xs = [x.new_empty(states[0].shape[0], *x.shape[2:]) for x in inputs]
-    ys, _ = call(_enrolled[name], params, xs, states)
+    with _autocast(xs[0], narrow):
+        ys, new = call(_enrolled[name], params, xs, states)
     outputs = [y.new_empty(*inputs[0].shape[:2], *y.shape[1:]) for y in ys]
-    return outputs + [h.new_empty(h.shape) for h in states]
-
-
-@contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """Turns autograd on inside an operator, where the dispatcher has shut it out."""
-    with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        yield
+    return outputs + [h.new_empty(h.shape) for h in new]
 
 
 def _backward(grads: Tensors, wanted: list[bool], operands: Tensors, *rest: Any) -> list[Tensor]:
-    with _recording():
+    with with_autograd():
         leaves = [x.detach().requires_grad_(want) for x, want in zip(operands, wanted, strict=True)]
         pairs = zip(_forward(leaves, *rest), grads, strict=True)
         results, seeds = zip(*[(y, g) for y, g in pairs if y.requires_grad], strict=True)
@@ -161,8 +154,8 @@ def _differentiate(ctx: Any, grads: Tensors) -> tuple[Any, ...]:
 
 
 _ARGUMENTS = (
-    "Tensor[] operands, int[] counts, str equations, str backend, bool reverse, bool batch_first, "
-    "Tensor? lengths, Tensor? resets"
+    "Tensor[] operands, int[] counts, str equations, ScalarType? autocast, str backend, "
+    "bool reverse, bool batch_first, Tensor? lengths, Tensor? resets"
 )
 _library = torch.library.Library("rnncells", "FRAGMENT")
 for _name, _first, _real, _fake in (

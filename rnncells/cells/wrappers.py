@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import is_autocast
+from rnncells.backends.states import has_gaps
 from rnncells.backends.walk import Walk
-from rnncells.cells.base import Cell, check_cell, first_step, trial, zero_padding
-from rnncells.cells.capture import capture
+from rnncells.cells.base import Cell, check_cell, first_step, zero_padding
+from rnncells.cells.capture import capture, output_like
 from rnncells.cells.compose import assembler, call, chain, split_off, wrap
 from rnncells.cells.composite import Wrapper
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.fused_base import FusedBase, is_fused_layer
 from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_leaves, tree_map, tree_map_only
+from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.trace import Equations
 
 
@@ -39,7 +42,7 @@ class ResidualCell(Wrapper):
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         y, state = self._base()(x, state)
         if self.residual_fn is not None:
-            return self.residual_fn(x, y), state
+            return _joined(self.residual_fn, (x, y), state)
         return assembler(y)(_add(tree_leaves(x), tree_leaves(y))), state
 
     def _check_base(self, base_cell: Any) -> Any:
@@ -48,20 +51,20 @@ class ResidualCell(Wrapper):
     def _base(self) -> Any:
         return self.base_cell if isinstance(self.base_cell, Cell) else FusedBase(self.base_cell)
 
-    def _output_of_parts(self, x: Any) -> Any:
-        y = self._base()._output_like(x)
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        y = self._base()._output_like(x, state)
         if self.residual_fn is None:
             return y
-        return trial(self, self.residual_fn, x, tree_map(torch.zeros_like, y))
+        return output_like(functools.partial(_joined, self.residual_fn), (x, y), ())
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
+        y = None if self.residual_fn is None else self.base_cell._output_like(x, state)
         step = self.base_cell._step(x, state, walk, inputs)
         count = len(tree_leaves(x))
-        step = wrap(step, _with_inputs, count)
-        join = Step((_sum, count), (), (), step.assemble)
-        if self.residual_fn is not None:
-            join = self._join(x, tree_map(torch.zeros_like, self.base_cell._output_like(x)), walk)
-        return chain([(step, len(tree_leaves(state))), (join, 0)])
+        dtypes = None if step.dtypes is None else step.dtypes._replace(states=())
+        join = Step((_sum, count), (), (), step.assemble, None, dtypes)
+        links = [(wrap(step, _with_inputs, count), len(tree_leaves(state)))]
+        return chain([*links, (join if y is None else self._join(x, y, walk), 0)])
 
     def _join(self, x: Any, y: Any, walk: Walk) -> Step:
         """``residual_fn`` as a step with no state."""
@@ -75,8 +78,7 @@ class ResidualCell(Wrapper):
             x, y = first_step((inputs, outputs), walk)
             return self._join(x, y, walk).run((inputs, outputs), (), walk, None, None)[0], state
         xs, ys = [zero_padding(x, walk) for x in tree_leaves(inputs)], tree_leaves(outputs)
-        sums = [total.to(y.dtype) for total, y in zip(_add(xs, ys, 2), ys, strict=True)]
-        return assembler(outputs)(sums), state
+        return assembler(outputs)(_add(xs, ys, 2)), state
 
 
 def _add(xs: Tensors, ys: Tensors, leading: int = 1) -> list[Tensor]:
@@ -86,9 +88,10 @@ def _add(xs: Tensors, ys: Tensors, leading: int = 1) -> list[Tensor]:
             f"a residual needs an output shaped like its input, got {made} for {given} in each "
             "row; change the base's size, or pass a residual_fn"
         )
-    return [
+    sums = [
         y + (x if x.device == y.device else x.to(y.device)) for x, y in zip(xs, ys, strict=True)
     ]
+    return [s.to(y.dtype) if is_autocast(y) else s for s, y in zip(sums, ys, strict=True)]
 
 
 def _with_inputs(
@@ -103,7 +106,8 @@ def _sum(count: int, params: Tensors, inputs: Tensors, states: Tensors) -> Resul
 
 
 def _joined(residual_fn: Any, pair: tuple[Any, Any], state: Any) -> tuple[Any, Any]:
-    return residual_fn(*pair), state
+    """The output is copied: it is often the state too, and the function may work in place."""
+    return residual_fn(pair[0], tree_map(Tensor.clone, pair[1])), state
 
 
 class StateHistoryCell(Wrapper):
@@ -120,13 +124,19 @@ class StateHistoryCell(Wrapper):
     def _is_one_loop(self) -> bool:
         return True
 
-    def _output_of_parts(self, x: Any) -> Any:
-        return self.base_cell._output_like(x), self.base_cell.initial_state(x)
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        y = self.base_cell._output_like(x, state)
+        if has_gaps(state):
+            raise Unfusable("a part of its initial state is known only in its first step")
+        return y, tree_map(torch.zeros_like, state)
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
         step = self.base_cell._step(x, state, walk, inputs)
         assemble = functools.partial(_assemble_pair, step.assemble, state)
-        return wrap(step, _with_states)._replace(assemble=assemble)
+        dtypes = step.dtypes
+        if dtypes is not None:
+            dtypes = dtypes._replace(outputs=dtypes.outputs + dtypes.states)
+        return wrap(step, _with_states)._replace(assemble=assemble, dtypes=dtypes)
 
 
 def _with_states(base: Equations, params: Tensors, inputs: Tensors, states: Tensors) -> Results:
@@ -151,9 +161,6 @@ class DeviceCell(Wrapper):
         self.device = device
         base_cell.to(device)
 
-    def initial_state(self, x: Any) -> Any:
-        return self.base_cell.initial_state(self._moved(x))
-
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         return self.base_cell(*self._moved((x, state)))
 
@@ -166,11 +173,11 @@ class DeviceCell(Wrapper):
     def _is_one_loop(self) -> bool:
         return False
 
-    def _output_of_parts(self, x: Any) -> Any:
-        return self.base_cell._output_like(self._moved(x))
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        return self.base_cell._filled(self._moved(x), self._moved(state), is_real, rows)
 
-    def _start(self, x: Any, state: Any, resets: Tensor | None, fresh: Any) -> tuple[Any, Any]:
-        return super()._start(x, self._moved(state), resets, fresh)
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        return self.base_cell._output_like(*self._moved((x, state)))
 
     def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
         moved = self._moved(x)

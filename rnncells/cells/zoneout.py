@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends.dtypes import state_dtype
+from rnncells.backends.states import Deferred, conform, has_gaps, resolved, settled
 from rnncells.backends.walk import Walk
 from rnncells.cells import masks
 from rnncells.cells.base import Cell
@@ -15,9 +17,9 @@ from rnncells.cells.compose import assembler, call, split_off, wrap
 from rnncells.cells.composite import Wrapper, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate, fixed
-from rnncells.cells.state import conform
 from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.trace import Equations
 
 # For each leaf: None takes the new value, a float is the old value's share in a mean, and an int
@@ -49,7 +51,12 @@ def _zoneout(
     if len(states) == own:
         return ys, _blend(rules, states, new, keep)
     blended = _blend(rules, states, [*new, *ys], keep)
-    return blended[own:], blended
+    return [h.to(y.dtype) for h, y in zip(blended[own:], ys, strict=True)], blended
+
+
+def _no_output(y: Any) -> Any:
+    """The previous output before the first step. As a state, it is not rounded by autocast."""
+    return tree_map(lambda y: torch.zeros_like(y, dtype=state_dtype(y)), y)
 
 
 class ZoneoutCell(Wrapper):
@@ -77,23 +84,21 @@ class ZoneoutCell(Wrapper):
         self.expectation = bool(expectation)
         self._require_step("ZoneoutCell")
 
-    def initial_state(self, x: Any) -> Any:
-        state = self.base_cell.initial_state(x)
-        if self.zoneout_outputs == 0:
-            return state
-        return state, tree_map(torch.zeros_like, self.base_cell._output_like(x))
-
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         own, previous = self._split(state)
-        own = self.base_cell._start(x, own, None, None)[0]
+        own = self.base_cell._filled(None, own) if has_gaps(own) else own
         y, new = self.base_cell(x, own)
+        old = conform(settled(own), new)
         if self.zoneout_outputs > 0:
-            previous = conform(previous, tree_map(torch.zeros_like, y), "the previous output")
-            own, new = (own, previous), (new, y)
-        rules, keep = self._rules(own, lambda h, rate: masks.draw(h.shape, rate, h))
-        old, leaves = tree_leaves(own), tree_leaves(conform(new, own, "the new state"))
-        state = assembler(own)(_blend(rules, old, leaves, keep))
-        return state[1] if self.zoneout_outputs > 0 else y, state
+            old, new = (
+                (old, resolved(previous, self, _no_output(y), "the previous output")),
+                (new, y),
+            )
+        rules, keep = self._rules(old, lambda h, rate: masks.draw(h.shape, rate, h))
+        state = assembler(new)(_blend(rules, tree_leaves(old), tree_leaves(new), keep))
+        if self.zoneout_outputs == 0:
+            return y, state
+        return tree_map(lambda h, y: h.to(y.dtype), state[1], y), state
 
     def extra_repr(self) -> str:
         names = ("zoneout_outputs", "zoneout_states", "expectation")
@@ -106,6 +111,23 @@ class ZoneoutCell(Wrapper):
 
     def _is_one_loop(self) -> bool:
         return True
+
+    def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
+        own, previous = self._split(state)
+        own = self.base_cell._filled(x, own, is_real, rows)
+        if self.zoneout_outputs == 0:
+            return own
+        later = Deferred(previous, rows) if rows is not None or has_gaps(previous) else previous
+        try:
+            y = None if x is None else self.base_cell._output_like(x, own)
+        except Unfusable:
+            y = None
+        return own, later if y is None else resolved(
+            later, self, _no_output(y), "the previous output"
+        )
+
+    def _output_of_parts(self, x: Any, state: Any) -> Any:
+        return self.base_cell._output_like(x, self._split(state)[0])
 
     def _hidden(self, state: Any) -> list[bool]:
         own, previous = self._split(state)
@@ -138,4 +160,11 @@ class ZoneoutCell(Wrapper):
         own = self._split(state)[0]
         rules, keep = self._rules(state, draw)  # first: a base may draw now or in the loop
         step = self.base_cell._step(x, own, walk, inputs)
+        if step.dtypes is not None:  # a blend of two dtypes is float32
+            new = step.dtypes.states + (step.dtypes.outputs if self.zoneout_outputs > 0 else ())
+            triples = zip(rules, tree_leaves(state), new, strict=True)
+            states = [
+                t if rule is None or h.dtype == t else torch.float32 for rule, h, t in triples
+            ]
+            step = step._replace(dtypes=step.dtypes._replace(states=tuple(states)))
         return wrap(step, _zoneout, rules, (len(keep), len(tree_leaves(own))), extras=keep)

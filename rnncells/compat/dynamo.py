@@ -1,42 +1,67 @@
-"""The private parts of Dynamo that several modules need. None of it imports Dynamo (1.4 s)."""
+"""What rnncells needs of Dynamo while it traces. Importing this does not import Dynamo (1.4 s)."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib.util
-import itertools
-import os
-import re
 import sys
-import traceback
-import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 
-from rnncells.compat.forks import delaying_forks
-from rnncells.compat.probes import constant
-
-MOST_GRAPHS = 32  # for a kind and size of cell, and then for one cell
+from rnncells.compat.probes import constant, lacks, optional
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BUILDER = "torch._dynamo.variables.builder"
-_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+# What this file and guarded.py use. Without any one of them, users' steps run as plain loops.
+NEEDED = (
+    "torch._dynamo:run",
+    "torch._dynamo:graph_break",
+    "torch._dynamo:maybe_mark_dynamic",
+    "torch._dynamo.comptime:comptime",
+    "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker",
+    "torch._dynamo.comptime:"
+    "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
+    "torch._dynamo.guards:install_guard",
+    "torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH",
+    "torch._dynamo.guards:GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT",
+    "torch._dynamo.source:AttrSource",
+    "torch._dynamo.source:GlobalStateSource",
+    "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "torch._dynamo.utils:_get_error_on_graph_break",
+    "torch._dynamo.variables:ListVariable",
+    "torch._dynamo.variables.builder:wrap_fx_proxy",
+    "torch._guards:TracingContext.get",
+    "torch:ops.higher_order.wrap",
+)
+
+
+@constant
+def obstacle() -> str | None:
+    """Why this torch's Dynamo cannot capture a step for rnncells. It imports Dynamo."""
+    return _first_missing()
+
+
+@functools.cache
+def _first_missing() -> str | None:
+    return next((lacks(path) for path in NEEDED if optional(path) is None), None)
+
+
+_disable = optional("torch:_disable_dynamo", torch.compiler.disable)
 
 
 def untraced(function: _Function) -> _Function:
     """``torch.compiler.disable``, for a process in which Dynamo may never be imported."""
-    disabled = torch._disable_dynamo(function)
+    disabled = _disable(function)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return (disabled if _BUILDER in sys.modules else function)(*args)
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
 
     return call  # type: ignore[return-value]
 
@@ -44,7 +69,9 @@ def untraced(function: _Function) -> _Function:
 @constant
 def may_break_graph() -> bool:
     """Whether the code that Dynamo is tracing may be left out of its graph."""
-    tracer = _translator()
+    if obstacle():
+        return False
+    tracer = translator()
     is_whole = tracer.one_graph or torch._dynamo.utils._get_error_on_graph_break()
     return not (is_whole or tracer.export) and tracer.output.is_root_tracer()
 
@@ -58,16 +85,21 @@ def is_exporting() -> bool:
 def allow_layers(base: type) -> None:
     """Lets Dynamo trace subclasses of ``base``, though it refuses torch's recurrent layers.
 
-    Setting ``allow_rnn`` for the whole process would break the compiling of torch's own.
+    Setting ``allow_rnn`` for the whole process would break the compiling of torch's own. If Dynamo
+    is not as expected it is left alone, and breaks its graph at our layers as it does at torch's.
     """
 
     def patch(builder: ModuleType) -> None:
-        wrap_module = builder.VariableBuilder.wrap_module
+        wrap_module = optional("torch._dynamo.variables.builder:VariableBuilder.wrap_module")
+        config = getattr(builder, "config", None)
+        if wrap_module is None or config is None or not hasattr(config, "allow_rnn"):
+            return
 
         @functools.wraps(wrap_module)
-        def wrap_ours_too(self: Any, value: Any) -> Any:
-            with builder.config.patch({"allow_rnn": True} if isinstance(value, base) else {}):
-                return wrap_module(self, value)
+        def wrap_ours_too(*args: Any, **kwargs: Any) -> Any:
+            is_ours = any(isinstance(arg, base) for arg in args)
+            with config.patch(allow_rnn=True) if is_ours else contextlib.nullcontext():
+                return wrap_module(*args, **kwargs)
 
         builder.VariableBuilder.wrap_module = wrap_ours_too
 
@@ -88,114 +120,22 @@ class _AfterImport:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
-        assert spec is not None and spec.loader is not None
+        if spec is None or spec.loader is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
             execute(module)
-            self._action(module)
+            with contextlib.suppress(Exception):  # torch's own import must not fail on our account
+                self._action(module)
 
         spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec
 
 
-class CannotCapture(Exception):
-    """Dynamo gives no graph of a function; the message says why."""
-
-
-class Guarded:
-    """Runs ``function`` as Dynamo's graph of it, for as long as Dynamo's guards on that hold.
-
-    ``function`` must return None when it is not being traced. ``backend`` is a compiler back end.
-    """
-
-    _numbers = itertools.count()
-
-    @delaying_forks()
-    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
-        # Dynamo keeps its graphs, its limit on them and its memory of sizes per code object.
-        name = f"{function.__name__}_{next(self._numbers)}"
-        scope = dict(function.__globals__)  # Dynamo puts its graphs there
-        own = FunctionType(function.__code__.replace(co_name=name), scope, name)
-        modes: list[Any] = []
-        weakref.finalize(self, _forget, own, modes).atexit = False
-
-        def noting_backend(*args: Any) -> Any:
-            modes.append(torch._guards.TracingContext.get().fake_mode)
-            return backend(*args)
-
-        self._compiled = torch.compile(own, backend=noting_backend, fullgraph=True)
-        self.cached = torch._dynamo.run(own)  # gives None if no graph's guards hold
-        self._graphs = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._graphs >= MOST_GRAPHS
-
-    @delaying_forks()
-    def compile(self, *args: Any) -> Any:
-        """Adds a graph for these arguments, or raises ``CannotCapture``."""
-        settings = {
-            "skip_nnmodule_hook_guards": False,
-            "side_effect_replay_policy": "error",
-            "specialize_float": True,
-            "specialize_int": True,
-            "suppress_errors": False,
-            "recompile_limit": 2 * MOST_GRAPHS,
-        }
-        if self.is_full:
-            raise CannotCapture(f"it has changed more than {MOST_GRAPHS} times")
-        try:
-            with torch._dynamo.config.patch(settings):
-                result = self._compiled(*args)
-        except Exception as error:  # if the fault is the step's, the plain loop will raise it
-            lines = [line.strip() for line in str(error).split("\n")[:2]]
-            reason = lines[-1].removeprefix("Explanation: ").split("Message: ")[-1] or lines[0]
-            reason = "it has side effects" if "certain side effects" in reason else reason
-            stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-            raise CannotCapture(f"Dynamo cannot capture it: {reason}{users_line(stack)}") from None
-        if result is None:
-            raise CannotCapture("torch.compile is switched off")
-        self._graphs += 1
-        return result
-
-
-@untraced  # the collector may call it in the middle of a compiled function
-def _forget(function: FunctionType, fake_modes: list[Any]) -> None:
-    """Frees what Dynamo would keep of a function's graphs for good: 0.6 MB for each."""
-    from torch._dynamo import eval_frame
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    entries = eval_frame._debug_get_cache_entry_list(function.__code__)
-    guards = {id(entry.guard_manager) for entry in entries}
-    del entries
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        callback = (finalizer.peek() or [None, None])[1]  # these wait for torch's classes to die
-        owner = getattr(getattr(callback, "func", None), "__self__", None)
-        is_dynamos = type(owner) is torch._dynamo.guards.CheckFunctionManager
-        if is_dynamos and id(getattr(owner, "guard_manager", None)) in guards:
-            finalizer.detach()
-    eval_frame.reset_code(function.__code__)
-    function.__globals__.clear()
-    for mode in fake_modes:  # a cycle through its tensors' C++ sizes, which Python cannot collect
-        mode.shape_env.tracked_fakes = None
-        mode.shape_env.fake_tensor_cache.clear()
-    fake_modes.clear()
-    for method in vars(ShapeEnv).values():  # their caches hold each graph's environment
-        if hasattr(method, "cache_clear"):
-            method.cache_clear()
-
-
-def is_users(file: str) -> bool:
-    """Whether the file is part of neither torch nor rnncells."""
-    return not file.startswith(_OURS)
-
-
-def users_line(stack: str) -> str:
-    """Names the last place in a formatted stack that is the user's."""
-    places = re.findall(r'File "(.*)", line (\d+)', stack)
-    theirs = [f" ({file}:{line})" for file, line in places if is_users(file)]
-    return theirs[-1] if theirs else ""
+def translator() -> Any:
+    """What is tracing in this thread."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
 
 
 def example(node: torch.fx.Node) -> Any:
@@ -203,39 +143,45 @@ def example(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def has_hooks(module: torch.nn.Module, ignored: tuple[type, ...] = ()) -> bool:
-    """Under Dynamo this also guards on the answer, which Dynamo otherwise skips."""
-    if torch.compiler.is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
-
-        comptime(_guard_hooks)
-    before = [hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, ignored)]
-    forward = len(module._forward_hooks) + len(before)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
-
-
-def _guard_hooks(context: Any) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-
-    source = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().source
-    for name in _HOOKS if source else ():
-        install_guard(AttrSource(source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
 
 
 @constant
 def mark() -> tuple[int, int]:
     """How many functions Dynamo has followed so far, and how many calls of ``random``."""
-    output = _translator().output
+    output = translator().output
     return len(output.traced_code), len(output.random_calls)
 
 
 def code_since(start: int) -> list[CodeType]:
-    return _translator().output.traced_code[start:]
+    return translator().output.traced_code[start:]
+
+
+# Guards of our own.
+
+
+def guard_lengths(owner: Any, names: tuple[str, ...]) -> bool:
+    """Guards on these attributes' lengths, which Dynamo skips for hooks. False if it cannot."""
+    if obstacle():
+        return False
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_lengths)
+    return True
+
+
+def _guard_lengths(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    for name in context.get_local("names").as_python_constant() if source else ():
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def add_guard(build: Callable[[Any, Any], None]) -> None:
-    """While Dynamo traces: has ``build(builder, guard)`` called when it builds its guards."""
+    """Has ``build(builder, guard)`` called when Dynamo builds its guards."""
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
@@ -260,18 +206,6 @@ def add_check(builder: Any, guard: Any, check: Callable[[Any], bool], failure: s
     manager.add_lambda_guard(check, [failure], None)
 
 
-def global_hooks() -> list[Callable[..., Any]]:
-    """Those that run in a forward pass."""
-    hooks = torch.nn.modules.module
-    return [*hooks._global_forward_hooks.values(), *hooks._global_forward_pre_hooks.values()]
-
-
-def has_global_hooks() -> bool:
-    hooks = torch.nn.modules.module
-    forward = len(hooks._global_forward_hooks) + len(hooks._global_forward_pre_hooks)
-    return forward + len(hooks._global_backward_hooks) + len(hooks._global_backward_pre_hooks) > 0
-
-
 # While Dynamo traces a user's model, these let rnncells look at what one call would do.
 
 
@@ -282,7 +216,7 @@ def rehearse(function: Callable[[], Any]) -> Any:
 
 def take_rehearsal() -> tuple[torch.fx.GraphModule, list[torch.fx.Node]]:
     """Removes the last rehearsal from Dynamo's graph; gives the subgraph and its arguments."""
-    output = _translator().output
+    output = translator().output
     call = next(x for x in reversed(output.graph.nodes) if x.target is torch.ops.higher_order.wrap)
     subgraph, *args = call.args
     builder = torch._dynamo.guards.GuardBuilder
@@ -294,27 +228,34 @@ def take_rehearsal() -> tuple[torch.fx.GraphModule, list[torch.fx.Node]]:
     return output.nn_modules[subgraph.target], args
 
 
-def append_graph(graph: torch.fx.Graph, args: list[torch.fx.Node]) -> list[torch.fx.Node]:
-    """Copies ``graph`` to the end of Dynamo's, and gives its results."""
-    placeholders = graph.find_nodes(op="placeholder")
-    return _translator().output.graph.graph_copy(graph, dict(zip(placeholders, args, strict=True)))
+_handed: list[torch.fx.Node] = []  # from append_graph to receive; Dynamo traces under a lock
 
 
-def hand_over(context: Any, name: str, nodes: list[torch.fx.Node]) -> None:
-    """In a ``comptime`` callback, sets the caller's local ``name`` to these tensors."""
+def append_graph(graph: torch.fx.Graph, args: list[torch.fx.Node], wanted: tuple[int, ...]) -> None:
+    """Copies ``graph`` to the end of Dynamo's. ``receive`` then gives its ``wanted`` results."""
+    given = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+    results = translator().output.graph.graph_copy(graph, given)
+    _handed[:] = [results[i] for i in wanted]
+
+
+def receive() -> list[torch.Tensor]:
+    """For traced code: the tensors from the last ``append_graph``."""
+    from torch._dynamo.comptime import comptime
+
+    tensors: list[torch.Tensor] = []  # the callback replaces this variable
+    comptime(_hand_over)
+    return tensors
+
+
+def _hand_over(context: Any) -> None:
     from torch._dynamo.variables import ListVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    tracer = frame.output.current_tracer
+    output, alias = frame.output, torch.ops.aten.alias.default
     proxies = [
-        frame.output.create_proxy(
-            "call_function", torch.ops.aten.alias.default, (tracer.proxy(x),), {}
-        )
-        for x in nodes
+        output.create_proxy("call_function", alias, (output.current_tracer.proxy(x),), {})
+        for x in _handed
     ]
-    frame.symbolic_locals[name] = ListVariable([wrap_fx_proxy(frame, x) for x in proxies])
-
-
-def _translator() -> Any:
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    _handed.clear()
+    frame.symbolic_locals["tensors"] = ListVariable([wrap_fx_proxy(frame, x) for x in proxies])

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from rnncells.compat.probes import optional
 
 
@@ -52,12 +54,21 @@ tree_flatten, tree_unflatten = (optional(f"{_PYTREE}:tree_{x}") for x in ("flatt
 if not (tree_flatten and tree_unflatten):
     tree_flatten, tree_unflatten = _flatten, _unflatten
 
-tree_leaves = optional(f"{_PYTREE}:tree_leaves", lambda tree: tree_flatten(tree)[0])
+_leaves = optional(f"{_PYTREE}:tree_leaves", lambda tree: tree_flatten(tree)[0])
 tree_map = optional(f"{_PYTREE}:tree_map", _map)
 tree_map_only = optional(f"{_PYTREE}:tree_map_only", _map_only)
 
 # Without it, saving an exported program that holds the class raises an error that names it.
 register_namedtuple = optional(f"{_PYTREE}:_register_namedtuple", lambda kind, **options: None)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """Quicker than torch's for a tensor, and for tuples and lists of them."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) is tuple or type(tree) is list:
+        return [leaf for part in tree for leaf in tree_leaves(part)]
+    return _leaves(tree)
 
 
 def tree_structure(tree: Any) -> Any:

@@ -60,17 +60,21 @@ def trace(equations: Equations, inputs: Shapes, states: Shapes, params: Shapes) 
 
 @delaying_forks()
 def record(
-    step: Callable[..., tuple[Tensors, Tensors]], *examples: Sequence[Example], parts: bool = False
+    step: Callable[..., tuple[Tensors, Tensors]],
+    *examples: Sequence[Example],
+    parts: bool = False,
+    narrow: torch.dtype | None = None,
 ) -> Trace:
     """Traces ``step(params, inputs, states)`` on tensors like the examples.
 
     With ``parts``, the graph may ask for strided parts of the parameters as further ones.
+    ``narrow`` is as for ``Tracer``.
     """
     found: Future[Trace] = Future()
 
     def work() -> None:
         try:
-            found.set_result(_record(step, examples, parts))
+            found.set_result(_record(step, examples, parts, narrow))
         except BaseException as error:
             found.set_exception(error)
 
@@ -81,12 +85,17 @@ def record(
     return found.result()
 
 
-def _record(step: Callable[..., tuple[Tensors, Tensors]], examples: Any, parts: bool) -> Trace:
+def _record(
+    step: Callable[..., tuple[Tensors, Tensors]],
+    examples: Any,
+    parts: bool,
+    narrow: torch.dtype | None,
+) -> Trace:
     params, xs, hs = ([torch.zeros(s, dtype=dtype) for s, dtype in group] for group in examples)
     if any(x.numel() == 0 for x in (*params, *xs, *hs)):
         raise Unfusable("a tensor is empty")
     strider = Strider([matrix_shape(p.shape) for p in params])
-    tracer = Tracer(params, len(xs[0]), xs[0].dtype, strider if parts else None)
+    tracer = Tracer(params, len(xs[0]), xs[0].dtype, strider if parts else None, narrow)
     for array, x in enumerate(xs + hs):
         tracer.declare(x, "load" if array < len(xs) else "state", array)
     with tracer:

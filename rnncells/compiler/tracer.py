@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from rnncells.compat import dispatch
 from rnncells.compat.trees import tree_leaves, tree_map_only
 from rnncells.compiler.aten import ELEMENTWISE_RULES, LOGICAL_RULES
 from rnncells.compiler.composite import COMPOSITES
@@ -24,7 +24,6 @@ _MOVES = """alias cat clone expand flip lift_fresh permute repeat roll select sl
 _ALONG_AN_AXIS = ("flip", "roll", "select", "slice", "split", "unsafe_split", "unbind")
 _FILLS = ("empty", "zeros", "zero", "ones", "full", "scalar_tensor")
 _DRAWS = {"rand": "uniform_", "randn": "normal_"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_GROUPS = 32  # heads of a product, or groups of a norm
 
 
@@ -52,29 +51,28 @@ def as_matrix(param: Tensor) -> Tensor:
     return param if 0 < param.dim() < 3 else param.reshape(matrix_shape(param.shape))
 
 
-class Tracer(TorchDispatchMode):
+class UnknownOperation(Unfusable):
+    """The step calls an operation that does not fuse at any size."""
+
+
+class Tracer(dispatch.DispatchMode):
+    """``narrow`` is the dtype of autocast, if the step is for that; it is traced as float32."""
+
     def __init__(
-        self, params: Sequence[Tensor], batch: int, dtype: torch.dtype, strider: Strider | None
+        self,
+        params: Sequence[Tensor],
+        batch: int,
+        dtype: torch.dtype,
+        strider: Strider | None,
+        narrow: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.draws: list[Draw] = []  # the graph's loads read draw i from array -1 - i
-        self._batch, self._dtype = batch, dtype
+        self._batch, self._dtype, self._narrow = batch, dtype, narrow
         self._space = AddressSpace([matrix_shape(p.shape) for p in params], strider)
         self._addresses = {p: self._space.param(i).view(p.shape) for i, p in enumerate(params)}
         self._just_made: Tensor | None = None
         self._read_only = {_storage(p) for p in params}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports Dynamo
-
-    def __enter__(self) -> Tracer:
-        """The default also flags the whole process, and two threads would leave that flag set."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
     def declare(self, tensor: Tensor, op: str, array: int) -> None:
         """Makes ``tensor`` an input or a state of the step."""
@@ -89,16 +87,18 @@ class Tracer(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = {key: "cpu" if key == "device" else value for key, value in (kwargs or {}).items()}
-        if not torch._C._is_fwd_grad_enabled():
-            raise Unfusable("it calls an autograd.Function, whose backward pass is its own")
+        if self._narrow and kwargs.get("dtype") == self._narrow:
+            kwargs["dtype"] = torch.float32
+        if dispatch.is_in_custom_function():
+            raise UnknownOperation("it calls an autograd.Function, whose backward pass is its own")
         if func.namespace != "aten" or "out" in kwargs:
-            raise Unfusable(f"it calls {func}")
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+            raise UnknownOperation(f"it calls {func}")
+        if dispatch.is_composite(func):
             with self:  # called from in here, so the dispatcher has not taken it apart
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if func._schema.is_mutable:
+                return dispatch.decompose(func, *args, **kwargs)
+        if dispatch.is_in_place(func):
             if _storage(args[0]) in self._read_only or not torch.is_grad_enabled():
-                raise Unfusable(f"{func} changes a tensor that the step does not own")
+                raise Unfusable(f"it calls {func}, and changes a tensor that it does not own")
             if torch.Tag.inplace_view in func.tags:
                 func(self._of(args[0]), *args[1:], **kwargs)
                 return func(*args, **kwargs)
@@ -148,7 +148,7 @@ class Tracer(TorchDispatchMode):
                 args[0],
                 *(a if b is None else b for a, b in zip((0, most, -most), given, strict=False)),
             ]
-        if name in ELEMENTWISE_RULES and func._overloadname != "decimals":
+        if name in ELEMENTWISE_RULES and dispatch.overload_of(func) != "decimals":
             return self._elementwise(ELEMENTWISE_RULES[name], args, kwargs)
         if name in COMPOSITES:
             with self:
@@ -171,7 +171,7 @@ class Tracer(TorchDispatchMode):
             return self._sum(*args)
         if name in ("mm", "bmm"):
             return self._product(self._of(args[0]), self._of(args[1]))
-        raise Unfusable(f"it calls {func}")
+        raise UnknownOperation(f"it calls {func}")
 
     def _of(self, tensor: Tensor) -> Tensor:
         if tensor not in self._addresses:  # torch made it from a number
@@ -202,9 +202,9 @@ class Tracer(TorchDispatchMode):
 
     def _move(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = tree_map_only(Tensor, self._of, (args, kwargs))
-        named = {a.name: a.default_value for a in func._schema.arguments}
+        named = dispatch.defaults_of(func)
         named |= dict(zip(named, args, strict=False)) | kwargs
-        if func._overloadname == "dtype":
+        if dispatch.overload_of(func) == "dtype":
             raise Unfusable("it reads one dtype's bits as another's")
         # Whether an index along the batch is right cannot be told from one batch size.
         is_whole = name == "slice" and not named["start"] and named["step"] == 1
@@ -300,11 +300,11 @@ class Tracer(TorchDispatchMode):
         if func is torch.ops.aten.bernoulli.default:
             chance = self.result(args[0])
             method, numbers = "fill_", (chance.value if chance.op == "const" else args[0],)
-        fills = is_new or func._schema.is_mutable or name == "bernoulli"
+        fills = is_new or dispatch.is_in_place(func) or name == "bernoulli"
         is_known = fills and method in ("uniform_", "normal_", "bernoulli_", "fill_")
         if not is_known or kwargs.get("generator") or any(isinstance(x, Tensor) for x in numbers):
             raise Unfusable(f"it calls {func}, which samples")
-        if func._schema.is_mutable:
+        if dispatch.is_in_place(func):
             result = args[0]
         else:
             shape = args[0] if name in _DRAWS else args[0].shape

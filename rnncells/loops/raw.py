@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.reference import filled, select
-from rnncells.cells.base import Cell, check_cell, trial
+from rnncells.backends.reference import stacked
+from rnncells.backends.rows import Resting, repeated
+from rnncells.backends.states import conform, describe, map_leaves, select, settled
+from rnncells.backends.walk import Walk
+from rnncells.cells import capture
+from rnncells.cells.base import Cell, check_cell
 from rnncells.cells.masks import put_masks_back, set_masks_aside
-from rnncells.cells.state import conform, describe
 from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compiler.graph import Unfusable
 
 
 def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
@@ -36,53 +40,65 @@ def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
 
 
 def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
-    finished, x, state, template, loop_state = _call(loop_fn, 0, None, None, None)
-    _check_finished(finished, len(tree_leaves(x)[0]))
-    if state is None or not cell._has_no_initial_state():
-        state = conform(state, cell.initial_state(x))
+    finished, x, state, template, loop_state = _checked(loop_fn(0, None, None, None))
+    batch = len(tree_leaves(x)[0])
+    finished, state = _as_flags(finished, batch), cell._filled(x, state)
     emits: list[Any] = []
-    while not finished.all():
-        running = ~finished
-        output, stepped = cell(
-            *(_without_finished(running, (x, state)) if finished.any() else (x, state))
-        )
-        done, x, new, emit, next_loop_state = _call(
-            loop_fn, len(emits) + 1, output, stepped, loop_state
-        )
-        _check_finished(done, len(finished))
-        emits.append(_where(running, output if emit is None else emit, None))
-        state = _where(
-            running, conform(stepped if new is None else new, state, "next_state"), state
-        )
-        loop_state = loop_state if next_loop_state is None else next_loop_state
-        finished = finished | done.to(finished.device)
-    if emits:
-        return tree_map(lambda *steps: torch.stack(steps), *emits), state, loop_state
-    if template is None:
-        return tree_map(lambda y: y[None][:0], trial(cell, cell, x, state)[0]), state, loop_state
-    return tree_map(lambda y: y.new_zeros(0, len(finished), *y.shape), template), state, loop_state
+    resting, ended, masks = Resting(), 0, []  # the masks of the last steps, once a row has ended
+    while (count := int(finished.count_nonzero())) < batch:
+        if count != ended:
+            ended, (running, sources) = count, _running(finished)
+            state = resting.change(state, running, sources)
+        elif ended and torch.is_grad_enabled():  # a copy must not drift to infinity
+            state = repeated(state, sources)
+        output, stepped = cell(repeated(x, sources) if ended else x, state)
+        done, x, state, emit, new = _checked(loop_fn(len(emits) + 1, output, stepped, loop_state))
+        if state is not stepped:
+            state = stepped if state is None else conform(state, stepped, "next_state")
+            state = repeated(state, sources) if ended else state
+        loop_state = loop_state if new is None else new
+        emits.append(output if emit is None else emit)
+        masks += [running] if ended else []
+        finished = finished | _as_flags(done, batch, finished.device)
+    if not emits:
+        return _no_emits(cell, x, state, template), settled(state), loop_state
+    outputs = stacked(emits)
+    if masks:
+        whole = [torch.ones_like(masks[0])] * (len(emits) - len(masks))
+        valid = torch.stack(whole + masks).squeeze(2)
+        outputs = map_leaves(lambda y: select(valid, y, None), outputs)
+    return outputs, resting.true_state(state), loop_state
 
 
-def _call(loop_fn: Callable[..., Any], *args: Any) -> tuple[Tensor, Any, Any, Any, Any]:
-    result = loop_fn(*args)
+def _checked(result: Any) -> Any:
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise TypeError(
             "loop_fn must return (finished, next_input, next_state, emit, next_loop_state), "
             f"got {describe(result)}"
         )
-    return torch.as_tensor(result[0]).bool(), result[1], result[2], result[3], result[4]
+    return result
 
 
-def _check_finished(finished: Tensor, batch: int) -> None:
+def _as_flags(finished: Any, batch: int, device: torch.device | None = None) -> Tensor:
+    finished = torch.as_tensor(finished, dtype=torch.bool, device=device)
     if finished.shape != (batch,):
         raise ValueError(f"finished must have shape ({batch},), got {tuple(finished.shape)}")
+    return finished
 
 
-def _without_finished(running: Tensor, tree: Any) -> Any:
-    return tree_map(lambda x: filled(running, x, running.int().argmax()[None]), tree)
+def _running(finished: Tensor) -> tuple[Tensor, Tensor]:
+    """``(B, 1)`` marks of the rows that go on, and the row that each is computed from."""
+    rows = torch.arange(len(finished), device=finished.device)
+    donor = finished.to(torch.uint8).argmin()
+    return ~finished.unsqueeze(1), torch.where(finished, donor, rows)
 
 
-def _where(rows: Tensor, new: Any, old: Any) -> Any:
-    if old is None:
-        return tree_map(lambda a: select(rows, a, None), new)
-    return tree_map(lambda a, b: select(rows, a, b), new, old)
+def _no_emits(cell: Cell, x: Any, state: Any, template: Any) -> Any:
+    batch = len(tree_leaves(x)[0])
+    if template is not None:
+        return tree_map(lambda y: y.new_zeros(0, batch, *y.shape), template)
+    try:
+        output = cell._output_like(x, state)
+    except Unfusable:
+        output = capture.for_walk(cell, x, state, Walk(0, batch))(x, state)[0]
+    return tree_map(lambda y: y[None][:0], output)

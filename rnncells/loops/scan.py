@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rnncells.backends import recording
+from rnncells.backends.reference import StepCallable
+from rnncells.backends.states import describe, map_leaves
 from rnncells.backends.walk import Walk, as_lengths, as_resets, as_tensor
-from rnncells.cells import capture
+from rnncells.cells import capture, verdicts
 from rnncells.cells.base import first_step
-from rnncells.cells.state import describe
-from rnncells.cells.step import Step, StepCallable, plain
+from rnncells.cells.step import Step, plain, run_plainly
 from rnncells.compat.trees import tree_leaves, tree_map
 
 
@@ -46,7 +48,7 @@ def scan(
     xs = [] if inputs is None else tree_leaves(inputs)
     steps = _count_steps(xs, steps, axis)
     like = next((x for x in (*xs, *tree_leaves(state)) if isinstance(x, Tensor)), torch.empty(0))
-    state = tree_map(lambda h: _state_leaf(h, like), state)
+    state = map_leaves(lambda h: _state_leaf(h, like), state)
     lengths = None if lengths is None else as_tensor("lengths", lengths)
     resets = None if resets is None else as_tensor("resets", resets)
     shapes = [x.shape[:axis] + x.shape[axis + 1 :] for x in xs]
@@ -60,24 +62,30 @@ def scan(
         return _Attempt(step, inputs, state, like, walk, cuts, batched)
 
     has_batch = len(shapes) > 0 and all(len(shape) and shape[0] == shapes[0][0] for shape in shapes)
-    if (
-        batch_first
-        or (lengths is not None and lengths.dim())
-        or (resets is not None and resets.dim() > 1)
-    ):
-        if not has_batch:
-            found = ", ".join(str(tuple(shape)) for shape in shapes)
-            raise ValueError(f"a step's inputs and states must share a batch axis, got {found}")
-        return attempt(True).run()
-    # Nothing says whether the first axis is a batch. If the rows turn out not to mix, it is one.
-    reason = None
-    if has_batch and lengths is None and resets is None:
-        batched = attempt(True)
-        found_step = batched.capture()
-        if isinstance(found_step, Step):
-            return batched.run(found_step)
-        reason = found_step if all(len(shape) > 1 for shape in shapes) else None
-    return attempt(False).run(reason)
+    is_masked = lengths is not None or resets is not None
+    needs_batch = batch_first or (lengths is not None and lengths.dim() > 0)
+    needs_batch = needs_batch or (resets is not None and resets.dim() > 1)
+    if needs_batch and not has_batch:
+        found = ", ".join(str(tuple(shape)) for shape in shapes)
+        raise ValueError(f"a step's inputs and states must share a batch axis, got {found}")
+
+    def run() -> tuple[Any, Any]:
+        # If nothing says whether the first axis is a batch, it is one unless the rows mix.
+        chosen = attempt(needs_batch or (has_batch and not is_masked))
+        verdict = verdicts.on(step, like)
+        if reason := verdict.recall():
+            return chosen.run(reason)
+        found = chosen.capture()
+        may_be_features = chosen.batched and not needs_batch and min(map(len, shapes)) == 1
+        if isinstance(found, str) and may_be_features:
+            chosen = attempt(False)
+            found = chosen.capture()
+        return chosen.run(verdict.note(found))
+
+    if recording.is_exported(like):
+        with recording.LenWatch():
+            return run()
+    return run()
 
 
 def _count_steps(xs: list[Any], steps: int | None, axis: int) -> int:
@@ -119,41 +127,38 @@ class _Attempt:
         batched: bool,
     ) -> None:
         self.walk, self.resets, self.batched = walk, resets, batched
-        has_inputs = inputs is not None and len(tree_leaves(inputs)) > 0
-        self.function = _Adapted(step, batched, has_inputs, None if has_inputs else inputs)
-        self.state = state if batched else tree_map(lambda h: h.unsqueeze(0), state)
-        if has_inputs:
-            self.inputs = inputs if batched else tree_map(lambda x: x.unsqueeze(1), inputs)
-        else:  # a loop needs a sequence to walk along
-            self.inputs = walk.time_major(like.new_zeros(()).expand(walk.steps, walk.batch, 1))
+        if inputs is None or not tree_leaves(inputs):  # a loop needs a sequence to walk along
+            step = functools.partial(_without_input, step, inputs)
+            leading = (walk.steps, walk.batch) if batched else (walk.steps,)
+            inputs = walk.time_major(like.new_zeros(()).expand(*leading, 1))
+        self.given = self.loop = step, inputs, state
+        if not batched:
+            inputs = tree_map(lambda x: x.unsqueeze(1), inputs)
+            state = tree_map(lambda h: h.unsqueeze(0), state)
+            self.loop = functools.partial(_in_one_row, step), inputs, state
 
     def capture(self) -> Step | str:
-        x = first_step(self.inputs, self.walk)
-        return capture.attempt(self.function, x, self.state, self.walk)
+        function, inputs, state = self.loop
+        return capture.attempt(function, first_step(inputs, self.walk), state, self.walk)
 
-    def run(self, step: Step | str | None = None) -> tuple[Any, Any]:
-        step = self.capture() if step is None else step
+    def run(self, step: Step | str) -> tuple[Any, Any]:
+        (function, inputs, state), walk = self.loop, self.walk
         if isinstance(step, str):
-            x = first_step(self.inputs, self.walk)
-            step = plain(self.function, x, self.state, capture.warn(self.function, step))
-        outputs, state = step.run(self.inputs, self.state, self.walk, self.resets, self.state)
+            reason = capture.warn(function, step)
+            if walk.steps != 0 and walk.lengths is None and self.resets is None:
+                return run_plainly(*self.given, walk, None, None, reason)
+            x = first_step(inputs, walk)
+            step = plain(capture.for_walk(function, x, state, walk), x, state, reason)
+        outputs, state = step.run(inputs, state, walk, self.resets, state)
         if self.batched:
             return outputs, state
         return tree_map(lambda y: y.squeeze(1), outputs), tree_map(lambda h: h.squeeze(0), state)
 
 
-class _Adapted:
-    """The user's step, without the batch axis or the input that the loop made up."""
+def _without_input(step: StepCallable, nothing: Any, x: Tensor, state: Any) -> Any:
+    return step(nothing, state)
 
-    def __init__(
-        self, func: Callable[..., Any], batched: bool, has_inputs: bool, nothing: Any
-    ) -> None:
-        self.func, self.batched, self.has_inputs, self.nothing = func, batched, has_inputs, nothing
 
-    def __call__(self, x: Any, state: Any) -> Any:
-        if not self.batched:
-            x, state = tree_map(lambda leaf: leaf.squeeze(0), (x, state))
-        result = self.func(x if self.has_inputs else self.nothing, state)
-        if self.batched:
-            return result
-        return tree_map(lambda y: y.unsqueeze(0) if isinstance(y, Tensor) else y, result)
+def _in_one_row(step: StepCallable, x: Any, state: Any) -> Any:
+    result = step(*tree_map(lambda leaf: leaf.squeeze(0), (x, state)))
+    return tree_map(lambda y: y.unsqueeze(0) if isinstance(y, Tensor) else y, result)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.reference import select
+from rnncells.backends.states import select
 from rnncells.backends.walk import Walk, as_lengths
 
 

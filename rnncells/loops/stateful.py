@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends.reference import select
-from rnncells.backends.walk import Walk, is_observed
+from rnncells.backends.reference import stacked
+from rnncells.backends.states import has_gaps, select
+from rnncells.backends.walk import Walk, as_lengths, has_values, is_observed
 from rnncells.cells.base import Recurrent, first_step
 from rnncells.cells.containers import BidirectionalCell
-from rnncells.cells.state import conform
 from rnncells.compat import dynamo
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -55,8 +56,10 @@ class Stateful(torch.nn.Module):
         self._kept = _Kept(tree_map_only(Tensor, Tensor.detach, state))
 
     def reset(self, rows: Any = None) -> None:
-        """Starts afresh: all rows, or those given by index or by one truth value per row.
+        """Starts afresh: all rows, or those given by index or by a mask.
 
+        A mask has one value per row: bools, ``uint8``, floats, or integers that are all 0 or 1 and
+        repeat. So ``[0, 1]`` for two rows is indices; pass bools for a mask there.
         A cell's initial state needs an input, so its rows hold zeros until the next call.
         """
         kept = self._kept
@@ -73,26 +76,37 @@ class Stateful(torch.nn.Module):
         module, kept = own["_modules"]["module"], own["_kept"]
         if is_observed() and dynamo.is_exporting():
             raise RuntimeError("an exported program keeps no state; export .module and pass it")
-        state = kept.state if kept.restarted is None else self._restart(inputs, kept.restarted)
+        state, waiting = kept.state, None
+        if kept.restarted is not None:
+            state, waiting = self._restart(inputs, kept.restarted, masks.get("lengths"))
         try:
             output, state = module(inputs, state, **masks) if masks else module(inputs, state)
         except (RuntimeError, ValueError):
             self._check_batch(inputs)
             raise
-        kept.state = tree_map(Tensor.detach, state) if is_grad_enabled() else state
-        kept.restarted = None
+        kept.state = tree_map_only(Tensor, Tensor.detach, state) if is_grad_enabled() else state
+        kept.restarted = waiting
         return output, state
 
-    def _restart(self, inputs: Any, rows: Tensor) -> Any:
+    def _restart(self, inputs: Any, rows: Tensor, lengths: Any) -> tuple[Any, Tensor | None]:
+        """The state with these rows started afresh, and those of them that have no input yet."""
         assert isinstance(self.module, Recurrent)
         self._check_batch(inputs)
+        batch_first = self.module.batch_first
         if isinstance(inputs, list):
-            x = inputs[0]
-        else:
-            steps = tree_leaves(inputs)[0].shape[int(self.module.batch_first)]
-            x = first_step(inputs, Walk(steps, len(rows), batch_first=self.module.batch_first))
-        initial = self.module.cell.initial_state(x)
-        return self._with_rows(rows, initial, conform(self.state, initial))
+            if not inputs:
+                return self.state, rows
+            inputs = stacked(inputs, int(batch_first))
+        steps = tree_leaves(inputs)[0].shape[int(batch_first)]
+        lengths = None if lengths is None else as_lengths(lengths, steps, len(rows))
+        x = first_step(inputs, Walk(steps, len(rows), batch_first=batch_first, lengths=lengths))
+        state = self.module.cell._filled(x, self.state, True, rows)
+        if steps == 0:
+            return self.state if has_gaps(state) else state, rows
+        waiting = None if lengths is None else rows & (lengths == 0).to(rows.device)
+        return state, None if waiting is None or (
+            has_values(waiting) and not waiting.any()
+        ) else waiting
 
     def _batch_axes(self) -> list[int]:
         if isinstance(self.module, Recurrent):
@@ -135,12 +149,22 @@ class Stateful(torch.nn.Module):
         return super()._apply(fn, recurse)
 
 
-def _row_mask(rows: Any, batch: int) -> Tensor:
-    rows = torch.as_tensor(rows)
-    if rows.dtype == torch.bool:
-        if rows.shape != (batch,):
-            raise ValueError(f"rows must have one truth value for each of {batch} rows, got {rows}")
-        return rows.clone()
-    if rows.numel() and (rows.is_floating_point() or rows.min() < -batch or rows.max() >= batch):
-        raise ValueError(f"rows must be truth values, or indices below {batch}, got {rows}")
+def _row_mask(given: Any, batch: int) -> Tensor:
+    is_array = hasattr(given, "__array__")
+    rows = torch.as_tensor(given.copy() if is_array and not isinstance(given, Tensor) else given)
+    values = rows.flatten().tolist()
+    may_be_mask = rows.dim() > 0 and len(values) == batch and set(values) <= {0, 1}
+    if rows.dtype in (torch.bool, torch.uint8) or (values and rows.is_floating_point()):
+        if not may_be_mask:
+            raise ValueError(
+                f"rows must be one truth value for each of {batch} rows, or indices, got {rows}"
+            )
+        return rows.flatten() != 0
+    if may_be_mask and len(set(values)) < batch:
+        return rows.flatten() != 0
+    if rows.is_complex() or any(not -batch <= row < batch for row in values):
+        raise ValueError(f"rows must be bools, or indices below {batch}, got {rows}")
+    if may_be_mask and is_array:
+        message = f"reset reads {values} as the indices of rows; if it is a mask, pass bools"
+        warnings.warn(message, stacklevel=3)
     return rows.new_zeros(batch, dtype=torch.bool).index_fill(0, rows.long().flatten(), True)

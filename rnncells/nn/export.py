@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 
 from rnncells.backends import fused, library
 from rnncells.backends.fused import Loop, Tensors
-from rnncells.backends.reference import select
 from rnncells.backends.scan import graph_of
+from rnncells.backends.states import select
 from rnncells.cells.gated import LSTMState
 from rnncells.compat.trees import register_namedtuple
 from rnncells.compiler import stored

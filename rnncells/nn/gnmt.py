@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends.states import describe
 from rnncells.cells.base import Cell, check_cell
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.cells.dense import GRUCell, LSTMCell, RNNCell
 from rnncells.cells.options import check_size
-from rnncells.cells.state import describe
 
 _CELLS: dict[str, Callable[[int | None, int], Cell]] = {
     "lstm": LSTMCell,

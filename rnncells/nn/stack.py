@@ -122,7 +122,8 @@ class _Stack:
     ) -> tuple[Tensor, Tensors]:
         levels = config.num_layers
         count = len(weights) // levels
-        initial = [h.chunk(levels) if levels > 1 else (h,) for h in states]
+        sizes = [len(walk.reverse)] * levels  # `chunk` becomes an invalid ONNX node at opset 17
+        initial = [h.split(sizes) if levels > 1 else (h,) for h in states]
         finals = []
         for level in range(levels):
             if level and self.dropout:

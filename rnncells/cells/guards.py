@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
+from rnncells.backends.places import is_users
 from rnncells.compat import dynamo
 from rnncells.compat.probes import constant
 
@@ -27,7 +28,7 @@ _Name = tuple[Mapping[str, Any], str]
 @constant
 def guard_code(start: int) -> bool:
     """Guards on the definitions that Dynamo has followed since its ``mark`` was ``start``."""
-    theirs = {code for code in dynamo.code_since(start) if dynamo.is_users(code.co_filename)}
+    theirs = {code for code in dynamo.code_since(start) if is_users(code.co_filename)}
     dynamo.add_guard(functools.partial(_build, theirs))
     return True
 
@@ -86,7 +87,7 @@ def _builtins_of(code: CodeType) -> set[str]:
 def _has_fallback(kind: type) -> bool:
     """Whether a user's ``__getattr__`` answers for names that are not set."""
     code = getattr(getattr(kind, "__getattr__", None), "__code__", None)
-    return code is not None and dynamo.is_users(code.co_filename)
+    return code is not None and is_users(code.co_filename)
 
 
 def _lacks(names: set[str], value: Any) -> bool:

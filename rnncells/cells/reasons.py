@@ -1,0 +1,132 @@
+"""Why a user's step does not fuse, in the user's terms and with their line."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncells.backends import choice
+from rnncells.backends.places import first_line, is_users, named
+from rnncells.backends.reach import Named, users_code
+from rnncells.backends.recording import HOW_IT_RUNS
+from rnncells.backends.states import with_paths
+from rnncells.compat import dynamo, hooks
+from rnncells.compat.guarded import CannotCapture, Change
+from rnncells.compat.probes import constant
+
+RANDOM = "it draws from Python's random module"
+
+# What Dynamo's messages hold, and what that means. The first that matches is taken.
+_MEANINGS = (
+    (re.escape(RANDOM), RANDOM),
+    ("^switched off$", "torch.compile is switched off"),
+    ("Data-dependent branching|Data-dependent assertion", "it branches on the values of a tensor"),
+    (r"data-dependent|tolist|Tensor\.item", "it turns a tensor or an array into Python numbers"),
+    ("builtin operator `print`", "it prints"),
+    (r"next\(\)", "it takes values from an iterator"),
+    ("register_hook", "it registers a hook on a tensor"),
+    ("fake tensor call", "an operation in it fails"),
+)
+
+
+def located(reason: str, function: Any) -> str:
+    """The reason with a line of the user's: the step's first, if it names no other."""
+    if re.search(r":\d+\)$", reason) or (code := users_code(function)) is None:
+        return reason
+    return reason + first_line(code)
+
+
+def for_failure(failure: CannotCapture, reached: Sequence[Named]) -> str:
+    """For a step that Dynamo could not capture. ``reached`` is all that the step leads to."""
+    modules = [value for _, value in reached if isinstance(value, torch.nn.Module)]
+    for module, hook in ((m, hook) for m in modules for hook in hooks.backward_hooks(m)):
+        return f"a {type(module).__name__} in it has the backward hook {named(hook)}"
+    if failure.changes and RANDOM not in failure.message:
+        return _for_change(failure.changes[0])
+    place = _users_frame(failure.stack)
+    if any("distributions" in frame.filename.split("torch")[-1] for frame in failure.stack):
+        meaning = "torch.distributions checks its arguments in it; pass validate_args=False"
+    elif place and ".register_hook(" in (place.line or ""):
+        meaning = "it registers a hook on a tensor"
+    else:
+        found = (text for pattern, text in _MEANINGS if re.search(pattern, failure.message))
+        quoted = f"`{place.line}`" if place and place.line else "some of its code"
+        meaning = next(found, f"{quoted} cannot be traced")
+    return meaning + _line(place)
+
+
+def _for_change(change: Change) -> str:
+    """``attributes`` may be variables too, which Dynamo takes for those of a cell or a module."""
+    owner = re.findall(r"\w+", change.owner)[-1:] or ["an object"]
+    place = _users_frame(change.stack)
+    names = [name for name in change.attributes if name != "cell_contents"]
+    what = f"it assigns to {', '.join(names)}" if names else f"it changes {owner[0]}"
+    if not names and place and place.line:
+        what = f"it changes an object, in `{place.line}`"
+    files = [frame.filename for frame in change.stack if "utils" in frame.filename]
+    tools = [tool for tool in ("prune", "weight_norm", "spectral_norm") if tool in "".join(files)]
+    return what + "".join(f", in the hook of {tool}" for tool in tools[:1]) + _line(place)
+
+
+def _users_frame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    return next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
+
+
+def _line(frame: traceback.FrameSummary | None) -> str:
+    return "" if frame is None else f" ({frame.filename}:{frame.lineno})"
+
+
+def for_operation(name: str, reason: str) -> str:
+    """The tracer's reason, with the name of the function that the user called."""
+    return re.sub(
+        r"^it calls (aten\.\w+\.\w+)", rf"it calls {name} [\1]" if name else r"\g<0>", reason
+    )
+
+
+def for_tensors(x: Any, state: Any, reason: str) -> str:
+    """Names the input or the state whose dtype or device no kernel takes."""
+    leaves = [*with_paths(x, "x"), *with_paths(state, "state")]
+    first: Tensor = leaves[0][1]
+    for i, (path, leaf) in enumerate(leaves):
+        is_flag = leaf.dtype == torch.bool and i > 0 and path.startswith("x")
+        if leaf.dtype not in choice.FLOATS and not is_flag:
+            return f"{path} is {leaf.dtype}"
+    for path, leaf in leaves:
+        if leaf.device != first.device or leaf.dtype not in (first.dtype, torch.bool):
+            theirs = f"{leaves[0][0]} is {first.dtype} on {first.device}"
+            return f"{path} is {leaf.dtype} on {leaf.device}, and {theirs}"
+    return reason
+
+
+def for_global_hooks() -> str:
+    if torch.compiler.is_dynamo_compiling() or not hooks.global_hooks():
+        return "a hook is registered for all modules"
+    return f"all modules have the hook {named(hooks.global_hooks()[0])}"
+
+
+@constant
+def asks_how_it_runs(start: int) -> str:
+    """A reason if the user's code, that Dynamo has followed since ``start``, asks or hooks."""
+    for code in dynamo.code_since(start):
+        if not is_users(code.co_filename):
+            continue
+        line = code.co_firstlineno
+        for before, step in itertools.pairwise(dis.get_instructions(code)):
+            positions = getattr(step, "positions", None)  # from Python 3.11 on
+            line = (positions.lineno if positions else step.starts_line) or line
+            is_read = step.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"))
+            is_spelled = step.opname == "LOAD_CONST" and "getattr" in code.co_names
+            name = step.argval if isinstance(step.argval, str) else None
+            is_own = is_read and step.opname != "LOAD_GLOBAL" and before.argval == "self"
+            if is_read and name == "register_hook":
+                return f"it registers a hook on a tensor ({code.co_filename}:{line})"
+            if (is_read or is_spelled) and name in HOW_IT_RUNS and not is_own:
+                return f"it reads {name} ({code.co_filename}:{line})"
+    return ""

@@ -1,0 +1,120 @@
+"""Dispatch modes, operators and fake tensors: what the tracer and export need of torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from rnncells.compat.probes import optional, required
+
+_Mode = required("torch.utils._python_dispatch:TorchDispatchMode", object)
+_push_mode = required("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = required("torch._C:_pop_torch_dispatch_stack")
+_has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_COMPOSITE = required("torch._C:DispatchKey.CompositeImplicitAutograd")
+_is_forward_grad_enabled = required("torch._C:_is_fwd_grad_enabled")
+_HigherOrderOperator = required("torch._ops:HigherOrderOperator")
+_OPERATORS = (required("torch._ops:OpOverload"), required("torch._ops:OpOverloadPacket"))
+set_grad_enabled = required("torch._C:_set_grad_enabled")
+
+# Attributes that the functions below read.
+required("torch:ops.aten.add.Tensor._op_dk")
+required("torch:ops.aten.add.Tensor._schema")
+required("torch:ops.aten.add.Tensor._overloadname")
+required("torch:Tensor._version")
+required("torch:UntypedStorage._cdata")
+
+_FakeTensor = optional("torch._subclasses.fake_tensor:FakeTensor", ())
+_is_fake = required("torch._subclasses.fake_tensor:is_fake", lambda x: False)
+_active_fake_mode = required("torch._guards:active_fake_mode")
+_count_function_modes = required("torch._C:_len_torch_function_stack")
+_push_function_mode = required("torch._C:_push_on_torch_function_stack")
+_pop_function_mode = required("torch._C:_pop_torch_function_stack")
+
+
+class DispatchMode(_Mode):  # type: ignore[misc, valid-type]
+    """A dispatch mode for one thread.
+
+    torch's own also sets a flag for the whole process, which two threads would leave set.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo
+
+    def __enter__(self) -> Any:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _pop_mode(None)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch defines the operator in terms of others."""
+    return bool(_has_kernel(operator.name(), _COMPOSITE))
+
+
+def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite operator's definition."""
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def is_in_place(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def defaults_of(operator: Any) -> dict[str, Any]:
+    """Each argument's name and default, in order."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def overload_of(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, _OPERATORS)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, _HigherOrderOperator)
+
+
+def is_in_custom_function() -> bool:
+    """Whether the ``forward`` of an ``autograd.Function`` is running."""
+    return not _is_forward_grad_enabled()
+
+
+def version_of(x: Tensor) -> int:
+    """Counts the tensor's changes in place."""
+    return x._version
+
+
+def memory_of(x: Tensor) -> int:
+    """The same for all views of a tensor, even of a fake one."""
+    return x.untyped_storage()._cdata
+
+
+def is_fake(x: Any) -> bool:
+    return isinstance(x, _FakeTensor) or bool(_is_fake(x))
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hides work on fake tensors from the export that is under way."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    modes = [_pop_function_mode() for _ in range(_count_function_modes())]
+    try:
+        with disable_proxy_modes_tracing(), contextlib.ExitStack() as stack:
+            fake_mode = _active_fake_mode()
+            if fake_mode is not None and fake_mode.shape_env is not None:
+                stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_function_mode(mode)

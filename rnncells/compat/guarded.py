@@ -1,0 +1,172 @@
+"""Dynamo as a cache of one function's graphs, outside any ``torch.compile`` of the user's."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnncells.compat import dynamo
+from rnncells.compat.forks import delaying_forks
+from rnncells.compat.probes import constant, optional
+
+MOST_GRAPHS = 32  # of one Guarded; a call that fits none checks the guards of them all
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "specialize_int": True,
+    "suppress_errors": False,
+}
+
+
+class Change(NamedTuple):
+    """Something outside itself that traced code would change."""
+
+    owner: str  # as Dynamo spells it: "L['function'].log"
+    attributes: tuple[str, ...]  # that it assigns to, if any
+    stack: list[traceback.FrameSummary]
+
+
+class CannotCapture(Exception):
+    """Dynamo gives no graph. ``message`` is in its words, and ``stack`` leads to the place."""
+
+    def __init__(self, message: str, stack: Any = None, changes: Any = ()) -> None:
+        self.message = message
+        self.stack: list[traceback.FrameSummary] = list(stack or ())
+        self.changes: list[Change] = list(changes)
+
+
+class _Trace(threading.local):
+    """What this thread's ``Guarded.compile`` learns while Dynamo traces."""
+
+    changes: list[Change]
+    checkers: list[Any] | None = None
+
+
+_trace = _Trace()
+
+
+class Guarded:
+    """Runs ``function`` as Dynamo's graph of it, for as long as Dynamo's guards on that hold.
+
+    ``function`` must return None when it is not being traced, and call ``finish_trace`` last when
+    it is. ``backend`` is a compiler back end. Side effects are refused, or with ``drops_effects``
+    left out.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self, function: Callable[..., Any], backend: Callable[..., Any], drops_effects: bool = False
+    ) -> None:
+        self._function, self._backend, self._graphs = function, backend, 0
+        self._compiled: Any = None
+        self._checkers: list[Any] = []
+        effects = {"side_effect_replay_policy": "error"}
+        self._settings = _SETTINGS | ({"replay_side_effects": False} if drops_effects else effects)
+        self.cached: Callable[..., Any] = lambda *args: None  # None if no graph's guards hold
+
+    @property
+    def is_full(self) -> bool:
+        return self._graphs >= MOST_GRAPHS
+
+    @delaying_forks()
+    def compile(self, *args: Any) -> Any:
+        """Adds a graph for these arguments, or raises ``CannotCapture``."""
+        _trace.changes, _trace.checkers = [], self._checkers
+        try:
+            compiled = self._compiled or self._start()
+            with torch._dynamo.config.patch(self._settings | {"recompile_limit": 2 * MOST_GRAPHS}):
+                result = compiled(*args)
+        except Exception as error:  # if the fault is the step's, the plain loop will raise it
+            stack = getattr(error, "real_stack", None)
+            raise CannotCapture(str(error), stack, _trace.changes) from None
+        finally:
+            _trace.checkers = None
+        if result is None:
+            raise CannotCapture("switched off")
+        self._graphs += 1
+        return result
+
+    def _start(self) -> Any:
+        # Dynamo keeps its graphs, its limit on them and its memory of sizes per code object.
+        name = f"{self._function.__name__}_{next(self._numbers)}"
+        scope = dict(self._function.__globals__)  # Dynamo puts its graphs there
+        own = FunctionType(self._function.__code__.replace(co_name=name), scope, name)
+        modes: list[Any] = []
+        backend = self._backend
+
+        def noting_backend(*args: Any) -> Any:
+            modes.append(torch._guards.TracingContext.get().fake_mode)
+            return backend(*args)
+
+        with _keeping_validation():
+            compiled = torch.compile(own, backend=noting_backend, fullgraph=True)
+        weakref.finalize(self, _forget, own, modes, self._checkers).atexit = False
+        self._compiled, self.cached = compiled, torch._dynamo.run(own)
+        return compiled
+
+
+@contextlib.contextmanager
+def _keeping_validation() -> Iterator[None]:
+    """A process's first ``torch.compile`` stops ``torch.distributions`` checking its arguments."""
+    validates = optional("torch.distributions:Distribution._validate_args", __debug__)
+    once = optional("torch._dynamo.eval_frame:TorchPatcher.patch")
+    is_first = hasattr(once, "cache_info") and not once.cache_info().currsize
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
+        if is_first:  # the user's own first torch.compile does what it would have done
+            once.cache_clear()
+
+
+@constant
+def finish_trace() -> bool:
+    """Notes what the trace would change, for a message, and what will hold its guards."""
+    if (checkers := _trace.checkers) is not None:
+        dynamo.add_guard(lambda builder, guard: checkers.append(builder.check_fn_manager))
+        with contextlib.suppress(AttributeError):
+            _trace.changes = list(_changes(dynamo.translator().output.side_effects))
+    return True
+
+
+def _changes(effects: Any) -> Iterator[Change]:
+    for variable in effects._get_modified_vars():
+        if type(variable.mutation_type).__name__.endswith("Existing"):
+            names = tuple(effects.store_attr_mutations.get(variable, ()))
+            stacks = getattr(effects, "mutation_user_stacks", {}).get(variable) or [[]]
+            yield Change(getattr(variable.source, "name", ""), names, list(stacks[0]))
+
+
+def may_vary(x: Tensor, axis: int) -> None:
+    """Asks for one graph that serves every size of this axis, if the code allows that."""
+    torch._dynamo.maybe_mark_dynamic(x, axis)
+
+
+@dynamo.untraced  # the collector may call it in the middle of a compiled function
+def _forget(function: FunctionType, fake_modes: list[Any], checkers: list[Any]) -> None:
+    """Frees what Dynamo would keep of a function's graphs for good: 0.6 MB for each."""
+    with contextlib.suppress(AttributeError, ImportError):  # then the memory stays in use
+        from torch._dynamo.eval_frame import reset_code
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        reset_code(function.__code__)
+        function.__globals__.clear()
+        for checker in checkers:  # it stays alive for as long as torch's classes do
+            vars(checker).clear()
+        for mode in fake_modes:  # a cycle through its tensors' C++ sizes, which Python cannot free
+            mode.shape_env.tracked_fakes = None
+            mode.shape_env.fake_tensor_cache.clear()
+        for method in vars(ShapeEnv).values():  # their caches hold each graph's environment
+            if hasattr(method, "cache_clear"):
+                method.cache_clear()
