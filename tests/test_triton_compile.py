@@ -34,7 +34,8 @@ DTYPES = {
 INSTRUCTIONS = {
     "multiplies tf32": r"mma\S*\.tf32",
     "rounds to tf32": r"cvt\.rna\.tf32\.f32",
-    "flushes denormals": r"(setp|mul|fma)\S*\.ftz",
+    "flushes denormals": r"(setp|mul|fma|div\.rn)\S*\.ftz",
+    "divides exactly": r"div\.rn\.f32",
 }
 LARGEST_RESIDENT = {"fp16": 128, "bf16": 100, "tf32": 64, "fp32": 64, "fp64": 32}
 
@@ -158,6 +159,7 @@ def assert_within_limits(report, architecture):
 def test_every_variant_compiles_within_the_cards_limits(tmp_path, architecture):
     report = in_subprocess(tmp_path, architecture)
     assert_within_limits(report, architecture)
+    assert all(kernel["divides exactly"] for kernel in report["operations fp32"])
     for name, (*_, template) in cases(architecture).items():
         templates = {kernel["template"] for kernel in report[name]}
         assert template in templates and (template != "all_steps" or "one_step" not in templates)

@@ -45,6 +45,13 @@ if INTERPRETED:  # it has no libdevice, and runs no PTX
 
 
 @device_function
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's ``/`` is approximate in float32, so a whole quotient could come out just below."""
+    a, b = tl.broadcast(a, b)
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@device_function
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 

@@ -21,6 +21,7 @@ from rnncells.compiler.graph import Block, Node, ancestors
 
 SPELLINGS = step.SPELLINGS | {
     "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of zero
+    "div": "divide({0}, {1})",
     "abs": "tl.abs({0})",
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",

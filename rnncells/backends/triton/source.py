@@ -26,7 +26,7 @@ import triton
 import triton.language as tl
 
 from rnncells.backends.triton.functions import (
-    device_function, libdevice, product, sigmoid, tanh, to_tf32, weights
+    device_function, divide, libdevice, product, sigmoid, tanh, to_tf32, weights
 )
 from rnncells.backends.triton.templates import {template}
 """
