@@ -6,8 +6,7 @@ cell, or a program that was exported earlier.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rnncells.backends import fused, library
+from rnncells.backends.floor.stock import EQUATIONS, is_step_of, mode_of_graph
 from rnncells.backends.fused import Loop, Tensors
-from rnncells.backends.scan import graph_of
 from rnncells.backends.states import select
 from rnncells.cells.gated import LSTMState
 from rnncells.compat.trees import register_namedtuple
-from rnncells.compiler import stored
 from rnncells.compiler.graph import Graph
-from rnncells.compiler.trace import Equations
-from rnncells.nn.config import Config
 
 
 class _Node(NamedTuple):
@@ -32,33 +28,16 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def _candidates(config: Config, directions: int) -> Iterator[tuple[Equations, _Node]]:
-    equations = config.equations()
-    if config.mode == "LSTM":
-        yield equations, _Node("LSTM", (0, 3, 1, 2), {})
-    elif config.mode == "GRU":
-        for after in (True, False):
-            node = _Node("GRU", (1, 0, 2), {"linear_before_reset": int(after)})
-            yield (*equations[:-1], after), node
-    else:
-        yield equations, _Node("RNN", (0,), {"activations": [config.mode[4:].title()] * directions})
-
-
-def _equations_text(graph: Graph) -> str:
-    """The stored graph without its flags, which only choose a precision."""
-    return stored.dumps(dataclasses.replace(graph, is_layer=False, float_outputs=False))
-
-
 def _recognize(graph: Graph, directions: int) -> _Node | None:
-    for mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU") if graph.states else ():
-        config = Config(mode, graph.inputs[0], graph.states[0], 1, len(graph.params) > 2, False, 0)
-        if graph.params == config.weight_shapes(0):
-            states = tuple((width,) for width in config.state_widths())
-            signature = (((config.input_size,),), states, graph.params)
-            for equations, node in _candidates(config, directions):
-                if _equations_text(graph_of(equations, signature, None)) == _equations_text(graph):
-                    return node
-    return None
+    if len(graph.inputs) != 1 or len(graph.params) not in (2, 4):  # resets, or a projection
+        return None
+    mode = mode_of_graph(graph)
+    reset_before = (*EQUATIONS["GRU", len(graph.params)][:-1], False)
+    if mode == "LSTM":
+        return _Node("LSTM", (0, 3, 1, 2), {})
+    if mode == "GRU" or is_step_of(graph, "GRU", reset_before):
+        return _Node("GRU", (1, 0, 2), {"linear_before_reset": int(mode == "GRU")})
+    return _Node("RNN", (0,), {"activations": [mode[4:].title()] * directions}) if mode else None
 
 
 def onnx_loop(loop: Loop, operands: Tensors) -> Tensors | None:

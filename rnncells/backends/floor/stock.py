@@ -43,15 +43,18 @@ def mode_of(equations: Equations) -> str | None:
 @functools.lru_cache(plan.CACHE_SIZE)
 def mode_of_graph(graph: Graph) -> str | None:
     """The mode whose step this is, with or without resets to zero."""
-    for (mode, count), equations in EQUATIONS.items():
-        if graph.params != _weight_shapes(mode, count, graph):
-            continue
-        widths = (((graph.inputs[0],),), tuple((width,) for width in graph.states))
-        own = trace(equations, *widths, graph.params).graph
-        own = plan.with_resets(own, True) if len(graph.inputs) > 1 else own
-        if (own.inputs, own.outputs, own.updates) == (graph.inputs, graph.outputs, graph.updates):
-            return mode
-    return None
+    modes = (mode for (mode, _), own in EQUATIONS.items() if is_step_of(graph, mode, own))
+    return next(modes, None)
+
+
+def is_step_of(graph: Graph, mode: str, equations: Equations) -> bool:
+    """Whether the graph has these equations, whose weights are laid out as the mode's."""
+    if graph.params != _weight_shapes(mode, len(equations[1]), graph):
+        return False
+    widths = (((graph.inputs[0],),), tuple((width,) for width in graph.states))
+    own = trace(equations, *widths, graph.params).graph
+    own = plan.with_resets(own, True) if len(graph.inputs) > 1 else own
+    return (own.inputs, own.outputs, own.updates) == (graph.inputs, graph.outputs, graph.updates)
 
 
 def _weight_shapes(mode: str, count: int, graph: Graph) -> tuple[tuple[int, ...], ...] | None:
