@@ -9,6 +9,7 @@ import torch
 from engine_calls import operand_types
 from support import CPU_TARGETS, GPU_TARGETS, MASKS, assert_close, evaluate, on_target, tensors
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rnncells
 from rnncells.backends import choice, cpu, report
@@ -109,10 +110,12 @@ def test_a_built_in_cells_unroll(route, grad):
     torch.testing.assert_close(found, cell.unroll(x, state)[1], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("least", [0, 2**20], ids=["16-bit products", "float32"])
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", ["RNNCell", "GRUCell", "LSTMCell"])
-def test_torchs_cells_keep_their_state_in_float32(name, grad, batch):
+def test_torchs_cells_keep_their_state_in_float32(monkeypatch, name, grad, batch, least):
+    monkeypatch.setattr(rnncells.nn.cells, "_LEAST_ON_CPU", least)
     cell, x = getattr(rnncells.nn, name)(2, 3), torch.randn(*batch, 2)
     for module in (cell, copy.deepcopy(cell).bfloat16()):
         with torch.autocast("cpu"), torch.set_grad_enabled(grad):
@@ -122,6 +125,28 @@ def test_torchs_cells_keep_their_state_in_float32(name, grad, batch):
         assert_close(state, cell(x, cell(x)), BF16)
     with torch.autocast("cpu"), pytest.raises((RuntimeError, ValueError)):
         cell(torch.randn(5, 2), state)
+
+
+@pytest.mark.parametrize("bias", ["both", "none", "one"])
+@pytest.mark.parametrize(("rows", "products"), [(2, F32), (128, BF16)])
+def test_torchs_cells_multiply_in_16_bits_when_they_are_large(rows, products, bias):
+    cell, x = rnncells.nn.LSTMCell(32, 32, bias != "none"), torch.randn(rows, 32)
+    cell.bias_ih = None if bias == "one" else cell.bias_ih
+    state, seen = (torch.rand(rows, 32), torch.rand(rows, 32) + 300), set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if "mm" in function.__name__:
+                seen.add(result.dtype)
+            return result
+
+    with torch.no_grad():  # the forget gate is 1, which shows whether c is rounded
+        x[:, 0], cell.weight_ih[32:64, 0] = 1, 30
+    with torch.autocast("cpu"), Products():
+        found = cell(x, state)
+    assert seen == {products}
+    torch.testing.assert_close(found, cell(x, state), rtol=0, atol=0.02)
 
 
 def two_tracks(params, inputs, states):

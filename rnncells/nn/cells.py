@@ -1,7 +1,8 @@
 """``RNNCell``, ``GRUCell`` and ``LSTMCell`` as torch spells them: state in, state out.
 
 Inference on the CPU runs on the engine. One step is too short to repay a fused backward pass, so
-everything else is torch's own. Under autocast that runs in float32, as it would round the state.
+everything else is torch's own. Under autocast that would round the state, so it runs in float32, or
+gives way to our equations where 16-bit products repay their further operations.
 """
 
 from __future__ import annotations
@@ -14,12 +15,18 @@ from torch import Tensor
 
 from rnncells.backends import choice, stacked
 from rnncells.backends.dtypes import is_autocast, widened, without_autocast
+from rnncells.cells import equations
 from rnncells.compiler import plan
+from rnncells.compiler.trace import Tensors
 from rnncells.nn import direct
 from rnncells.nn.config import Config
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
+
+# The multiply-adds in a step from which 16-bit products pay. The CPU's is measured, in bfloat16.
+# The other is an estimate: there torch's cell is three launches, and the equations are some twenty.
+_LEAST_ON_CPU, _LEAST_ELSEWHERE = 2**20, 2**30
 
 
 def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> Any:
@@ -34,10 +41,10 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
         new = route and stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
         if new is not None:
             return new
-    return _in_float32(cell, mode, x, state)
+    return _under_autocast(cell, mode, x, state)
 
 
-def _in_float32(cell: Any, mode: str, x: Any, state: Any) -> Any:
+def _under_autocast(cell: Any, mode: str, x: Any, state: Any) -> Any:
     """The new state under autocast; None without it, or if the call is torch's to refuse."""
     if not (isinstance(x, Tensor) and is_autocast(x) and x.dim() in (1, 2)):
         return None
@@ -48,15 +55,33 @@ def _in_float32(cell: Any, mode: str, x: Any, state: Any) -> Any:
         states = list(state) if mode == "LSTM" else [state]
     if len(states) != count or any(h.shape != shape for h in states):
         return None
-    rows = widened([torch.atleast_2d(t) for t in (x, *states)])
-    weights: list[Any] = [
-        w if w is None else widened([w])[0] for w in (getattr(cell, n) for n in _NAMES)
-    ]
+    x, *states = (t if t.dim() == 2 else t[None] for t in (x, *states))
+    weights = [w for name in _NAMES if (w := getattr(cell, name)) is not None]
+    if len(weights) == 3:
+        weights.insert(2 if cell.bias_ih is None else 3, torch.zeros_like(weights[2]))
+    if _products_dominate(x, weights):
+        function, *options = equations.stock(mode, len(weights) == 4)
+        new = function(*options, weights, [x], widened(states))[1]
+    else:
+        new = _in_float32(mode, x, states, weights)
+    new = new if len(shape) == 2 else [h[0] for h in new]
+    return tuple(new) if mode == "LSTM" else new[0]
+
+
+def _products_dominate(x: Tensor, weights: Tensors) -> bool:
+    """Always while compiling: the gates are then fused, and the batch size may be left open."""
+    rows = x.shape[0]
+    if torch.compiler.is_dynamo_compiling() or not isinstance(rows, int):
+        return True
+    least = _LEAST_ON_CPU if x.is_cpu else _LEAST_ELSEWHERE
+    return rows * (weights[0].numel() + weights[1].numel()) >= least
+
+
+def _in_float32(mode: str, x: Tensor, states: Tensors, weights: Tensors) -> Tensors:
+    function, (x, *states) = getattr(torch, f"{mode.lower()}_cell"), widened([x, *states])
     with without_autocast(x):
-        if mode != "LSTM":
-            return getattr(torch, f"{mode.lower()}_cell")(*rows, *weights).view(shape)
-        h, c = torch.lstm_cell(rows[0], rows[1:], *weights)
-    return h.view(shape), c.view(shape)
+        new = function(x, states if mode == "LSTM" else states[0], *widened(weights))
+    return new if mode == "LSTM" else [new]
 
 
 @functools.lru_cache(plan.CACHE_SIZE)
