@@ -30,7 +30,7 @@ def routed(route):
         )
 
 
-def gradients(route, kind, replaces, order=1, computed=False, packed=False):
+def gradients(route, kind, replaces, order=1, computed=False, packed=None):
     torch.manual_seed(0), torch.compiler.reset()
     with routed(route) as device:
         layer = twins(kind, 4, 4, 2, device=device)[0]
@@ -40,7 +40,7 @@ def gradients(route, kind, replaces, order=1, computed=False, packed=False):
         ]
         leaves[0] = leaves[0].detach().flatten(0, 1).requires_grad_() if packed else leaves[0]
         x, *states = given = [t * 1 for t in leaves] if computed else leaves
-        x = PackedSequence(x, torch.tensor([2, 2, 1, 1])) if packed else x
+        x = PackedSequence(x, torch.tensor(packed)) if packed else x
         args, call = (x, tuple(states) if kind == "lstm" else states[0]), layer
         if route == "exported":
             call = torch.export.export(layer, args).module()
@@ -72,9 +72,10 @@ def test_compiled_and_on_a_gpu(route):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
 @pytest.mark.parametrize("route", ["short", "no engine"])
-def test_packed_input(route, kind):
-    expected = gradients("reference", kind, False, packed=True)
-    assert_close(gradients(route, kind, True, packed=True), expected)
+@pytest.mark.parametrize("sizes", [[2, 2, 1, 1], [2, 2, 2]], ids=str)
+def test_packed_input(route, kind, sizes):
+    expected = gradients("reference", kind, False, packed=sizes)
+    assert_close(gradients(route, kind, True, packed=sizes), expected)
 
 
 @pytest.mark.parametrize("route", ["short", "general", "no engine"])

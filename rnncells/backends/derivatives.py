@@ -64,8 +64,9 @@ def attached_aliases(saved: Tensor, operands: Tensors) -> list[Tensor]:
 def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass is being differentiated (create_graph=True)"
-    if any(g is not None and is_batched_gradient(g) for g in grads):
-        return "the gradients are batched"
+    for g in grads:
+        if g is not None and is_batched_gradient(g):
+            return "the gradients are batched"
     return choice.transform_in_use()
 
 
@@ -88,8 +89,10 @@ def plain_gradients(
             if y.requires_grad and g is not None
         ]
     # A gradient penalty asks only for the input's gradient; the weights' would add a fifth.
+    # An input that is a leaf is nearly always wanted, and asking about one is slow.
     wanted = [
-        x.grad_fn is not None and is_awaited(x.grad_fn.next_functions[0][0]) for x in operands
+        x.grad_fn is not None and (is_sure or is_awaited(x.grad_fn.next_functions[0][0]))
+        for x, is_sure in itertools.zip_longest(operands, [leaves[0] is not None])
     ]
     if not (pairs and any(wanted)):
         return [None] * len(operands)
@@ -108,6 +111,8 @@ def _tied(x: Tensor, leaf: Tensor | None) -> Tensor:
     """
     if leaf is None:
         return x[...]
+    if type(x) is Tensor and x.is_cpu and leaf.is_cpu and leaf.is_set_to(x):
+        return leaf[...]
     tied = leaf.clone()
     tied.detach().copy_(x)
     return tied

@@ -59,6 +59,7 @@ class Route:
         if form == "step":  # the output is the first state
             graphs = [dataclasses.replace(graph, outputs=()) for graph in graphs]
         self.graphs, self.form, self.reverse, self.batch_first = graphs, form, reverse, batch_first
+        self.turned = tuple(not each for each in reverse)  # the backward pass's directions
         self.weights_per_level = len(reverse) * len(graphs[0].params)
         rest = (len(graphs), reverse, batch_first, get_args(Form).index(form))
         self.inference = (_Programs(functools.partial(_inference, graphs)), *rest)
@@ -161,9 +162,9 @@ class _Node(Function):
         y, state, kept = found
         finals = state if type(state) is tuple else (state,)
         lengths, batch_sizes, ctx.flags = arguments[5] or (None, None, None)
-        steps = len(kept[0] if batch_sizes is None else batch_sizes)
-        walk = (steps, finals[0].shape[1], route.reverse, route.batch_first, lengths, batch_sizes)
-        ctx.route, ctx.walk, ctx.setting = route, Walk(*walk), choice.setting.name
+        steps = (kept[0] if batch_sizes is None else batch_sizes).shape[0]
+        walk = (steps, finals[0].shape[1], route.turned, route.batch_first, lengths, batch_sizes)
+        ctx.route, ctx.turned, ctx.setting = route, Walk(*walk), choice.setting.name
         ctx.set_materialize_grads(False)
         derivatives.save(ctx, operands, *kept)
         return y, *finals
@@ -175,11 +176,11 @@ class _Node(Function):
         flags = () if ctx.flags is None else (ctx.flags,)
         if reason := derivatives.needs_plain_loop(grads):
             choice.fall_back(ctx.setting, reason)
-            again = functools.partial(_again, ctx.route, ctx.walk, flags)
+            again = functools.partial(_again, ctx.route, ctx.turned.turned(), flags)
             return None, None, *derivatives.plain_gradients(again, operands, ctx.leaves, grads)
-        if all(g is None for g in grads):
+        if grads[0] is None and all(g is None for g in grads):
             return (None,) * (2 + len(wanted))
-        found = _backward(ctx.route, ctx.walk.turned(), flags, operands, kept, grads, wanted[0])
+        found = _backward(ctx.route, ctx.turned, flags, operands, kept, grads, wanted[0])
         return None, None, *found
 
 
