@@ -32,9 +32,7 @@ def only_torchs():
     """Gives the calls of torch's operation. It must be called, and the reference loop must not."""
     with (
         mock.patch.object(operation, "_operation", wraps=operation._operation) as calls,
-        mock.patch.object(
-            reference, "_direction", side_effect=AssertionError("the plain loop ran")
-        ),
+        mock.patch.object(reference, "loop", side_effect=AssertionError("the plain loop ran")),
     ):
         yield calls
     assert calls.called
@@ -150,6 +148,23 @@ def test_a_dense_cells_unroll(no_engine, kind, form, reverse):
     expected = plainly(cell, args, **given)
     with only_torchs():
         check(cell, args, expected, "cpu", **given)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dense_cells_unroll_of_one_step(no_engine, kind, has_state, batch_first):
+    cell, x = twins(kind, 4, 6)[0].unfuse()[0], torch.randn((3, 1, 4) if batch_first else (1, 3, 4))
+    args = (x, cell(torch.randn(3, 4))[1]) if has_state else (x,)
+
+    def call(cell, *args):
+        results = tensors(cell.unroll(*args, batch_first=batch_first))
+        assert len({y.data_ptr() for y in results}) == len(results)
+        return [y.mul_(2) for y in results]
+
+    check(cell, args, plainly(cell, args, call=call), "cpu", call=call)
+    with torch.no_grad(), pytest.raises(ValueError, match="shape"):
+        cell.unroll(x, cell(torch.randn(1, 4))[1], batch_first=batch_first)
 
 
 def test_a_projection_that_is_not_narrower(no_engine):
@@ -283,6 +298,23 @@ def test_one_compiled_graph_serves_all_sizes_with_one_forward_pass(no_engine, ki
         assert calls.call_count == 2
 
 
+@pytest.mark.parametrize("form", ["plain", "lengths, resets", "packed"])
+def test_a_layer_leaves_a_graph_that_may_break(no_engine, form):
+    layer, (x, given), graphs = rnncells.LSTM(4, 6), masked(form), []
+    x = pack_padded_sequence(x, [9, 7, 4, 4]) if form == "packed" else x
+
+    def model(x):
+        return [y.sin() for y in tensors(layer(x, **given))]
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    with only_torchs():
+        assert_close(torch.compile(model, backend=backend)(x), model(x))
+    assert "sin" in "".join(graphs) and "rnncells" not in "".join(graphs)
+
+
 def test_inductor_may_reuse_its_buffers(no_engine):
     layer, x = rnncells.LSTM(4, 4), torch.randn(5, 3, 4, requires_grad=True)
 
@@ -290,7 +322,9 @@ def test_inductor_may_reuse_its_buffers(no_engine):
         return (layer(layer(x * 2)[0].add(1))[0] * 3).sin().sum()
 
     sources = [x, *layer.parameters()]
-    found, expected = (torch.autograd.grad(f(x), sources) for f in (torch.compile(model), model))
+    found, expected = (
+        torch.autograd.grad(f(x), sources) for f in (torch.compile(model, fullgraph=True), model)
+    )
     assert_close(found, expected)
 
 

@@ -4,14 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
-from support import KINDS, assert_close, check, evaluate, random_state, twins
+from support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
-from rnncells.backends import choice
+from rnncells.backends import choice, floor
 from rnncells.backends.floor import operation
 from rnncells.backends.gpu import regimes
+from rnncells.compat import probes
+from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.nn import native
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -97,6 +100,60 @@ def test_autocast_gives_its_dtype(calls):
     assert calls.called
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", ["padded", "packed", "dropout", "no kernel", "compiled"])
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_autocast_runs_in_16_bits_unless_a_state_is_given(monkeypatch, kind, form, dtype):
+    monkeypatch.setattr(floor, "ALWAYS_WIDENED", ())
+    if form in ("no kernel", "compiled"):
+        monkeypatch.setattr(native, "DEVICE_TYPES", ())
+        monkeypatch.setattr(choice, "absence", probes.constant(lambda device: "it has no kernel"))
+    layer = twins(kind, 4, 6, 2, dropout=1e-9 * (form == "dropout"), device=DEVICE)[0]
+    x, seen, real = torch.randn(3, 2, 4, device=DEVICE), [], getattr(torch, kind)
+    x = pack_padded_sequence(x, [3, 2]) if form == "packed" else x
+
+    def noting(*args):
+        floats = [t for t in tree_leaves(args) if torch.is_tensor(t) and t.is_floating_point()]
+        seen.extend((t.dtype, torch.is_autocast_enabled(DEVICE.type)) for t in floats)
+        return real(*args)
+
+    def with_gradients(results):
+        total = sum(y.float().sin().sum() for y in tensors(results))
+        return tensors(results), torch.autograd.grad(total, layer.parameters())
+
+    expected, zeros = with_gradients(layer(x)), tree_map(torch.zeros_like, layer(x)[1])
+    monkeypatch.setattr(torch, kind, noting)
+    torch.compiler.reset()
+    call = (
+        torch.compile(layer, fullgraph=True, backend="aot_eager") if form == "compiled" else layer
+    )
+    for state, inside in ((None, dtype), (zeros, torch.float32)):
+        with torch.autocast(DEVICE.type, dtype):
+            results = call(x, state)
+        (y, *rest), gradients = found = with_gradients(results)
+        assert set(seen) == {(inside, False)}
+        assert y.dtype == dtype and {t.dtype for t in (*rest, *gradients)} == {torch.float32}
+        assert_close(found, expected, dtype)
+        seen.clear()
+
+
+def test_flat_weights_are_cast_as_one_block(calls, monkeypatch):
+    monkeypatch.setattr(floor, "ALWAYS_WIDENED", ())
+    layer, x = rnncells.GRU(4, 6, 2, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
+    weights = list(layer.parameters())
+    if DEVICE.type == "cpu":  # in an order of its own, as cuDNN may
+        laid = sorted(weights, key=torch.Tensor.dim)
+        vector_to_parameters(parameters_to_vector(laid).detach(), laid)
+    expected = torch.autograd.grad(layer(x)[0].sum(), weights)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        y, _ = layer(x)
+    given = calls.call_args.args[1][2:]
+    assert {w.dtype for w in given} == {torch.bfloat16}
+    assert len({w.untyped_storage().data_ptr() for w in given}) == 1
+    assert [w.storage_offset() for w in given] == [w.storage_offset() for w in weights]
+    assert_close(torch.autograd.grad(y.sum(), weights), expected, torch.bfloat16)
+
+
 def test_autocast_is_off_in_the_operation(calls, monkeypatch):
     """Under any autocast, torch has cuDNN compute in float16, which ends at 65,504."""
     seen, relu = [], torch.rnn_relu
@@ -140,14 +197,36 @@ def test_a_compiled_layer_keeps_its_one_operator(calls):
     assert_close(found, layer(x))
 
 
-def test_flat_weights_are_made_when_a_layer_is_built_or_moved():
-    class Layer(rnncells.GRU, native.FlatWeights):
-        pass
+def test_weights_are_flattened_when_a_layer_is_built_moved_or_asked():
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters") as flatten:
+        layer = rnncells.GRU(4, 6).double()
+        layer.flatten_parameters()
+    assert flatten.call_count == 3
+
+
+@pytest.mark.parametrize("case", ["lazy", "int8", "compiled"])
+def test_weights_that_cannot_be_flattened_are_left_alone(case):
+    layer = rnncells.GRU(None if case == "lazy" else 4, 6)
+    layer = rnncells.quantize(layer) if case == "int8" else layer
+
+    def model(x):
+        layer.flatten_parameters()
+        return layer(x)
 
     with mock.patch.object(torch.nn.RNNBase, "flatten_parameters") as flatten:
-        layer = Layer(4, 6).double()
-        layer.flatten_parameters()
-    assert flatten.call_args_list == [mock.call(layer)] * 2
+        if case == "compiled":
+            torch.compile(model, fullgraph=True, backend="eager")(torch.randn(3, 2, 4))
+        else:
+            layer.flatten_parameters()
+    assert not flatten.called
+
+
+def test_computed_weights_survive_flattening():
+    layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
+    torch.nn.utils.parametrizations.weight_norm(layer, "weight_hh_l0")
+    expected = layer(x)
+    layer.flatten_parameters()
+    assert_close(layer(x), expected)
 
 
 @pytest.mark.parametrize("sized_by", ["call", "state dict"])

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, stacked
+from rnncells.backends import choice, floor, stacked
+from rnncells.backends.dtypes import HALVES
 from rnncells.backends.floor import stock
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.cells import equations
@@ -56,6 +57,8 @@ def unroll(cell: GatedCell, inputs: Any, state: Any, walk: Walk) -> tuple[Any, A
     own, masks = cell.__dict__, (walk.lengths, None, None)
     route = _route(cell, own, ("unroll", walk.reverse, walk.batch_first))
     found = stacked.run(route, inputs, state, own, own["_names"], masks) if route else None
+    if found is None and route and walk.steps == 1 and walk.lengths is None:
+        found = _torchs_unroll(cell, inputs, state, int(walk.batch_first))
     return (found[0], LSTMState(*found[1])) if found and cell.gates == 4 else found
 
 
@@ -82,6 +85,24 @@ def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> stacked.Rout
     # Under autocast a step's output is not its state, which is all that the engine gives.
     route = stacked.Route([graph], *call, takes_autocast=call[0] != "step")  # type: ignore[misc]
     return _routes.setdefault(key, route)
+
+
+def _torchs_unroll(cell: GatedCell, inputs: Any, state: Any, time: int) -> tuple[Any, Any] | None:
+    """One step where no kernel runs, which is over before the general route has checked it."""
+    if type(inputs) is not Tensor or inputs.dtype in HALVES or not floor.reason(inputs):
+        return None
+    x = inputs.select(time, 0)
+    if state is None:
+        zeros = x.new_zeros(x.shape[0], cell.hidden_size)
+        state = (zeros, zeros) if cell.gates == 4 else zeros
+    elif torch.is_grad_enabled():  # the general route keeps it from ``state.data = new``
+        return None
+    if (new := _torchs_step(cell, x, state)) is None:
+        return None
+    if cell.gates == 4:
+        return torch.stack(new[:1], time), new
+    # An Elman step saves its result, which the caller may change in place.
+    return torch.stack([new], time), new.clone() if cell.gates == 1 and new.requires_grad else new
 
 
 def _torchs_step(cell: GatedCell, x: Tensor, state: Any) -> Any:

@@ -8,18 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
+from rnncells.backends import floor
+from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.walk import is_observed
 from rnncells.cells.containers import SequentialRNNCell
 from rnncells.cells.dense import set_forget_bias
 from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
 from rnncells.compat import dynamo
-from rnncells.nn import checks, direct, fusing, native, stack
+from rnncells.nn import checks, direct, fusing, stack
 from rnncells.nn.config import config_of
 
 
-class Layer(LazyInput, native.FlatWeights):
+class Layer(LazyInput, torch.nn.RNNBase):
     """What the three layers add to torch's.
 
     ``input_size=None`` is inferred at the first call or ``load_state_dict``.
@@ -49,12 +54,21 @@ class Layer(LazyInput, native.FlatWeights):
             self._infer_from_input(input)
         if lengths is None and resets is None and (found := direct.run(self, input, hx)):
             return found
+        if is_dynamo_compiling() and _is_left_out(input):
+            return _eagerly(self, input, hx, lengths, resets)
         if resets is None and (found := direct.by_torch(self, input, hx, lengths)):
             return found
         return stack.run(self, input, hx, lengths, resets)
 
     def flatten_parameters(self) -> None:
-        """Does nothing: weights are read where they lie."""
+        """Makes the weights the one block that cuDNN reads, as in torch.
+
+        It leaves lazy and int8 weights alone, and does nothing while it is compiled or traced.
+        """
+        if is_observed():
+            return
+        if not any(is_lazy(w) or type(w) is Int8Weight for w in self.parameters(recurse=False)):
+            super().flatten_parameters()
 
     def reset_parameters(self) -> None:
         for param in self.parameters():
@@ -75,7 +89,7 @@ class Layer(LazyInput, native.FlatWeights):
         self._infer(x.shape[-1])
 
     def _after_inference(self) -> None:
-        self._flatten()
+        self.flatten_parameters()
 
     def _input_weights(self) -> Sequence[str]:
         return ("weight_ih_l0", "weight_ih_l0_reverse")[: 1 + bool(self.bidirectional)]
@@ -88,6 +102,16 @@ class Layer(LazyInput, native.FlatWeights):
 
     def _bound(self) -> float:
         return 1 / math.sqrt(self.hidden_size)
+
+
+def _is_left_out(input: Any) -> bool:
+    x = input.data if isinstance(input, PackedSequence) else input
+    return isinstance(x, Tensor) and floor.breaks_graph(x.device)
+
+
+@dynamo.untraced
+def _eagerly(layer: Layer, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
+    return Layer.forward(layer, input, hx, lengths=lengths, resets=resets)
 
 
 class RNN(Layer, torch.nn.RNN):

@@ -11,19 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, floor
+from rnncells.backends import choice
 from rnncells.backends.dtypes import result_dtype
-from rnncells.backends.floor.stock import Call
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import is_observed
-from rnncells.compiler.trace import Tensors
 from rnncells.nn.config import Config, config_of
 
 DEVICE_TYPES = ("cuda",)
-_UNBEATEN = "no kernel of rnncells has been measured to beat cuDNN at this size"
+UNBEATEN = "no kernel of rnncells has been measured to beat cuDNN at this size"
 
 
 class Route(NamedTuple):
@@ -40,7 +37,7 @@ def route(layer: torch.nn.RNNBase, input: Any, lengths: Any = None, resets: Any 
     best = regimes.for_auto(_footprint(config_of(layer)), precision)
     if precision in best.won:
         return Route(False, f"the {best.name} {best.backend} kernel has beaten cuDNN at this size")
-    return Route(True, _UNBEATEN)
+    return Route(True, UNBEATEN)
 
 
 def _obstacle(x: Tensor, is_masked: bool) -> str | None:
@@ -65,20 +62,3 @@ def _footprint(config: Config) -> regimes.Footprint:
     gates = config.weight_shapes(0)[1][0] // hidden
     blocks = [(hidden, width)] * (gates + bool(config.proj_size))
     return regimes.footprint((hidden, width), blocks)
-
-
-def run(call: Call, operands: Tensors) -> Tensors | None:
-    """The results of a call that ``route`` has taken."""
-    return floor.attempt(call, operands, _UNBEATEN, "cuDNN")
-
-
-class FlatWeights(torch.nn.RNNBase):
-    """A layer whose weights become the one block that cuDNN reads when it is built or moved."""
-
-    def _init_flat_weights(self) -> None:
-        super()._init_flat_weights()
-        self._flatten()
-
-    def _flatten(self) -> None:
-        if not any(map(is_lazy, self.parameters(recurse=False))):
-            torch.nn.RNNBase.flatten_parameters(self)

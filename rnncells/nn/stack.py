@@ -28,19 +28,19 @@ def run(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any)
     weights = weights or [getattr(layer, name) for name in names]
     if isinstance(input, PackedSequence):
         checks.check_packed(input, lengths, resets)
-        output, states = _Stack(layer, weights, input.data).run_packed(input, hx)
+        output, states = _Stack(layer, weights, input.data, hx).run_packed(input, hx)
     else:
         checks.check_padded(input)
-        output, states = _Stack(layer, weights, input).run_padded(input, hx, lengths, resets)
+        output, states = _Stack(layer, weights, input, hx).run_padded(input, hx, lengths, resets)
     return output, tuple(states) if layer.mode == "LSTM" else states[0]
 
 
 class _Stack:
     """One call of a layer, with its weights read and checked against the input ``x``."""
 
-    def __init__(self, layer: torch.nn.RNNBase, weights: list[Tensor], x: Tensor) -> None:
+    def __init__(self, layer: torch.nn.RNNBase, weights: list[Tensor], x: Tensor, hx: Any) -> None:
         self.layer, self.config, self.weights = layer, config_of(layer), weights
-        self.batch_first = layer.batch_first
+        self.batch_first, self.has_state = layer.batch_first, hx is not None
         self.dropout = layer.dropout if layer.training and layer.num_layers > 1 else 0
         checks.check_weights(self.config, layer._flat_weights_names, weights, x)
 
@@ -102,9 +102,9 @@ class _Stack:
         choice.keep_for_recomputation()
         call, operands, results = Call(config.mode, walk, resets), [x, *states, *weights], None
         if native.route(self.layer, x, walk.lengths, resets).taken:
-            results = native.run(call, operands)
+            results = floor.attempt(call, operands, native.UNBEATEN, "cuDNN", self.has_state)
         elif why := floor.reason(x):
-            results = floor.attempt(call, operands, why)
+            results = floor.attempt(call, operands, why, has_state=self.has_state)
         if results:
             (y,), finals = as_promised((results[:1], results[1:]), x, None)
             return y, finals

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice, report
-from rnncells.backends.dtypes import cast, is_autocast, precise, without_autocast
+from rnncells.backends.dtypes import cast, is_autocast, precise, result_dtype, without_autocast
 from rnncells.backends.floor import compiled, masks, operation
 from rnncells.backends.floor.stock import Call, by_reference, mode_of_graph
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk, is_observed
 from rnncells.compat import autograd, dynamo
 from rnncells.compat.modes import is_forward_mode, is_jit_tracing
-from rnncells.compat.probes import lacking
+from rnncells.compat.probes import constant, lacking
 from rnncells.compiler.graph import Graph
 from rnncells.compiler.trace import Tensors
 
 NAME = "torch's own operation"
+ALWAYS_WIDENED = ("cpu",)  # the devices on which it never runs in 16 bits
 
 
 def reason(x: Tensor) -> str | None:
@@ -32,6 +33,13 @@ def reason(x: Tensor) -> str | None:
     return lacking() or choice.transform_in_use() or choice.absence(x.device)
 
 
+@constant
+def breaks_graph(device: torch.device) -> bool:
+    """Whether a layer should leave Dynamo's graph, as torch's does, to spare an operator's cost."""
+    has_no_kernel = choice.setting.name == "auto" and bool(lacking() or choice.absence(device))
+    return has_no_kernel and not choice.transform_in_use() and dynamo.may_break_graph()
+
+
 def _is_run_here(x: Tensor) -> bool:
     """Whether a watched call runs on this machine. An exported one may find kernels elsewhere."""
     if torch.compiler.is_dynamo_compiling():
@@ -40,11 +48,16 @@ def _is_run_here(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not is_jit_tracing()
 
 
-def attempt(call: Call, operands: Tensors, why: str, name: str = NAME) -> Tensors | None:
-    """The results, which may be more precise than the operands; None if torch cannot give them."""
+def attempt(
+    call: Call, operands: Tensors, why: str, name: str = NAME, has_state: bool = True
+) -> Tensors | None:
+    """The results, in the dtype that they were computed in; None if torch cannot give them.
+
+    ``has_state`` is false if the states are zeros that stand for none.
+    """
     if not _fits(call, operands):
         return None
-    operands = _converted(operands)
+    operands = _converted(call, operands, has_state)
     if torch.compiler.is_dynamo_compiling():
         return compiled.run(call, operands)
     try:
@@ -93,12 +106,26 @@ def _fits(call: Call, operands: Tensors) -> bool:
     return call.walk.steps != 0 and call.walk.batch != 0
 
 
-def _converted(operands: Tensors) -> Tensors:
+def _converted(call: Call, operands: Tensors, has_state: bool) -> Tensors:
     """Torch's operation has one dtype for all, and in 16 bits it rounds the state at every step.
 
-    So it runs in float32, unless the whole call is 16-bit on a device that is built for that.
+    So it runs in 16 bits only on a device that is built for that, and with no given state to round.
     """
-    x = operands[0]
     operands = [t.dequantize() if type(t) is Int8Weight else t for t in operands]
-    is_widened = x.is_cpu or is_autocast(x) or operands[1].dtype != x.dtype
-    return cast(operands, precise(x.dtype) if is_widened else x.dtype)
+    x, states, weights = call.split(operands)
+    would_round = has_state if is_autocast(x) else states[0].dtype != x.dtype
+    if would_round or x.device.type in ALWAYS_WIDENED:
+        return cast(operands, precise(x.dtype))
+    dtype = result_dtype(x)
+    return cast([x, *states], dtype) + _cast_as_block(weights, dtype)
+
+
+def _cast_as_block(weights: Tensors, dtype: torch.dtype) -> list[Tensor]:
+    """Weights that lie in one block keep their order in a new one, which cuDNN need not copy."""
+    is_hidden = is_observed() or choice.transform_in_use()
+    if weights[0].dtype == dtype or is_hidden or not any(w.storage_offset() for w in weights):
+        return cast(weights, dtype)
+    order = sorted(range(len(weights)), key=lambda i: weights[i].storage_offset())
+    block = torch.cat([weights[i].flatten() for i in order]).to(dtype)
+    parts = dict(zip(order, block.split([weights[i].numel() for i in order]), strict=True))
+    return [parts[i].view(w.shape) for i, w in enumerate(weights)]
