@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,8 +20,9 @@ from rnncells.backends import cpu
 from rnncells.compat.trees import tree_leaves
 
 GOAL = 0.95
-SIZES = {"one step": (1, 1, 64), "long": (100, 16, 128)}  # steps, rows and units
-FORMS = ("plain", "lengths", "packed", "compiled")
+KINDS = ("LSTM", "GRU", "RNN")
+SIZES = {"one step": (1, 1, 64), "short": (8, 4, 32), "long": (100, 16, 128)}  # steps, rows, units
+FORMS = ("plain", "lengths", "packed", "unroll", "compiled", "compiled whole")
 
 
 class Row(NamedTuple):
@@ -64,9 +66,28 @@ def forward_passes(form: str, ours: Any, theirs: Any, x: torch.Tensor) -> list[C
     if form == "packed":
         packed = pack()
         return [lambda: ours(packed)[0].data, lambda: theirs(packed)[0].data]
-    if form == "compiled":  # Dynamo leaves torch's layer to run eagerly
-        ours, theirs = torch.compile(ours, fullgraph=True), torch.compile(theirs)
+    if form == "unroll":
+        cell = ours.unfuse()[0]
+        return [lambda: cell.unroll(x)[0], functools.partial(looped(theirs), x)]
+    if "compiled" in form:  # Dynamo leaves torch's layer to run eagerly, or else raises
+        ours, theirs = torch.compile(ours, fullgraph="whole" in form), torch.compile(theirs)
     return [lambda: ours(x)[0], lambda: theirs(x)[0]]
+
+
+def looped(layer: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A Python loop over torch's cell, which has the layer's Parameters."""
+    cell = getattr(torch.nn, f"{type(layer).__name__}Cell")(layer.input_size, layer.hidden_size)
+    for name, weight in layer.named_parameters():
+        setattr(cell, name.removesuffix("_l0"), weight)
+
+    def loop(x: torch.Tensor) -> torch.Tensor:
+        state, outputs = None, []
+        for step in x:
+            state = cell(step, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        return torch.stack(outputs)
+
+    return loop
 
 
 def trained(forward: Callable[[], Any], layer: torch.nn.Module) -> Callable[[], Any]:
@@ -85,8 +106,13 @@ def functional(layer: torch.nn.Module, x: torch.Tensor) -> Callable[[], Any]:
     return lambda: gradient(weights)
 
 
+def mapped(call: Callable[[torch.Tensor], Any], x: torch.Tensor) -> Callable[[], Any]:
+    each_row = torch.func.vmap(call, 1, 1)
+    return lambda: each_row(x)
+
+
 def rows() -> Iterator[Row]:
-    for kind, (size, (steps, batch, units)) in itertools.product(("LSTM", "GRU"), SIZES.items()):
+    for kind, (size, (steps, batch, units)) in itertools.product(KINDS, SIZES.items()):
         layers, x, name = twins(kind, units), torch.randn(steps, batch, units), f"{kind}, {size}"
         for form in FORMS:
             torch.compiler.reset()
@@ -96,6 +122,9 @@ def rows() -> Iterator[Row]:
             yield Row(f"{name}, no engine, {form}, training", *training, no_engine)
         yield Row(f"{name}, second derivative", *(penalized(layer, x) for layer in layers))
         yield Row(f"{name}, torch.func.grad", *(functional(layer, x) for layer in layers))
+        if kind != "LSTM":  # of torch's, vmap takes only the other two cells
+            calls = (lambda x, layer=layers[0]: layer(x)[0], looped(layers[1]))
+            yield Row(f"{name}, torch.func.vmap", *(mapped(call, x) for call in calls))
 
 
 def ratio(row: Row, seconds: float) -> float:
