@@ -1,0 +1,46 @@
+"""What earlier releases saved still loads, and gives what it gave."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_close
+
+import rnncells
+
+STORED = Path(__file__).parent / "data" / "stored"
+MAKER = runpy.run_path(str(STORED / "make_modules.py"))
+releases = pytest.mark.parametrize(
+    "path", sorted(STORED.glob("modules-*.pt")), ids=lambda path: path.stem
+)
+
+
+@releases
+@torch.no_grad()
+def test_whole_modules_and_state_dicts(path):
+    saved, fresh = torch.load(path, weights_only=False)["modules"], MAKER["modules"]()
+    for name, (whole, state_dict, x, expected) in saved.items():
+        module = fresh[name][0]
+        module.load_state_dict(state_dict)
+        if isinstance(module, rnncells.Stateful):  # its state is not in the state dict
+            module.state = whole.state
+        assert_close([MAKER["run"](m, x) for m in (whole, module)], [expected] * 2)
+
+
+def test_every_public_module_is_stored():
+    public = [getattr(space, name) for space in (rnncells, rnncells.nn) for name in space.__all__]
+    kinds = {x for x in public if isinstance(x, type) and issubclass(x, torch.nn.Module)}
+    stored = {type(part) for module, _ in MAKER["modules"]().values() for part in module.modules()}
+    assert kinds - stored == {rnncells.Cell}
+
+
+@releases
+def test_a_program_with_every_operation(path):
+    x, expected = torch.load(path, weights_only=False)["program"]
+    program = torch.export.load(path.with_suffix(".pt2"))
+    (loop,) = program.graph.find_nodes(op="call_function", target=torch.ops.rnncells.loop.default)
+    assert len({op for op, *_ in json.loads(loop.args[1])["nodes"]}) >= 35
+    with rnncells.use_backend("cpu"):
+        assert_close(program.module()(x), expected)
