@@ -92,7 +92,7 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    # Optional: with no compiler the package still installs, and runs on the reference loop.
+    # Optional: with no compiler the package still installs, and runs on torch's own operations.
     ext_modules=[
         Extension(f"rnncells.backends.cpu._{build}", [], optional=not REQUIRED, py_limited_api=True)
         for build in BUILDS
