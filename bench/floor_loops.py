@@ -4,11 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 import rnncells
+from rnncells.backends import cpu
 
 SIZES = {"short": (30, 4, 32), "long": (200, 16, 128)}  # steps, rows and units
 Pair = tuple[Callable[[], Any], Callable[[], Any]]  # ours and theirs, each giving the outputs
@@ -28,6 +30,17 @@ class Attending(rnncells.Cell):
         h, c = state
         scores, new = self.mix(torch.cat([x, h], 1)).chunk(2, 1)
         c = c * scores.softmax(1) + new
+        h = c.tanh()
+        return h, (h, c)
+
+
+class Gated(Attending):
+    """It fuses, so it is slow only with no engine and in a second derivative."""
+
+    def forward(self, x: torch.Tensor, state: Any) -> tuple[Any, Any]:
+        h, c = state
+        gate, new = self.mix(torch.cat([x, h], 1)).chunk(2, 1)
+        c = c * gate.sigmoid() + new
         h = c.tanh()
         return h, (h, c)
 
@@ -116,6 +129,22 @@ def calls() -> Iterator[tuple[str, Any, Any, Any]]:
             yield f"{name}, {size}, inference", *pair, torch.no_grad
             training = (functools.partial(_gradients, call, weights) for call in pair)
             yield f"{name}, {size}, training", *training, contextlib.nullcontext
+        cell, xs = Gated(sizes[2]), torch.randn(sizes, requires_grad=True)
+        weights = list(cell.parameters())
+        pair = (lambda c=cell, xs=xs: c.unroll(xs)[0]), functools.partial(loop, cell, xs, None)
+        training = (functools.partial(_gradients, call, weights) for call in pair)
+        yield f"unroll, no engine, {size}, training", *training, _no_engine
+        slopes = (functools.partial(_slope, call, xs) for call in pair)
+        second = (functools.partial(_gradients, slope, weights) for slope in slopes)
+        yield f"unroll, {size}, second derivative", *second, contextlib.nullcontext
+
+
+def _no_engine() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(cpu, "engine", lambda: None)
+
+
+def _slope(call: Callable[[], Any], xs: torch.Tensor) -> torch.Tensor:
+    return torch.autograd.grad(call().sum(), xs, create_graph=True)[0]
 
 
 def _gradients(call: Callable[[], Any], weights: list[Any]) -> Any:

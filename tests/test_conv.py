@@ -79,7 +79,7 @@ def test_autocast():
     cell, x = rnncells.Conv2DLSTMCell(2, 3, 3, 3), torch.randn(3, 2, 2, 4, 5)
     with torch.autocast("cpu"):
         results = cell.unroll(x, lengths=[3, 1])
-    assert {h.dtype for h in tree_leaves(results)} == {torch.bfloat16}
+    assert [h.dtype for h in tree_leaves(results)] == [torch.bfloat16, *[torch.float32] * 2]
     assert_close(results, cell.unroll(x, lengths=[3, 1]))
 
 

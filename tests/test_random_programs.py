@@ -83,9 +83,10 @@ def random_call(rng, graph):
     return walk, [x.double().requires_grad_(rng.random() < 0.8) for x in operands]
 
 
-def with_gradients(results, operands, fed):
+def with_gradients(results, operands, fed=None):
     torch.manual_seed(0)
-    losses = [(y * torch.randn(y.shape)).sum() for y in itertools.compress(results, fed)]
+    used = results if fed is None else itertools.compress(results, fed)
+    losses = [(y * torch.randn(y.shape)).sum() for y in used]
     sources = [x for x in operands if x.requires_grad]
     if not sources:
         return results

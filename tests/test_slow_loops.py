@@ -278,3 +278,11 @@ def test_a_step_that_keeps_being_refused_is_looked_at_now_and_then(monkeypatch):
     for _ in range(140):
         y, _ = through_one_function(cell)
     assert "Stack" not in y.grad_fn.name()
+
+
+@pytest.mark.filterwarnings("ignore:rnncells")
+def test_with_no_engine_a_step_is_called_and_not_captured(captures, monkeypatch):
+    monkeypatch.setattr(rnncells.backends.cpu, "engine", lambda: None)
+    cell, x = Ruled(), torch.randn(3, 2, 4)
+    torch.testing.assert_close(cell.unroll(x), python_loop(cell, x), rtol=0, atol=0)
+    assert not captures

@@ -186,7 +186,8 @@ def _with_lengths(
             state = repeated(state, resting.sources)  # type: ignore[arg-type]
         if count or has_gaps(state):
             return step(x, state)
-        return map_leaves(Tensor.detach, checked(step(x, state), state)[0]), state
+        y = checked(step(x, state), state)[0]  # if no row ever runs, it gives the zero gradients
+        return map_leaves(Tensor.detach, y) if known[0] else y, state
 
     outputs, final = _run(masked_at_changes, inputs, state, plain, like)
     return outputs, resting.true_state(final)

@@ -61,11 +61,7 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
     xs, hs = tree_leaves(x), tree_leaves(state)
     if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in xs + hs):
         raise TypeError("inputs and states must be tensors with a batch axis")
-    is_traced = torch.compiler.is_dynamo_compiling() or recording.is_exported(xs[0])
-    reason = _outside_reason(xs[0])
-    if not (reason or is_traced) and choice.setting.name == "reference":
-        reason = "it was asked for"
-    if reason:  # the step is not at fault, so there is no warning
+    if reason := _outside_reason(xs[0]) or _no_kernel(xs[0]):  # no fault of the step: no warning
         return plain(for_walk(function, x, state, walk), x, state, reason)
     if reason := obstacle(xs, hs):
         return reasons.for_tensors(x, state, reason)
@@ -145,6 +141,16 @@ def _outside_reason(x: Tensor) -> str | None:
     if torch.compiler.is_dynamo_compiling() or recording.is_exported(x) or not is_observed():
         return None
     return "a tracer other than Dynamo is recording"
+
+
+def _no_kernel(x: Tensor) -> str | None:
+    """Why a graph of the step would gain nothing. An unbroken or exported program needs one."""
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    if recording.is_exported(x) or (is_compiled and not dynamo.may_break_graph()):
+        return None
+    if choice.setting.name == "reference":
+        return None if is_compiled else "it was asked for"
+    return choice.absence(x.device) if choice.setting.name == "auto" and not x.is_meta else None
 
 
 def _obstacle(x: Any, state: Any) -> str | None:
