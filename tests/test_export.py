@@ -6,10 +6,12 @@ import functools
 import io
 import itertools
 import json
+import queue
 import random
 import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy
@@ -257,7 +259,39 @@ def bumped(table):
     return float(table[0])
 
 
+def in_a_module():
+    helpers = types.ModuleType("helpers")
+    helpers.__file__, helpers.count = __file__, 0
+    return lambda: setattr(helpers, "count", helpers.count + 1) or helpers.count
+
+
+def on(holder):
+    holder.count = 0
+    return lambda: setattr(holder, "count", holder.count + 1) or holder.count
+
+
+def queued():
+    numbers = queue.Queue()
+    for number in range(9):
+        numbers.put(number)
+    return numbers.get
+
+
+def far_in_a_list():
+    numbers = [0] * 999
+    return lambda: numbers.append(numbers.pop() + 1) or numbers[-1]
+
+
 CHANGING = {
+    "a Python module": in_a_module,
+    "slots": lambda: on(type("Slotted", (), {"__slots__": ("count",)})()),
+    "a function's attribute": lambda: on(lambda: None),
+    "a dict's attribute": lambda: on(type("Table", (dict,), {})()),
+    "a tensor's attribute": lambda: on(torch.zeros(1)),
+    "a keyword's default": lambda: lambda *, numbers=[1.0, 2, 3, 4, 5]: numbers.pop(),
+    "a queue": queued,
+    "a long list": far_in_a_list,
+    "a counter's method": lambda: itertools.count(1).__next__,
     "a counter": lambda: functools.partial(next, itertools.count(1)),
     "a list's iterator": lambda: functools.partial(next, iter([1.0, 2, 3, 4, 5])),
     "a generator": lambda: functools.partial(next, (x * x for x in range(9))),
@@ -294,6 +328,45 @@ def test_an_iterator_that_the_step_does_not_use_costs_nothing():
     model = Recurrent(Gated())
     model.cell.unrelated = itertools.count()
     assert loops(export(model)) == [LOOP]
+
+
+def test_a_file_that_the_step_does_not_write_to_costs_nothing(tmp_path):
+    class Logging(Gated):
+        def forward(self, x, state):
+            if self.training is None:
+                log.write("a step")
+            return super().forward(x, state)
+
+    with open(tmp_path / "log", "w") as log:
+        assert loops(export(Recurrent(Logging()))) == [LOOP]
+
+
+def test_a_change_to_a_tensor_that_is_no_buffer_raises():
+    count = torch.zeros(())
+
+    class Adding(rnncells.Cell):
+        def forward(self, x, h):
+            return (h + x * count.add_(1),) * 2
+
+    with pytest.raises(RuntimeError, match="changes a tensor that is not a buffer"):
+        torch.export.export(Recurrent(Adding()), (torch.randn(4, 2, 3), torch.randn(2, 3)))
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize(
+    "wrapper", [rnncells.ResidualCell, rnncells.StateHistoryCell, rnncells.ZoneoutCell]
+)
+def test_a_wrapper_around_a_cell_that_does_not_fuse_takes_any_length(wrapper):
+    class Soft(rnncells.Cell):
+        def initial_state(self, x):
+            return torch.zeros_like(x)
+
+        def forward(self, x, h):
+            return ((h + x).softmax(1),) * 2
+
+    model, x = Recurrent(wrapper(Soft())).eval(), torch.randn(7, 2, 3)
+    free = [{0: torch.export.Dim("steps")}]
+    assert_close(torch.export.export(model, (x[:4],), dynamic_shapes=free).module()(x), model(x))
 
 
 def test_a_side_effect_that_cannot_count_as_a_step_raises():

@@ -192,6 +192,12 @@ def test_a_row_with_no_steps_keeps_an_initial_state_that_was_made_late():
     assert [h[1].tolist() for h in state] == [[1] * 4] * 2
 
 
+def test_a_batch_with_no_steps_gives_zero_gradients():
+    cell = Busy(lambda cell, x: torch.zeros_like(x))
+    cell.unroll(torch.randn(3, 2, 4), lengths=[0, 0])[0].sum().backward()
+    assert cell.first.grad.tolist() == [0] * 4
+
+
 def test_variational_masks_of_a_state_made_late_last_for_the_unroll():
     class Showing(Busy):
         def forward(self, x, h):
@@ -212,6 +218,37 @@ def test_a_stacks_initial_state_has_none_for_what_needs_a_first_step():
     assert state[0].shape == (2, 4) and state[1] is None
     assert_close(cell(x, state), cell(x))
     assert_close(cell.unroll(x[None], state), hand_loop(cell, x[None]))
+
+
+def test_a_built_in_cell_has_its_initial_state_above_any_other():
+    cell, x = SequentialRNNCell(Busy(), ResidualCell(GRUCell(4, 4))), torch.randn(3, 2, 4)
+    assert [h.shape for h in cell.initial_state(x[0])] == [(2, 4), (2, 4)]
+    assert not cell[0].calls["forward"]
+
+
+def test_scan_takes_a_cells_initial_state_with_none_in_it():
+    cell, x = stack(Busy()), torch.randn(3, 2, 4)
+    assert_close(rnncells.scan(cell, x, cell.initial_state(x[0])), hand_loop(cell, x))
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_no_steps_of_a_cell_that_branches_on_data(name):
+    class Branching(Busy):
+        def forward(self, x, h):
+            return super().forward(x, h if h.sum() > 0 else -h)
+
+    inner, x = Branching(), torch.randn(3, 2, 4)
+    cell = TREES[name](inner)
+    empty = tree_leaves(cell.unroll(x[:0])[0])[0]
+    assert not inner.calls["forward"]
+    assert empty.shape == tree_leaves(cell.unroll(x)[0])[0][:0].shape
+
+
+def test_a_state_that_fits_one_cell_is_checked_again_for_another():
+    x = torch.randn(3, 2, 4)
+    Mean(lambda cell, x: x.new_zeros(2, 1)).unroll(x)
+    with pytest.raises(ValueError, match=r"state must have shape \(2, 4\), got \(2, 1\)"):
+        Mean(BLIND["learned"]).unroll(x, torch.zeros(2, 1))
 
 
 def test_a_given_state_is_checked_and_fitted_with_no_call():

@@ -1,9 +1,12 @@
 """A step that does not fuse says why, gives what its loop gives, and slows no other model."""
 
+import argparse
+import enum
 import inspect
 import itertools
 import random
 import re
+import time
 import warnings
 
 import pytest
@@ -21,6 +24,7 @@ from rnncells.cells import graphs
 from rnncells.compat import guarded
 
 NUMBERS, SEEN, CALLS = itertools.count(), [], 0
+Mode = enum.Enum("Mode", "LOUD QUIET")
 
 
 class Ruled(rnncells.Cell):
@@ -73,6 +77,7 @@ CAUSES = {
     "it branches on the values of a tensor": lambda cell, y, h: y if y.sum() > 0 else h,
     "into Python numbers": lambda cell, y, h: y * y.tolist()[0][0],
     "it draws from Python's random module": lambda cell, y, h: y * random.random(),
+    "perf_counter() and y": lambda cell, y, h: time.perf_counter() and y,
     "it prints": lambda cell, y, h: print(end="") or y,
     "it registers a hook on a tensor": hooked,
     "it calls softmax": lambda cell, y, h: F.softmax(y, 1),
@@ -88,7 +93,7 @@ def slow_warnings(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         call()
-    return [str(w.message) for w in caught if "slow Python loop" in str(w.message)]
+    return [str(w.message) for w in caught if re.search("slow Python|Dynamo", str(w.message))]
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +124,8 @@ def test_the_warning_names_a_hook():
         )
     with cell.linear.register_full_backward_hook(clipper):
         assert re.search(f"backward hook {place}", *slow_warnings(lambda: cell.unroll(x)))
+    with cell.linear.register_forward_hook(lambda *args: SEEN.append(1)):
+        assert "in the hook <lambda>, it changes" in slow_warnings(lambda: cell.unroll(x))[0]
     prune.l1_unstructured(cell.linear, "weight", 0.5)
     assert re.search("to weight, in the hook of prune", *slow_warnings(lambda: cell.unroll(x)))
 
@@ -144,7 +151,14 @@ ASKING = {
     "grad_fn": lambda x, h: h.grad_fn is None,
     "is_compiling": lambda x, h: torch.compiler.is_compiling(),
     "is_contiguous": lambda x, h: x.is_contiguous(),
+    "stride": lambda x, h: x.stride(1) == 1,
+    "_base": lambda x, h: x._base is None,
+    "is": lambda x, h: h is FIRST,
+    "isinstance": lambda x, h: isinstance(h, nn.Parameter),
+    "hasattr": lambda x, h: hasattr(h, "is_first"),
 }
+FIRST = nn.Parameter(torch.ones(4, 2).mT.clone(), requires_grad=False)
+FIRST.is_first = True
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")
@@ -156,7 +170,18 @@ def test_a_step_that_asks_how_it_runs_gets_its_loops_answers(name):
         h = gain * (h + x if ASKING[name](x, h) else h - x)
         return h, h
 
-    assert_close(*(gradients(f(step, x, x[0]), gain) for f in (rnncells.scan, python_loop)))
+    assert_close(*(gradients(f(step, x, FIRST), gain) for f in (rnncells.scan, python_loop)))
+
+
+def test_names_that_only_look_like_such_questions_fuse():
+    class Optional(Ruled):
+        def forward(self, x, h, scale=None):
+            gain = self.options.stride * (scale is None) * self.linear.weight.requires_grad
+            return super().forward(gain * x if self.mode is Mode.QUIET else x, h)
+
+    cell = Optional()
+    cell.options, cell.mode = argparse.Namespace(stride=2), Mode.QUIET
+    assert is_fused(lambda: through_one_function(cell))
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")
@@ -202,6 +227,32 @@ def test_a_refusal_stays_with_its_model_and_ends_when_that_changes(captures):
     loud.mode = 3
     through_one_function(loud)
     assert is_fused(lambda: through_one_function(loud))
+
+
+LONG = dict.fromkeys("abcdefghijklmnopqrstuvwxyz", 0)
+# Two values of an option, and whether one asks for a side effect.
+OPTIONS = {
+    "an enum": (*Mode, lambda mode: mode is Mode.LOUD),
+    "two flags": ({"a": True, "b": False}, {"a": False, "b": True}, lambda mode: mode["a"]),
+    "a long dict": (LONG | {"log": True}, LONG | {"log": False}, lambda mode: mode["log"]),
+    "arguments": (*(argparse.Namespace(log=b) for b in (True, False)), lambda mode: mode.log),
+    "a function of torch's": (torch.tanh, torch.sin, lambda mode: mode == torch.tanh),
+    "what no outline shows": (range(1), range(0), lambda mode: len(mode)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_model_fuses_after_one_that_differs_in_an_option_was_refused(name, captures):
+    *modes, is_loud = OPTIONS[name]
+    loud, quiet = (
+        Ruled(lambda cell, y, h: counting(cell, y, h) if is_loud(cell.mode) else y) for _ in modes
+    )
+    loud.mode, quiet.mode = modes
+    assert not is_fused(lambda: through_one_function(loud))
+    loud.calls = 0
+    found = [is_fused(lambda: through_one_function(quiet)) for _ in range(2)]
+    assert found == ["no outline" not in name, True]
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")

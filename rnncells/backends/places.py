@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sysconfig
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -12,11 +13,18 @@ from typing import Any
 import torch
 
 _OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 def is_users(file: str) -> bool:
-    """Whether the file is part of neither torch nor rnncells."""
-    return not file.startswith(_OURS)
+    """Installed packages count, since a cell may come from one. Python, torch and we do not."""
+    is_pythons = file.startswith(_STANDARD) and "-packages" not in file
+    return not (is_pythons or file.startswith(_OURS))
+
+
+def is_own_project(file: str) -> bool:
+    """Whether the file is the user's, and not of a package that they installed."""
+    return is_users(file) and "-packages" not in file
 
 
 def users_line(stack: str) -> str:

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
 import functools
 import hashlib
+import io
 import itertools
 import pickle
 import sys
-import sysconfig
+import types
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnncells.backends.places import code_of, is_users
+from rnncells.backends.places import code_of, is_own_project, is_users
 from rnncells.compat.hooks import members_of, own_hooks
 
 Named = tuple[str, Any]  # a value, with the name of the variable or attribute that leads to it
 
 SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_ENDS = SCALARS | {Tensor, torch.nn.Parameter, ModuleType, *weakref.ProxyTypes}
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_ENDS = SCALARS | {*weakref.ProxyTypes}
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, Tensor, torch.nn.Parameter)
 
 
 class Reach:
     """All that ``roots`` lead to, in ``found``, through at most ``most`` items of a container.
 
-    An attribute of a user's object is followed only if some code on the way spells its name.
-    ``others`` has the remaining attributes.
+    An attribute of a user's object, or a later entry of a dict, is followed only if some code on
+    the way spells its name. ``others`` has the remaining ones.
     """
 
     def __init__(self, roots: Iterable[Any], most: int) -> None:
@@ -59,22 +60,32 @@ class Reach:
             hooks = [("hook", hook) for hook in own_hooks(value)]
             return hooks + (self._when_spelled(kind, members) if _is_users(kind) else members)
         if issubclass(kind, CONTAINERS):
-            items = list(value.values() if isinstance(value, dict) else value)
-            return [(name, item) for item in itertools.islice(items, self._most)]
+            return self._when_spelled(kind, _attributes(value).items()) + self._items(name, value)
+        if kind is types.ModuleType:
+            is_own = is_own_project(vars(value).get("__file__") or "<frozen")
+            return self._when_spelled(kind, vars(value).items() if is_own else ())
         if kind is functools.partial:
             return [(name, value.func), (name, value.args), (name, value.keywords)]
-        if kind is MethodType:
+        if kind is types.MethodType:
             return [(name, value.__func__), (name, value.__self__)]
         if kind in (staticmethod, classmethod, property):
             return [(name, value.fget if kind is property else value.__func__)]
         if issubclass(kind, type):
             return self._when_spelled(value, ())
         if callable(value) and kind.__module__.startswith("rnncells."):  # it wraps a user's step
-            return _attributes(value).items()
-        if kind is SimpleNamespace or _is_users(kind):
+            return [(name, part) for part in _attributes(value).values() if callable(part)]
+        if kind in _RECORDS or _is_users(kind):
             return self._when_spelled(kind, _attributes(value).items())
-        bound = getattr(value, "__self__", None) if kind is type(len) else None  # log.append
-        return [] if bound is None else [(name, bound)]
+        is_bound = kind in (types.BuiltinMethodType, types.MethodWrapperType)  # log.append
+        return [(name, value.__self__)] if is_bound else []
+
+    def _items(self, name: str, container: Any) -> list[Named]:
+        if not isinstance(container, dict):
+            return [(name, item) for item in list(container)[: self._most]]
+        entries = list(container.items())
+        self.others += [(key, item) for key, item in entries[self._most :] if type(key) is str]
+        first = entries[: self._most]
+        return [(f"{name}[{key!r}]" if type(key) is str else name, item) for key, item in first]
 
     def _when_spelled(self, kind: type, attributes: Iterable[Named]) -> list[Named]:
         self.others += attributes
@@ -88,7 +99,9 @@ class Reach:
             with contextlib.suppress(ValueError):  # it is empty
                 found.append((name, cell.cell_contents))
         found += [("default", value) for value in function.__defaults__ or ()]
-        if _is_users_file(code.co_filename):
+        found += (function.__kwdefaults__ or {}).items()
+        if is_users(code.co_filename):
+            self.others += vars(function).items()
             names, space = _spelled(code), function.__globals__
             self._spelled.update(names)
             found += [(name, space[name]) for name in names if name in space]
@@ -97,21 +110,21 @@ class Reach:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """Asks no ``__getattr__``, which may raise anything or, as a mock's does, never run out."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
-
-
-def _is_users_file(file: str) -> bool:
-    """Installed packages count, since a cell may come from one. Python's own library does not."""
-    return is_users(file) and (file.startswith(_INSTALLED) or not file.startswith(_STANDARD))
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    for base in _users_bases(type(value)):
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it is empty
+                    found[name] = slot.__get__(value)
+    return found
 
 
 @functools.lru_cache(1024)
 def _is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
-    return _is_users_file(file) if file else name not in sys.builtin_module_names
+    return is_users(file) if file else name not in sys.builtin_module_names
 
 
 def _is_users(kind: type) -> bool:
@@ -139,7 +152,7 @@ def users_code(function: Any) -> CodeType | None:
 class Snapshot:
     """Tells whether anything that ``roots`` lead to has changed since it was made."""
 
-    _MOST = 256  # the items of a longer container are taken for data
+    _MOST = 256  # the later items of a container are compared, but not followed
 
     def __init__(self, *roots: Any) -> None:
         self._roots = roots
@@ -166,12 +179,18 @@ def _contents(value: Any) -> Any:
     """Stands for what an object holds that ``Reach`` does not list."""
     kind = type(value)
     if issubclass(kind, CONTAINERS):
-        return len(value)
-    if kind in _ENDS or issubclass(kind, Tensor | torch.nn.Module) or callable(value):
+        items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+        return list(map(id, items)), items  # an id stands for an item only while that is alive
+    if kind in _ENDS or issubclass(kind, Tensor | types.ModuleType) or callable(value):
+        return None
+    if issubclass(kind, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):  # a terminal, or it is closed
+            return value.tell()
         return None
     if issubclass(kind, Iterator):
         return object()  # its position cannot be read, so this differs from any other
     try:  # an array, a generator of random numbers, or some other object of a library
         return hashlib.sha256(pickle.dumps(value)).digest()
-    except Exception:
-        return None
+    except Exception:  # one that holds a lock, such as a queue
+        parts = () if _is_users(kind) else _attributes(value).values()
+        return [_contents(part if isinstance(part, CONTAINERS) else [part]) for part in parts]

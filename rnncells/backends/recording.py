@@ -31,7 +31,7 @@ _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__inde
 # A step is traced on stand-ins, whose answers to these are not those of the loop's own tensors.
 HOW_IT_RUNS = frozenset(
     "requires_grad is_leaf grad_fn retains_grad is_inference is_contiguous stride storage_offset "  # noqa: SIM905
-    "is_compiling is_dynamo_compiling".split()
+    "grad _base _is_view is_compiling is_dynamo_compiling".split()
 )
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
@@ -101,10 +101,11 @@ def record(function: Callable[..., Any], *args: Tensor, roots: list[Any]) -> Rec
         raise SideEffects(reason, None if recorder.refusal else found)
     if name := objects.first_change():
         raise SideEffects(f"it changes {name}", None if recorder.refusal else found)
-    if recorder.refusal:
-        raise Unfusable(recorder.refusal)
-    if any(dispatch.version_of(x) != version for x, version in recorder.versions):
-        raise Unfusable("it changes a tensor that it does not own")
+    changed = [x for x, version in recorder.versions if dispatch.version_of(x) != version]
+    if not all(map(dispatch.is_fake, changed)):  # the recorded call has changed its real values
+        raise SideEffects("it changes a tensor that is not a buffer", None)
+    if recorder.refusal or changed:
+        raise Unfusable(recorder.refusal or "it changes a tensor that it does not own")
     return found
 
 

@@ -81,7 +81,7 @@ def _loop(
     if walk.batch_first or walk.batch_sizes is not None:
         inputs = map_leaves(walk.time_major, inputs)
     if walk.steps == 0:  # the caller sees to it that this calls nothing of the user's
-        y, _ = checked(step(map_leaves(lambda x: x.new_zeros(x.shape[1:]), inputs), state), state)
+        y, _ = step(map_leaves(lambda x: x.new_zeros(x.shape[1:]), inputs), state)
         return map_leaves(lambda y: walk.restore(y[None][:0]), y), _copied(state, settled(state))
     if resets is not None:
         resets = directed_resets(resets, walk)[0]

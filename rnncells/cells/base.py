@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from rnncells.backends import recording
 from rnncells.backends.reference import stacked
@@ -26,7 +27,7 @@ from rnncells.compat.trees import (
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
 
-_fitting: set[Any] = set()  # the kinds of state that have been found to fit a class of cell
+_fitting: set[Any] = set()  # the kinds of state that have been found to fit a cell
 
 
 class Cell(torch.nn.Module):
@@ -200,6 +201,10 @@ class Cell(torch.nn.Module):
         """Zeros like the output. Raises ``Unfusable`` if only a call would tell its shape."""
         return capture.output_like(self, x, state)
 
+    def _input_like(self, batch: int) -> Any:
+        """Zeros like any input that the cell takes, or None if it does not fix their shape."""
+        return None
+
     def _hidden(self, state: Any) -> list[bool]:
         """Marks the leaves of the state that are an ``h``: the one so named, or else the first."""
         parts = state._asdict() if hasattr(state, "_fields") else state
@@ -280,7 +285,7 @@ def _kind_of(cell: Cell, x: Any, state: Any) -> tuple[Any, ...]:
         leaves, spec = tree_flatten(tree)
         return spec, *[kind(leaf) for leaf in leaves if leaf is not tree]
 
-    return type(cell), kind(x), kind(state)
+    return WeakIdRef(cell), kind(x), kind(state)
 
 
 def _note_fitting(kind: tuple[Any, ...]) -> None:

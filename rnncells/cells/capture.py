@@ -118,7 +118,11 @@ def for_walk(function: StepCallable, x: Any, state: Any, walk: Walk) -> StepCall
     seen = _peek(function, x, state, False)
     if isinstance(seen, str) and not (is_observed() or _obstacle(x, state)):
         seen = _despite_effects(function, x, state) or seen
-    y = tree_leaves(x)[0].new_zeros(walk.batch, 0) if isinstance(seen, str) else _zeros(seen, x)
+    if isinstance(seen, str):  # only a call would tell, and most cells put out their first state
+        tensors = [h for h in tree_leaves((state, x)) if isinstance(h, Tensor) and h.dim()]
+        y = tensors[0].new_zeros(walk.batch, *tensors[0].shape[1:])
+    else:
+        y = _zeros(seen, x)
     return lambda x, state: (y, state)
 
 

@@ -77,6 +77,10 @@ class Composite(Cell):
             return self._output_of_parts(x, None if isinstance(state, Deferred) else state)
         return super()._output_like(x, state)
 
+    def _input_like(self, batch: int) -> Any:
+        parts = self._parts()
+        return parts[0]._input_like(batch) if parts and self._is_as_written() else None
+
     def _default_state(self, x: Any) -> Any:
         """None if that is passed on to the parts, so that each starts from its own input."""
         is_ours = self._inherits("initial_state", self._owner) and self._is_as_written()

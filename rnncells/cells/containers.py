@@ -57,7 +57,9 @@ class SequentialRNNCell(Composite):
 
     def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
         states = entries(state, len(self), _PER_CELL)
+        batch = None if x is None else tree_leaves(x)[0].shape[0]
         for i, cell in enumerate(self._parts()):
+            x = cell._input_like(batch) if x is None and batch is not None else x
             states[i] = cell._filled(x, states[i], is_real and i == 0, rows)
             if x is not None and i + 1 < len(states):
                 try:

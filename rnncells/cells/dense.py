@@ -50,6 +50,12 @@ class DenseCell(GatedCell):
         found = direct.unroll(self, inputs, state, walk) if resets is None else None
         return found or super()._unroll(inputs, state, walk, resets, fresh)
 
+    def _input_like(self, batch: int) -> Tensor | None:
+        if self.input_size is None or not (self._is_as_written() and self._starts_at_zero()):
+            return None
+        weight = self._hidden_weight()
+        return torch.zeros(batch, self.input_size, dtype=weight.dtype, device=weight.device)
+
     def extra_repr(self) -> str:
         sizes = [self.input_size, self.hidden_size, *filter(None, [self.projection_size])]
         return ", ".join([*map(str, sizes), *self._changed_options()])

@@ -7,10 +7,11 @@ wrong is charged to the model alone: a refusal, or more graphs than are shared.
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from rnncells.compiler.plan import CACHE_SIZE
 # After so many refusals in a row, of steps that differ only in their numbers or of any steps, a
 # model's step is captured again only once it has stopped changing.
 _REFUSALS_ALIKE, _REFUSALS = 2, 8
+_RETRIES = (16, 256)  # the looks at which a refusal is doubted, since an outline misses some things
 _MOST_ITEMS = 16  # of a container that tell one step from another
 
 
@@ -78,7 +80,7 @@ def owner_of(function: Any) -> Any:
 
 
 class _Outline(NamedTuple):
-    """All that can be seen of a step without running it. Equal steps are refused alike."""
+    """What can be seen of a step without running it. Equal steps are probably refused alike."""
 
     structure: frozenset[Any]  # classes, code, flags and strings
     numbers: tuple[Any, ...]  # and shapes and lengths
@@ -91,11 +93,11 @@ class _Model:
     graphs: dict[Any, Guarded] = dataclasses.field(default_factory=dict)  # by signature
     refusals: list[tuple[Any, str]] = dataclasses.field(default_factory=list)  # since it last fused
     recent: dict[_Outline, int] = dataclasses.field(default_factory=dict)  # with how often it came
-    captured: dict[_Outline, None] = dataclasses.field(default_factory=dict)
+    tried: dict[_Outline, str | None] = dataclasses.field(default_factory=dict)  # with the refusal
 
 
 _models: weakref.WeakKeyDictionary[Any, dict[Any, _Model]] = weakref.WeakKeyDictionary()
-_refused: dict[_Outline, str] = {}
+_refused: dict[_Outline, str] = {}  # it serves a first call: some code makes a model for each call
 
 
 def find(
@@ -124,10 +126,11 @@ def find(
         found = (own if own and shared.is_full else shared).compile(function, *samples)
     except CannotCapture as failure:
         reason = reasons.for_failure(failure, reached)
-        _remember(_refused, outline, reason, CACHE_SIZE)
+        for table in (_refused, model.tried):
+            _remember(table, outline, reason, CACHE_SIZE)
         model.refusals.append((outline.structure, reason))
         raise Unfusable(reason) from None
-    _remember(model.captured, outline, None, CACHE_SIZE)
+    _remember(model.tried, outline, None, CACHE_SIZE)
     if check is not None:
         try:
             check(found)
@@ -156,8 +159,6 @@ def _without_effects(signature: Any) -> Guarded:
 
 def _spare_a_capture(model: _Model, outline: _Outline, own: Guarded | None, to_fuse: bool) -> None:
     """Raises ``Unfusable`` if a capture would fail, or would probably serve just this call."""
-    if reason := _refused.get(outline):
-        raise Unfusable(reason)
     del model.refusals[:-_REFUSALS]
     kinds = [outline.structure, *[(outline.structure, "traced")] * to_fuse]
     alike = [reason for structure, reason in model.refusals if structure in kinds]
@@ -165,8 +166,10 @@ def _spare_a_capture(model: _Model, outline: _Outline, own: Guarded | None, to_f
     _remember(model.recent, outline, count, 4)
     # Each refusal doubles the wait. A checkpoint has to recompute as its forward pass ran.
     is_steady = count >= 2 ** max(1, len(alike) - 1) and checkpoints.innermost() is None
-    if is_steady and outline not in model.captured:
+    if is_steady and (outline not in model.tried or (model.tried[outline] and count in _RETRIES)):
         return
+    if reason := model.tried.get(outline, _refused.get(outline)):
+        raise Unfusable(reason)
     if len(alike) >= _REFUSALS_ALIKE or (to_fuse and len(model.refusals) >= _REFUSALS):
         raise Unfusable(alike[-1] if alike else model.refusals[-1][1])
     if own is not None and own.is_full:
@@ -215,5 +218,15 @@ def _outline(reached: Sequence[Named], signature: Any, samples: Any) -> _Outline
         elif issubclass(kind, CONTAINERS):
             numbers.append((name, len(value)))
         else:
-            structure.add((name, value.__code__ if kind is FunctionType else kind))
+            structure.add((name, _label(value)))
     return _Outline(frozenset(structure), tuple(numbers))
+
+
+def _label(value: Any) -> Any:
+    """What tells an object from others, and stays the same if it is made anew for each call."""
+    kind = type(value)
+    if kind in (BuiltinFunctionType, MethodDescriptorType):
+        return value.__qualname__
+    if kind is FunctionType:
+        return value.__code__
+    return value if issubclass(kind, type | enum.Enum) else kind

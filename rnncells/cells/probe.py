@@ -19,7 +19,7 @@ from rnncells.backends.dtypes import HALVES, is_autocast
 from rnncells.backends.places import code_of, is_users, users_line
 from rnncells.backends.reference import StepCallable
 from rnncells.backends.states import checked
-from rnncells.cells import guards, reasons
+from rnncells.cells import guards, questions, reasons
 from rnncells.cells.einsum import lay_out_einsum_weights
 from rnncells.compat import dispatch, dynamo, guarded
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
@@ -94,7 +94,7 @@ def marked_call(
     x, state = tree_unflatten(fresh, spec)
     y, new = checked(function(x, state), state)
     outputs, spec = tree_flatten(y)
-    refusal = "" if start is None else reasons.asks_how_it_runs(start)
+    refusal = "" if start is None else questions.asks_how_it_runs(start)
     token, *outputs = torch.ops.rnncells.step_ends(fresh[0], outputs, tree_leaves(new), refusal)
     return token, tree_unflatten(outputs, spec)
 

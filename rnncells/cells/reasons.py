@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-import itertools
 import re
 import traceback
 from collections.abc import Sequence
@@ -13,13 +11,11 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice
-from rnncells.backends.places import first_line, is_users, named
+from rnncells.backends.places import code_of, first_line, is_users, named
 from rnncells.backends.reach import Named, users_code
-from rnncells.backends.recording import HOW_IT_RUNS
 from rnncells.backends.states import with_paths
-from rnncells.compat import dynamo, hooks
+from rnncells.compat import hooks
 from rnncells.compat.guarded import CannotCapture, Change
-from rnncells.compat.probes import constant
 
 RANDOM = "it draws from Python's random module"
 
@@ -48,8 +44,17 @@ def for_failure(failure: CannotCapture, reached: Sequence[Named]) -> str:
     modules = [value for _, value in reached if isinstance(value, torch.nn.Module)]
     for module, hook in ((m, hook) for m in modules for hook in hooks.backward_hooks(m)):
         return f"a {type(module).__name__} in it has the backward hook {named(hook)}"
-    if failure.changes and RANDOM not in failure.message:
-        return _for_change(failure.changes[0])
+    is_change = failure.changes and RANDOM not in failure.message
+    stack = failure.changes[0].stack if is_change else failure.stack
+    reason = _for_change(failure.changes[0]) if is_change else _for_code(failure)
+    frames = {(frame.filename, frame.name) for frame in stack if is_users(frame.filename)}
+    for hook in (hook for module in modules for hook in hooks.own_hooks(module)):
+        if (code := code_of(hook)) and (code.co_filename, code.co_name) in frames:
+            return f"in the hook {getattr(hook, '__name__', type(hook).__name__)}, {reason}"
+    return reason
+
+
+def _for_code(failure: CannotCapture) -> str:
     place = _users_frame(failure.stack)
     if any("distributions" in frame.filename.split("torch")[-1] for frame in failure.stack):
         meaning = "torch.distributions checks its arguments in it; pass validate_args=False"
@@ -94,7 +99,7 @@ def for_tensors(x: Any, state: Any, reason: str) -> str:
     """Names the input or the state whose dtype or device no kernel takes."""
     leaves = [*with_paths(x, "x"), *with_paths(state, "state")]
     first: Tensor = leaves[0][1]
-    for i, (path, leaf) in enumerate(leaves):
+    for i, (path, leaf) in reversed(list(enumerate(leaves))):  # x may be made up from the state
         is_flag = leaf.dtype == torch.bool and i > 0 and path.startswith("x")
         if leaf.dtype not in choice.FLOATS and not is_flag:
             return f"{path} is {leaf.dtype}"
@@ -109,24 +114,3 @@ def for_global_hooks() -> str:
     if torch.compiler.is_dynamo_compiling() or not hooks.global_hooks():
         return "a hook is registered for all modules"
     return f"all modules have the hook {named(hooks.global_hooks()[0])}"
-
-
-@constant
-def asks_how_it_runs(start: int) -> str:
-    """A reason if the user's code, that Dynamo has followed since ``start``, asks or hooks."""
-    for code in dynamo.code_since(start):
-        if not is_users(code.co_filename):
-            continue
-        line = code.co_firstlineno
-        for before, step in itertools.pairwise(dis.get_instructions(code)):
-            positions = getattr(step, "positions", None)  # from Python 3.11 on
-            line = (positions.lineno if positions else step.starts_line) or line
-            is_read = step.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"))
-            is_spelled = step.opname == "LOAD_CONST" and "getattr" in code.co_names
-            name = step.argval if isinstance(step.argval, str) else None
-            is_own = is_read and step.opname != "LOAD_GLOBAL" and before.argval == "self"
-            if is_read and name == "register_hook":
-                return f"it registers a hook on a tensor ({code.co_filename}:{line})"
-            if (is_read or is_spelled) and name in HOW_IT_RUNS and not is_own:
-                return f"it reads {name} ({code.co_filename}:{line})"
-    return ""

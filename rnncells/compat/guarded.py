@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -85,7 +86,8 @@ class Guarded:
         _trace.changes, _trace.checkers = [], self._checkers
         try:
             compiled = self._compiled or self._start()
-            with torch._dynamo.config.patch(self._settings | {"recompile_limit": 2 * MOST_GRAPHS}):
+            settings = self._settings | {"recompile_limit": 2 * MOST_GRAPHS}
+            with torch._dynamo.config.patch(settings), _without_advice():
                 result = compiled(*args)
         except Exception as error:  # if the fault is the step's, the plain loop will raise it
             stack = getattr(error, "real_stack", None)
@@ -114,6 +116,18 @@ class Guarded:
         weakref.finalize(self, _forget, own, modes, self._checkers).atexit = False
         self._compiled, self.cached = compiled, torch._dynamo.run(own)
         return compiled
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Ours replaces Dynamo's warning. ``catch_warnings`` would undo other threads' filters."""
+    warnings.filterwarnings("ignore", "Dynamo does not know how to trace")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

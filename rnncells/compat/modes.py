@@ -17,9 +17,8 @@ is_jit_tracing = required("torch._C:_is_tracing", lambda: False)
 count_dispatch_modes = required("torch._C:_len_torch_dispatch_stack", lambda: 0)
 
 
-def _is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def is_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-_has_level = required("torch.autograd.forward_ad:_current_level") is not None
-is_forward_mode = _is_forward_mode if _has_level else lambda: True
+required("torch.autograd.forward_ad:_current_level")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rnncells.backends import recording
 from rnncells.backends.reference import StepCallable
-from rnncells.backends.states import describe, map_leaves
+from rnncells.backends.states import describe, has_none, map_leaves
 from rnncells.backends.walk import Walk, as_lengths, as_resets, as_tensor
 from rnncells.cells import capture, verdicts
-from rnncells.cells.base import first_step
+from rnncells.cells.base import Cell, first_step
 from rnncells.cells.step import Step, plain, run_plainly
 from rnncells.compat.trees import tree_leaves, tree_map
 
@@ -45,6 +45,9 @@ def scan(
     if not callable(step):
         raise TypeError(f"step must be callable, got {describe(step)}")
     axis = int(batch_first)
+    if isinstance(step, Cell) and state is not None and resets is None and has_none(state):
+        inputs = tuple(inputs) if isinstance(inputs, list) else inputs  # a list would be of steps
+        return step.unroll(inputs, state, lengths=lengths, reverse=reverse, batch_first=batch_first)
     xs = [] if inputs is None else tree_leaves(inputs)
     steps = _count_steps(xs, steps, axis)
     like = next((x for x in (*xs, *tree_leaves(state)) if isinstance(x, Tensor)), torch.empty(0))
