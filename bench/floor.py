@@ -7,16 +7,15 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnncells
 from bench import floor_loops
+from bench.floor_loops import no_engine
 from bench.report import machine
 from bench.timing import race
-from rnncells.backends import cpu
 from rnncells.compat.trees import tree_leaves
 
 GOAL = 0.95
@@ -32,10 +31,6 @@ class Row(NamedTuple):
     ours: Callable[[], Any]
     theirs: Callable[[], Any]
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-
-
-def no_engine() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(cpu, "engine", lambda: None)
 
 
 @contextlib.contextmanager

@@ -133,13 +133,13 @@ def calls() -> Iterator[tuple[str, Any, Any, Any]]:
         weights = list(cell.parameters())
         pair = (lambda c=cell, xs=xs: c.unroll(xs)[0]), functools.partial(loop, cell, xs, None)
         training = (functools.partial(_gradients, call, weights) for call in pair)
-        yield f"unroll, no engine, {size}, training", *training, _no_engine
+        yield f"unroll, no engine, {size}, training", *training, no_engine
         slopes = (functools.partial(_slope, call, xs) for call in pair)
         second = (functools.partial(_gradients, slope, weights) for slope in slopes)
         yield f"unroll, {size}, second derivative", *second, contextlib.nullcontext
 
 
-def _no_engine() -> contextlib.AbstractContextManager[Any]:
+def no_engine() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(cpu, "engine", lambda: None)
 
 

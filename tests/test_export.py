@@ -399,3 +399,24 @@ def test_a_branch_on_requires_grad_is_exported_as_the_loop_takes_it():
     with pytest.warns(UserWarning, match="it reads requires_grad"):
         program = torch.export.export(Recurrent(Asking()), args)
     assert_close(program.module()(*args), python_loop(Asking(), *args))
+
+
+def test_a_float32_program_under_autocast_keeps_its_state_in_float32():
+    class Learned(rnncells.GRUCell):
+        def initial_state(self, x):
+            return torch.nn.functional.linear(x, self.i2h_weight[:3])
+
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.lstm = torch.nn.Linear(3, 3), rnncells.LSTM(3, 3)
+            self.cell = Learned(3, 3)
+
+        def forward(self, x):
+            return *self.lstm(self.linear(x))[1], self.cell.unroll(x)[1]
+
+    model, x = Both(), torch.randn(4, 2, 3)
+    program = torch.export.export(model, (x,)).module()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(program(x), model(x), rtol=0, atol=0.03)
+        assert {h.dtype for h in program(x)} == {torch.float32}

@@ -28,7 +28,7 @@ def test_explain_shows_each_loop_of_a_model():
 @pytest.mark.filterwarnings("ignore:this step runs")
 def test_explain_says_why_a_step_is_not_fused():
     text = rnncells.explain(Custom(PLAIN["softmax"]), torch.randn(6, 3, 4), reverse=True)
-    assert "backward\n  back end: reference, because it calls aten._softmax" in text
+    assert "backward\n  back end: reference, because it calls softmax" in text
     with rnncells.use_backend("reference"):
         assert "asked for" in rnncells.explain(rnncells.GRU(4, 5), torch.randn(6, 3, 4))
 

@@ -225,8 +225,7 @@ def test_a_refusal_stays_with_its_model_and_ends_when_that_changes(captures):
     assert is_fused(lambda: through_one_function(quiet))
     assert not is_fused(lambda: through_one_function(loud))
     loud.mode = 3
-    through_one_function(loud)
-    assert is_fused(lambda: through_one_function(loud))
+    assert [is_fused(lambda: through_one_function(loud)) for _ in range(2)] == [False, True]
 
 
 LONG = dict.fromkeys("abcdefghijklmnopqrstuvwxyz", 0)

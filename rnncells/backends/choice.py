@@ -108,6 +108,14 @@ def absence(device: torch.device) -> str | None:
     return f"rnncells has no kernel for {kind} devices"
 
 
+@probes.constant
+def absence_for_step(device: torch.device) -> str | None:
+    """``absence`` for a step that torch has no operation for, which is worth a warning."""
+    if (reason := absence(device)) and device.type == "cuda":
+        _warn_of(device, reason)
+    return reason
+
+
 def choose(name: str, graph: Graph, like: Tensor) -> str:
     """The back end that the setting ``name`` means for tensors like this one."""
     if name == "reference":
@@ -123,13 +131,13 @@ def choose(name: str, graph: Graph, like: Tensor) -> str:
             return candidate
         fall_back(name, reason)
         if like.is_cuda:  # the CPU back end gives its own warning
-            _warn_once(f"rnncells runs loops on {like.device} slowly, in Python: {reason}")
+            _warn_of(like.device, reason)
     return "reference"
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _warn_of(device: torch.device, reason: str) -> None:
+    warnings.warn(f"rnncells runs loops on {device} slowly, in Python: {reason}", stacklevel=2)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import choice, derivatives, floor, fused, recording
-from rnncells.backends.dtypes import cast, cast_each, precise
+from rnncells.backends.dtypes import cast, cast_each, is_autocast, precise, widened
 from rnncells.backends.fused import Loop, Tensors
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk, has_values, whole_lengths
@@ -120,6 +120,8 @@ def _check(loop: Loop, operands: Tensors) -> None:
 def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
     setting = choice.setting.name if setting == "auto" else setting
     loop = _parse(operands, graph, setting, *rest)
+    if is_autocast(operands[0]):
+        operands = _under_autocast(loop, operands)
     if recording.is_exported(operands[0]) and recording.is_onnx():
         return _for_onnx(loop, operands)
     if results := _by_torch(loop, operands):
@@ -133,6 +135,14 @@ def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
         operands = derivatives.steady(operands)
     results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
     return results if loop.wanted is None else results[:-1]
+
+
+def _under_autocast(loop: Loop, operands: Tensors) -> Tensors:
+    """A program that was exported in float32 may find any operand rounded. States are widened."""
+    inputs, states, params = loop.split(operands)
+    if inputs[0].dtype == torch.float32:
+        return widened(operands)
+    return [*inputs, *widened(states), *params]
 
 
 def _is_real(operands: Tensors) -> bool:

@@ -154,7 +154,8 @@ def _no_kernel(x: Tensor) -> str | None:
         return None
     if choice.setting.name == "reference":
         return None if is_compiled else "it was asked for"
-    return choice.absence(x.device) if choice.setting.name == "auto" and not x.is_meta else None
+    is_free = choice.setting.name == "auto" and not x.is_meta
+    return choice.absence_for_step(x.device) if is_free else None
 
 
 def _obstacle(x: Any, state: Any) -> str | None:

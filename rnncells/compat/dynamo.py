@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from rnncells.compat.forks import delaying_forks
 from rnncells.compat.probes import constant, lacks, optional
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -48,6 +49,7 @@ def obstacle() -> str | None:
 
 
 @functools.cache
+@delaying_forks()
 def _first_missing() -> str | None:
     return next((lacks(path) for path in NEEDED if optional(path) is None), None)
 

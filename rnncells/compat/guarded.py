@@ -181,6 +181,7 @@ def _forget(function: FunctionType, fake_modes: list[Any], checkers: list[Any]) 
         for mode in fake_modes:  # a cycle through its tensors' C++ sizes, which Python cannot free
             mode.shape_env.tracked_fakes = None
             mode.shape_env.fake_tensor_cache.clear()
+        fake_modes.clear()
         for method in vars(ShapeEnv).values():  # their caches hold each graph's environment
             if hasattr(method, "cache_clear"):
                 method.cache_clear()
