@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdRef
 
 from rnncells.backends import recording
 from rnncells.backends.reference import stacked
@@ -27,7 +27,8 @@ from rnncells.compat.trees import (
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
 
-_fitting: set[Any] = set()  # the kinds of state that have been found to fit a cell
+# For a cell, the kinds of state that have been found to fit it.
+_fitting: weakref.WeakKeyDictionary[Cell, set[Any]] = weakref.WeakKeyDictionary()
 
 
 class Cell(torch.nn.Module):
@@ -158,8 +159,8 @@ class Cell(torch.nn.Module):
         if x is None or not (is_real or self._starts_at_zero() or capture.ignores_values(self, x)):
             return later
         initial = self.initial_state(x)
-        if not (self._starts_at_zero() or is_observed()):
-            _note_fitting(_kind_of(self, x, initial))
+        if not (self._starts_at_zero() or is_observed() or self in _fitting):  # spares a capture
+            _note_fitting(self, _kind_of(x, initial))
         is_whole = state is None and rows is None and not has_gaps(initial)
         return initial if is_whole else later.make(self, initial)
 
@@ -167,14 +168,14 @@ class Cell(torch.nn.Module):
         """A given state in the containers of the initial one, without a call of the user's code."""
         if is_observed() or self._has_no_initial_state():
             return state
-        if (kind := _kind_of(self, x, state)) in _fitting:
+        if (kind := _kind_of(x, state)) in _fitting.get(self, ()):
             return state
         try:
             fitted = conform(state, capture.initial_like(self, x))
         except Unfusable:
             fitted = state
         if tree_structure(fitted) == tree_structure(state):
-            _note_fitting(kind)
+            _note_fitting(self, kind)
         return fitted
 
     def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
@@ -273,7 +274,7 @@ class Plan(NamedTuple):
         return "a part of its initial state is known only in its first step"
 
 
-def _kind_of(cell: Cell, x: Any, state: Any) -> tuple[Any, ...]:
+def _kind_of(x: Any, state: Any) -> tuple[Any, ...]:
     """All that decides whether a state fits, but for the batch size."""
     batch = tree_leaves(x)[0].shape[:1]
 
@@ -285,13 +286,14 @@ def _kind_of(cell: Cell, x: Any, state: Any) -> tuple[Any, ...]:
         leaves, spec = tree_flatten(tree)
         return spec, *[kind(leaf) for leaf in leaves if leaf is not tree]
 
-    return WeakIdRef(cell), kind(x), kind(state)
+    return kind(x), kind(state)
 
 
-def _note_fitting(kind: tuple[Any, ...]) -> None:
-    if len(_fitting) >= CACHE_SIZE:
-        _fitting.clear()
-    _fitting.add(kind)
+def _note_fitting(cell: Cell, kind: tuple[Any, ...]) -> None:
+    kinds = _fitting.get(cell)
+    if kinds is None or len(kinds) >= CACHE_SIZE:
+        kinds = _fitting[cell] = set()
+    kinds.add(kind)
 
 
 def _restarting(cell: Cell, pair: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
