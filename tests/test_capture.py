@@ -274,11 +274,12 @@ def test_with_compiling_switched_off():
     layer = rnncells.Recurrent(Changeable())
     with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="switched off"):
         compare(layer, layer)
+    assert "back end: cpu" in rnncells.explain(layer, torch.randn(3, 2, 4))
 
 
 def test_other_sizes_and_other_instances_need_no_new_graph():
     cells, counts = [Changeable(), Changeable()], torch._dynamo.utils.counters["stats"]
-    cells[0].unroll(torch.randn(3, 2, 4))
+    cells[0].unroll(torch.randn(3, 2, 4), torch.randn(2, 6))
     before = counts["unique_graphs"]
     for batch in (5, 4, 6):
         cells[1].unroll(torch.randn(batch, 7, 4).transpose(0, 1), torch.randn(6, batch).t())

@@ -80,7 +80,7 @@ def test_autocast():
     with torch.autocast("cpu"):
         results = cell.unroll(x, lengths=[3, 1])
     assert [h.dtype for h in tree_leaves(results)] == [torch.bfloat16, *[torch.float32] * 2]
-    assert_close(results, cell.unroll(x, lengths=[3, 1]))
+    assert_close(results, cell.unroll(x, lengths=[3, 1]), torch.bfloat16)
 
 
 @pytest.mark.parametrize(

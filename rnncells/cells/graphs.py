@@ -24,7 +24,7 @@ from rnncells.backends.reach import CONTAINERS, SCALARS, Named, Reach
 from rnncells.cells import reasons
 from rnncells.cells.probe import Probed, probe
 from rnncells.compat import checkpoints
-from rnncells.compat.guarded import CannotCapture, Guarded
+from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded
 from rnncells.compiler.graph import Unfusable
 from rnncells.compiler.plan import CACHE_SIZE
 
@@ -126,6 +126,8 @@ def find(
         found = (own if own and shared.is_full else shared).compile(function, *samples)
     except CannotCapture as failure:
         reason = reasons.for_failure(failure, reached)
+        if failure.message == SWITCHED_OFF:  # which says nothing of the step
+            raise Unfusable(reason) from None
         for table in (_refused, model.tried):
             _remember(table, outline, reason, CACHE_SIZE)
         model.refusals.append((outline.structure, reason))

@@ -15,14 +15,14 @@ from rnncells.backends.places import code_of, first_line, is_users, named
 from rnncells.backends.reach import Named, users_code
 from rnncells.backends.states import with_paths
 from rnncells.compat import hooks
-from rnncells.compat.guarded import CannotCapture, Change
+from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
 
 RANDOM = "it draws from Python's random module"
 
 # What Dynamo's messages hold, and what that means. The first that matches is taken.
 _MEANINGS = (
     (re.escape(RANDOM), RANDOM),
-    ("^switched off$", "torch.compile is switched off"),
+    (f"^{SWITCHED_OFF}$", "torch.compile is switched off"),
     ("Data-dependent branching|Data-dependent assertion", "it branches on the values of a tensor"),
     (r"data-dependent|tolist|Tensor\.item", "it turns a tensor or an array into Python numbers"),
     ("builtin operator `print`", "it prints"),

@@ -20,6 +20,7 @@ from rnncells.compat.forks import delaying_forks
 from rnncells.compat.probes import constant, optional
 
 MOST_GRAPHS = 32  # of one Guarded; a call that fits none checks the guards of them all
+SWITCHED_OFF = "switched off"
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -95,7 +96,7 @@ class Guarded:
         finally:
             _trace.checkers = None
         if result is None:
-            raise CannotCapture("switched off")
+            raise CannotCapture(SWITCHED_OFF)
         self._graphs += 1
         return result
 
