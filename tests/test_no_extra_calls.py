@@ -229,6 +229,8 @@ def test_a_built_in_cell_has_its_initial_state_above_any_other():
 def test_scan_takes_a_cells_initial_state_with_none_in_it():
     cell, x = stack(Busy()), torch.randn(3, 2, 4)
     assert_close(rnncells.scan(cell, x, cell.initial_state(x[0])), hand_loop(cell, x))
+    with pytest.raises(ValueError, match="must agree in the number of steps"):
+        rnncells.scan(cell, x, cell.initial_state(x[0]), steps=2)
 
 
 @pytest.mark.parametrize("name", TREES)

@@ -45,11 +45,11 @@ def scan(
     if not callable(step):
         raise TypeError(f"step must be callable, got {describe(step)}")
     axis = int(batch_first)
+    xs = [] if inputs is None else tree_leaves(inputs)
+    steps = _count_steps(xs, steps, axis)
     if isinstance(step, Cell) and state is not None and resets is None and has_none(state):
         inputs = tuple(inputs) if isinstance(inputs, list) else inputs  # a list would be of steps
         return step.unroll(inputs, state, lengths=lengths, reverse=reverse, batch_first=batch_first)
-    xs = [] if inputs is None else tree_leaves(inputs)
-    steps = _count_steps(xs, steps, axis)
     like = next((x for x in (*xs, *tree_leaves(state)) if isinstance(x, Tensor)), torch.empty(0))
     state = map_leaves(lambda h: _state_leaf(h, like), state)
     lengths = None if lengths is None else as_tensor("lengths", lengths)
