@@ -1,7 +1,6 @@
 """Fast recurrent layers and cells for PyTorch."""
 
 from rnncells import interop, nn, testing
-from rnncells.backends.choice import use_backend
 from rnncells.cells.base import Cell, Recurrent
 from rnncells.cells.containers import BidirectionalCell, SequentialRNNCell
 from rnncells.cells.conv import (
@@ -28,10 +27,11 @@ from rnncells.loops.stateful import Stateful
 from rnncells.nn import GRU, LSTM, RNN
 from rnncells.nn.conversion import convert, revert
 from rnncells.nn.gnmt import GNMTEncoder
-from rnncells.nn.layers import fuse
-from rnncells.params import flatten_rnn_params, load_rnn_params, split_rnn_params
-from rnncells.quantization import quantize
+from rnncells.runtime.routing import use_backend
 from rnncells.version import __version__ as __version__
+from rnncells.weights.flat import flatten_rnn_params, load_rnn_params, split_rnn_params
+from rnncells.weights.fusing import fuse
+from rnncells.weights.quantization import quantize
 
 __all__ = [
     "GRU",

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import rnncells
-from rnncells.backends import choice, cpu
+from rnncells.backends import cpu
+from rnncells.runtime import routing
 
 STEPS, BATCH, SIZE = 50, 16, 64
 
@@ -37,7 +38,7 @@ def _check(kind: str, backend: str, device: str) -> bool:
     with rnncells.use_backend(backend):
         try:
             actual = _results(ours, x)
-        except choice.Refused as reason:
+        except routing.Refused as reason:
             print(f"not available: {reason}")
             return True
         pairs = zip(actual, expected, strict=True)

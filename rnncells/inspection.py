@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rnncells.backends import report
 from rnncells.cells.base import Cell
-from rnncells.compiler import plan
+from rnncells.compiler.planning import plan
+from rnncells.runtime import report
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 

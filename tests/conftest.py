@@ -8,9 +8,10 @@ if not torch.cuda.is_available():
 
 from support import TARGETS, on_target
 
-from rnncells.backends import cpu, fused
+from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
 from rnncells.backends.gpu.call import Call
+from rnncells.runtime import fused
 
 
 def poisoned(allocate):

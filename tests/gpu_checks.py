@@ -8,12 +8,13 @@ from graphs import Step, sigmoid, tanh
 from support import assert_close, tf32
 
 import rnncells
-from rnncells.backends import choice, fused, interpreter
+from rnncells.backends import interpreter
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan
-from rnncells.compiler.graph import apply
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import apply
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
+from rnncells.runtime import fused, routing
 
 
 def only(name):
@@ -25,7 +26,7 @@ def only(name):
 
 def forced(graph, walk):
     """The loop on the back end in use."""
-    return fused.Loop(graph, walk, choice.setting.name, choice.setting.name)
+    return fused.Loop(graph, walk, routing.setting.name, routing.setting.name)
 
 
 def loop_results(graph, walk, device, dtype, run):
@@ -131,7 +132,7 @@ def _train_directly(run, graph, walk, device, low, high):
 
 def check_float32_beside(dtype, walk, device):
     """What no product touches is as exact as in a float32 call."""
-    graph, run = two_tracks(19), choice.module(choice.setting.name).run
+    graph, run = two_tracks(19), routing.module(routing.setting.name).run
     found = _train_directly(run, graph, walk, device, dtype, torch.float32)
     expected = _train_directly(interpreter.run, graph, walk, "cpu", torch.float64, torch.float64)
     assert_close(found, expected, dtype)

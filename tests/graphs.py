@@ -2,8 +2,8 @@
 
 import functools
 
-from rnncells.compiler.graph import Block, Graph, apply, cat, columns, const, node, row_sum
-from rnncells.compiler.trace import trace
+from rnncells.compiler.ir.graph import Block, Graph, apply, cat, columns, const, node, row_sum
+from rnncells.compiler.tracing.trace import trace
 from rnncells.nn.config import Config
 
 tanh, sigmoid = functools.partial(apply, "tanh"), functools.partial(apply, "sigmoid")

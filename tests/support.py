@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rnncells
-from rnncells.backends import choice, cpu, interpreter
+from rnncells.backends import cpu, interpreter
+from rnncells.runtime import routing
 
 CPU_TARGETS = [f"cpu-{build}" for build in cpu.builds()]
 GPU_TARGETS = ["triton"] if importlib.util.find_spec("triton") else []
@@ -37,7 +38,7 @@ def on_target(name):
             stack.enter_context(mock.patch.object(cpu, "engine", lambda: module))
         if backend == "interpreter":  # the planner's programs without the engine
             stack.enter_context(mock.patch.object(cpu, "run", interpreter.run))
-            stack.enter_context(mock.patch.object(choice, "is_plain_cpu_call", lambda: False))
+            stack.enter_context(mock.patch.object(routing, "is_plain_cpu_call", lambda: False))
             stack.enter_context(mock.patch.object(cpu, "multiplies_in", lambda dtype: False))
             backend = "cpu"
         if backend in ("triton", "cuda"):  # float32 is held to float32's tolerance

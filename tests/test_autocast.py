@@ -12,9 +12,10 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rnncells
-from rnncells.backends import choice, cpu, report
-from rnncells.backends.scan import Dtypes, scan
+from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
+from rnncells.runtime import report, routing
+from rnncells.runtime.entrance import Dtypes, scan
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ROUTES = ["short", "general", "reference", "no engine", "compiled", "compiled, no engine"]
@@ -26,7 +27,7 @@ def routed(route):
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
         if route == "general":
-            stack.enter_context(mock.patch.object(choice, "is_plain_cpu_call", lambda: False))
+            stack.enter_context(mock.patch.object(routing, "is_plain_cpu_call", lambda: False))
         if route == "reference":
             stack.enter_context(rnncells.use_backend("reference"))
         if "no engine" in route:

@@ -21,7 +21,7 @@ GAIN = 1.0
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-    rnncells.cells.graphs._shared.cache_clear()
+    rnncells.capture.graphs._shared.cache_clear()
 
 
 class Custom(rnncells.Cell):

@@ -13,12 +13,12 @@ from graphs import Step, stock
 from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 
 import rnncells
-from rnncells.backends import choice, fused
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan
-from rnncells.compiler.graph import apply, const, node
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import apply, const, node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
+from rnncells.runtime import fused, routing
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
@@ -203,7 +203,7 @@ def test_a_16_bit_call_does_not_round_its_float32_tensors(device, regime, dtype,
 def test_wild_lengths_and_a_row_of_nan_change_no_bit_of_the_others(device, regime):
     layer = rnncells.LSTM(3, 40, bidirectional=True, device=device, dtype=torch.float16)
     x = torch.randn(3, 4, 3, device=device, dtype=torch.float16)
-    with torch.no_grad(), mock.patch("rnncells.backends.walk.whole_lengths", lambda n, _: n):
+    with torch.no_grad(), mock.patch("rnncells.runtime.masks.whole_lengths", lambda n, _: n):
         tame = layer(x, lengths=torch.tensor([0, 3, 2, 3], device=device))[0]
         x[:, 3] = torch.nan
         wild = layer(x, lengths=torch.tensor([-(2**40), 2**32, 2, 3], device=device))[0]
@@ -242,8 +242,8 @@ def test_auto_takes_a_regime_only_where_it_has_won(device, monkeypatch):
     def chosen(hidden, dtype):
         forget_kernels()
         like = SimpleNamespace(device=place, dtype=dtype, is_cuda=True)
-        monkeypatch.setitem(choice._CANDIDATES, place.type, choice._CANDIDATES["cuda"])
-        return choice.choose("auto", stock("GRU", hidden), like)
+        monkeypatch.setitem(routing._CANDIDATES, place.type, routing._CANDIDATES["cuda"])
+        return routing.choose("auto", stock("GRU", hidden), like)
 
     table = [regime._replace(won=()) for regime in regimes.REGIMES]
     monkeypatch.setattr(regimes, "REGIMES", table)

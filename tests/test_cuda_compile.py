@@ -10,11 +10,11 @@ from graphs import stock
 from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
 
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
-from rnncells.backends.gpu.step import parts_of
+from rnncells.backends.gpu.printing import parts_of
 from rnncells.backends.gpu.tasks import Loop
-from rnncells.compiler import plan
-from rnncells.compiler.graph import add_all, node
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import add_all, node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
 
 pytest.importorskip("cuda.bindings")
 

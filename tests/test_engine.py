@@ -13,13 +13,14 @@ from graphs import stock
 from support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 
 import rnncells
-from rnncells.backends import cpu, fused
+from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
 from rnncells.backends.cpu.lower import may_flush
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan
-from rnncells.compiler.graph import Block, Graph, node
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import Block, Graph, node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
+from rnncells.runtime import fused
 
 
 @pytest.fixture(params=CPU_TARGETS)

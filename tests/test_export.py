@@ -25,7 +25,7 @@ from tracing import python_loop
 import rnncells
 from examples import gallery
 from rnncells import Recurrent
-from rnncells.compiler import stored
+from rnncells.compiler.ir import stored
 
 STORED = Path(__file__).parent / "data" / "stored"
 LOOP, SCAN = torch.ops.rnncells.loop.default, torch.ops.higher_order.scan

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
-from rnncells.backends import choice, cpu, derivatives, reference
-from rnncells.backends.floor import masks, operation
+from rnncells.backends import cpu
 from rnncells.compat import probes
+from rnncells.runtime import derivatives, reference, routing
+from rnncells.runtime.floor import masks, operation
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 STEPS, LENGTHS = 9, [9, 0, 4, 7]
@@ -194,9 +195,9 @@ def test_each_cause_is_explained_and_a_named_back_end_raises(monkeypatch, cause)
         monkeypatch.setattr(probes, "_warned", probes.lacks)
         why[cause] = "has no torch._C._gone"
     if cause == "device":
-        why[cause] = choice.absence(torch.device("mps"))
-        monkeypatch.setattr(choice, "absence", lambda device: why[cause])
-        monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
+        why[cause] = routing.absence(torch.device("mps"))
+        monkeypatch.setattr(routing, "absence", lambda device: why[cause])
+        monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
     with only_torchs():
         torch.testing.assert_close(run(ours), run(theirs))
         report = rnncells.explain(lambda: run(ours))
@@ -220,7 +221,7 @@ def test_second_derivatives_recompute_with_it(monkeypatch, kind, form, route):
     args = (x, random_state(layer, 4))
     expected = plainly(layer, args, call=penalty, **given)
     if route == "general":
-        monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
+        monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
 
     def call(layer, *args, **given):
         def forward(*args, **given):
@@ -237,7 +238,7 @@ def test_second_derivatives_recompute_with_it(monkeypatch, kind, form, route):
 @pytest.mark.parametrize("route", ["short", "general"])
 def test_a_penalty_on_the_gradient_of_a_computed_input(monkeypatch, route):
     if route == "general":
-        monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
+        monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
 
     def slope(layer, x):
         x = x.tanh()

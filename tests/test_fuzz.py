@@ -21,12 +21,12 @@ from test_capture import Custom
 from test_random_programs import Builder, with_gradients
 
 import rnncells
-from rnncells.backends import fused
 from rnncells.backends.walk import Walk
-from rnncells.compiler import stored
-from rnncells.compiler.graph import EFFECTS, ancestors
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.graph import EFFECTS, ancestors
+from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.interop import files, load_gluon
+from rnncells.runtime import fused
 
 pytestmark = linux_only
 EXAMPLES = int(os.environ.get("RNNCELLS_EXAMPLES", "400"))

@@ -14,8 +14,8 @@ from support import CPU_TARGETS, on_target
 from test_operations import expressions
 from torch import Tensor
 
-from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
+from rnncells.runtime.entrance import scan
 
 # Units of the last place, and the least size that they are counted at.
 EXACT, RELATIVE, ABSOLUTE = (0, None), (8, None), (8, 1)

@@ -11,9 +11,11 @@ ORDER = [
     "compat",
     "compiler",
     "backends",
+    "runtime",
+    "capture",
     "cells",
     "nn loops inspection",
-    "params quantization testing",
+    "weights testing",
     "interop",
     "__init__",
     "__main__",
@@ -39,5 +41,5 @@ def test_imports_point_one_way():
         for path in PACKAGE.rglob("*.py")
         for part in imported_parts(path)
     }
-    assert ("backends", "compiler", "scan.py") in edges
+    assert ("backends", "compiler", "interpreter.py") in edges
     assert [(a, b, file) for a, b, file in edges if a != b and RANK[a] <= RANK[b]] == []

@@ -112,7 +112,7 @@ def growth_over_classes():
     def count_graphs():
         empty_our_caches()
         gc.collect()
-        kinds = (rnncells.cells.probe.Probed, torch.fx.experimental.symbolic_shapes.ShapeEnv)
+        kinds = (rnncells.capture.probe.Probed, torch.fx.experimental.symbolic_shapes.ShapeEnv)
         graphs = sum(type(x) in kinds for x in gc.get_objects())
         return graphs
 

@@ -23,7 +23,7 @@ from rnncells import (
     VariationalDropoutCell,
     ZoneoutCell,
 )
-from rnncells.backends import reference
+from rnncells.runtime import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:this step runs")
 

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from support import assert_close
 
 import rnncells
-from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.trace import trace
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import trace
+from rnncells.runtime.entrance import scan
 
 # Functions of rows x and y of width 12, a vector v of 12, and a matrix w of 12 by 12.
 ELEMENTWISE = """

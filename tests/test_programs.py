@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell
-from rnncells.compiler import plan
-from rnncells.compiler.trace import trace
+from rnncells.compiler.planning import plan
+from rnncells.compiler.tracing.trace import trace
 
 RECORDED = Path(__file__).parent / "data" / "programs"
 CELLS = {

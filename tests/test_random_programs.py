@@ -8,11 +8,12 @@ import torch
 from properties import cases
 from support import CPU_TARGETS, assert_close, on_target, threads
 
-from rnncells.backends import fused
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan, stored
-from rnncells.compiler.graph import Block, Graph, apply, cat, columns, const, node, row_sum
-from rnncells.compiler.split import whole_arrays
+from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.graph import Block, Graph, apply, cat, columns, const, node, row_sum
+from rnncells.compiler.ir.split import whole_arrays
+from rnncells.compiler.planning import plan
+from rnncells.runtime import fused
 
 
 class Builder:

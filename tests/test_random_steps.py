@@ -14,9 +14,9 @@ from test_operations import ELEMENTWISE, expressions
 from torch.utils._pytree import tree_map
 
 import rnncells
-from rnncells.backends.choice import Refused
-from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
+from rnncells.runtime.entrance import scan
+from rnncells.runtime.routing import Refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.* degrees")  # the oracle's steps with no row
 
@@ -211,7 +211,7 @@ def test_random_steps_captured(rng):
     writer, route = Writer(rng, CAPTURED, CHANCE * draws), rng.choice([unrolled, scanned])
     cell = Written(writer)
     torch.compiler.reset()
-    rnncells.cells.graphs._shared.cache_clear()
+    rnncells.capture.graphs._shared.cache_clear()
     for _ in range(2):  # the second call may reuse the first one's graph
         call = Call.random(rng)
         call = call._replace(lengths=None) if draws else call  # the oracle would draw fewer

@@ -9,8 +9,9 @@ from support import GPU_TARGETS, assert_close, on_target, random_state, tensors,
 from torch.nn.utils.rnn import PackedSequence
 
 import rnncells
-from rnncells.backends import choice, cpu
-from rnncells.backends.floor import operation
+from rnncells.backends import cpu
+from rnncells.runtime import routing
+from rnncells.runtime.floor import operation
 
 ROUTES = ["short", "general", "reference", "no engine", "no engine, as cuDNN", "exported"]
 COMPILED = ["aot_eager", "inductor", "aot_eager, no engine"]
@@ -20,7 +21,7 @@ COMPILED = ["aot_eager", "inductor", "aot_eager, no engine"]
 def routed(route):
     with contextlib.ExitStack() as stack:
         if route == "general":
-            stack.enter_context(mock.patch.object(choice, "is_plain_cpu_call", lambda: False))
+            stack.enter_context(mock.patch.object(routing, "is_plain_cpu_call", lambda: False))
         if "no engine" in route:
             stack.enter_context(mock.patch.object(cpu, "engine", lambda: None))
         if "cuDNN" in route:

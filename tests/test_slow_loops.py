@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from tracing import gradients, python_loop
 
 import rnncells
-from rnncells.cells import graphs
+from rnncells.capture import graphs
 from rnncells.compat import guarded
 
 NUMBERS, SEEN, CALLS = itertools.count(), [], 0

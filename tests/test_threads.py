@@ -147,7 +147,7 @@ def fork_during_first_calls():
     for name in [name for name in sys.modules if name.startswith("networkx")]:
         del sys.modules[name]
     fork_when(importing("networkx"), rnncells.GRU(4, 5))
-    fork_when(lambda _: rnncells.compiler.graph._nodes_lock.locked(), rnncells.GRU(4, 6))
+    fork_when(lambda _: rnncells.compiler.ir.graph._nodes_lock.locked(), rnncells.GRU(4, 6))
     fork_when(importing("torch._dynamo"), rnncells.Recurrent(Changeable()))
     capturing = rnncells.Recurrent(Custom(lambda cell, y, h: y))
     fork_when(lambda frame: frame.f_code.co_name == "_backend", capturing)

@@ -34,13 +34,13 @@ from graphs import (
 from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 
 import rnncells
-from rnncells.backends import choice, fused
 from rnncells.backends import triton as backend
 from rnncells.backends.gpu import tasks
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan
-from rnncells.compiler.graph import node
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
+from rnncells.runtime import fused, routing
 
 pytest.importorskip("triton")
 
@@ -247,10 +247,10 @@ def test_without_triton_auto_warns_once_and_triton_raises(monkeypatch):
     graph = stock("GRU", 5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [choice.choose("auto", graph, like) for _ in range(2)] == ["reference"] * 2
+        assert [routing.choose("auto", graph, like) for _ in range(2)] == ["reference"] * 2
     assert ["Triton is not installed" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match=r"triton back end .* not installed"):
-        choice.choose("triton", graph, like)
+        routing.choose("triton", graph, like)
 
 
 def test_triton_is_imported_only_when_used():

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
-from rnncells.backends import choice, floor
-from rnncells.backends.floor import operation
 from rnncells.backends.gpu import regimes
 from rnncells.compat import probes
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.nn import native
+from rnncells.nn import cudnn
+from rnncells.runtime import floor, routing
+from rnncells.runtime.floor import operation
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    monkeypatch.setattr(native, "DEVICE_TYPES", (DEVICE.type,))
+    monkeypatch.setattr(cudnn, "DEVICE_TYPES", (DEVICE.type,))
     monkeypatch.setattr(operation, "DERIVED_TWICE", ())
-    monkeypatch.setattr(choice, "is_plain_cpu_call", lambda: False)
+    monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with mock.patch.object(operation, "run", wraps=operation.run) as run:
         yield run
@@ -106,8 +106,8 @@ def test_autocast_gives_its_dtype(calls):
 def test_autocast_runs_in_16_bits_unless_a_state_is_given(monkeypatch, kind, form, dtype):
     monkeypatch.setattr(floor, "ALWAYS_WIDENED", ())
     if form in ("no kernel", "compiled"):
-        monkeypatch.setattr(native, "DEVICE_TYPES", ())
-        monkeypatch.setattr(choice, "absence", probes.constant(lambda device: "it has no kernel"))
+        monkeypatch.setattr(cudnn, "DEVICE_TYPES", ())
+        monkeypatch.setattr(routing, "absence", probes.constant(lambda device: "it has no kernel"))
     layer = twins(kind, 4, 6, 2, dropout=1e-9 * (form == "dropout"), device=DEVICE)[0]
     x, seen, real = torch.randn(3, 2, 4, device=DEVICE), [], getattr(torch, kind)
     x = pack_padded_sequence(x, [3, 2]) if form == "packed" else x
@@ -174,11 +174,11 @@ def test_the_route_says_why_not(calls, monkeypatch):
 
     def refusal(x, **masks):
         layer(x, **masks)
-        taken, reason = native.route(layer, x, **masks)
+        taken, reason = cudnn.route(layer, x, **masks)
         assert not taken and not calls.called
         return reason
 
-    assert native.route(layer, x).taken
+    assert cudnn.route(layer, x).taken
     assert "lengths" in refusal(x, lengths=[1, 2])
     assert "resets" in refusal(x, resets=torch.zeros(3, 2))
     assert "shape (0, 2, 4)" in refusal(x[:0])
@@ -187,7 +187,7 @@ def test_the_route_says_why_not(calls, monkeypatch):
     won = tuple(r._replace(won=("single",)) if r.name == "resident" else r for r in regimes.REGIMES)
     monkeypatch.setattr(regimes, "REGIMES", won)
     assert "resident triton kernel has beaten" in refusal(x)
-    assert native.route(rnncells.GRU(4, 600), x).taken
+    assert cudnn.route(rnncells.GRU(4, 600), x).taken
 
 
 def test_a_compiled_layer_keeps_its_one_operator(calls):

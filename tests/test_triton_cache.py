@@ -20,7 +20,7 @@ def compile_into(folder):
 
     from rnncells.backends.gpu.call import FULL, Variant
     from rnncells.backends.triton import for_task, launch
-    from rnncells.compiler import plan
+    from rnncells.compiler.planning import plan
 
     launch._compiled = lambda source, _: launch.compile_for(source, GPUTarget("cuda", 80, 32))
     launch._shared_memory = lambda _: 1 << 16

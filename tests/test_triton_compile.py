@@ -18,9 +18,9 @@ from torch.torch_version import TorchVersion
 
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED, Variant
 from rnncells.backends.triton import for_task, launch
-from rnncells.compiler import plan
-from rnncells.compiler.graph import add_all, node
-from rnncells.compiler.ops import ELEMENTWISE
+from rnncells.compiler.ir.graph import add_all, node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.planning import plan
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one block
 MAX_SPILL = 64  # bytes for each thread

@@ -12,11 +12,11 @@ from isolated import isolated, linux_only
 from support import assert_close, on_target, tf32
 
 import rnncells
-from rnncells.backends import fused
 from rnncells.backends.gpu import regimes
 from rnncells.backends.gpu.call import Call
 from rnncells.backends.walk import Walk
 from rnncells.compat import flags
+from rnncells.runtime import fused
 from rnncells.testing import check_cell
 
 pytest.importorskip("triton")

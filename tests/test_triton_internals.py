@@ -55,7 +55,7 @@ def chosen_without(path, cache, is_renamed=False):
     """What "auto" takes in two calls on a card, and the warnings."""
     from graphs import elementwise
 
-    from rnncells.backends import choice
+    from rnncells.runtime import routing
 
     if "interpreter" in path:
         os.environ["TRITON_INTERPRET"] = "1"
@@ -68,7 +68,7 @@ def chosen_without(path, cache, is_renamed=False):
     like = SimpleNamespace(device=CARD, dtype=torch.float32, is_cuda=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = {choice.choose("auto", elementwise(4), like) for _ in range(2)}
+        found = {routing.choose("auto", elementwise(4), like) for _ in range(2)}
     return found, [str(warning.message) for warning in caught]
 
 

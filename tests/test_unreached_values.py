@@ -9,8 +9,8 @@ import torch
 from support import TARGETS, on_target
 
 import rnncells
-from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
+from rnncells.runtime.entrance import scan
 
 WIDTH = 4
 

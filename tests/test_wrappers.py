@@ -18,7 +18,7 @@ from rnncells import SequentialRNNCell as Stack
 from rnncells import StateHistoryCell as History
 from rnncells import VariationalDropoutCell as Variational
 from rnncells import ZoneoutCell as Zoneout
-from rnncells.backends import fused
+from rnncells.runtime import fused
 
 
 def variational(size, hidden):

@@ -1,1 +1,1 @@
-"""The ways to run a time loop. ``scan.scan`` is the entrance; ``choice`` picks the back end."""
+"""What runs a program: the interpreter, the CPU engine, and the Triton and CUDA kernels."""

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rnncells.backends.dtypes import precise, widened, without_autocast
-from rnncells.backends.states import select
-from rnncells.backends.walk import Walk
-from rnncells.compiler.evaluate import block_view, compute, vector_view
-from rnncells.compiler.graph import Node
-from rnncells.compiler.program import Program, Stage
+from rnncells.backends.precision import precise, widened, without_autocast
+from rnncells.backends.walk import Walk, select
+from rnncells.compiler.ir.evaluate import block_view, compute, vector_view
+from rnncells.compiler.ir.graph import Node
+from rnncells.compiler.ir.program import Program, Stage
 
 
 def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]) -> None:

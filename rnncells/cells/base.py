@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.backends import recording
-from rnncells.backends.reference import stacked
-from rnncells.backends.states import Deferred, conform, describe, has_gaps, has_none, select
-from rnncells.backends.walk import Walk, as_lengths, as_resets, directed_resets, is_observed
-from rnncells.cells import capture, stepwise
+from rnncells import capture
+from rnncells.backends.walk import Walk, select
+from rnncells.capture.step import Step, run_plainly
+from rnncells.cells import stepwise
 from rnncells.cells.masks import put_masks_back, set_masks_aside
-from rnncells.cells.step import Step, run_plainly
 from rnncells.compat.hooks import has_hooks
+from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import (
     tree_flatten,
     tree_leaves,
@@ -24,8 +23,11 @@ from rnncells.compat.trees import (
     tree_structure,
     tree_unflatten,
 )
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.plan import CACHE_SIZE
+from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
+from rnncells.runtime import recording
+from rnncells.runtime.masks import as_lengths, as_resets, directed_resets
+from rnncells.runtime.reference import stacked
+from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
 
 # For a cell, the kinds of state that have been found to fit it.
 _fitting: weakref.WeakKeyDictionary[Cell, set[Any]] = weakref.WeakKeyDictionary()
@@ -307,7 +309,7 @@ class Recurrent(torch.nn.Module):
 
     def __init__(self, cell: Cell, batch_first: bool = False) -> None:
         super().__init__()
-        self.cell = check_cell("cell", cell)
+        self.cell = as_cell("cell", cell)
         self.batch_first = batch_first
 
     def forward(
@@ -322,7 +324,7 @@ class Recurrent(torch.nn.Module):
         return "batch_first=True" if self.batch_first else ""
 
 
-def check_cell(name: str, cell: Any) -> Cell:
+def as_cell(name: str, cell: Any) -> Cell:
     if not isinstance(cell, Cell):
         raise TypeError(f"{name} must be an rnncells.Cell, got {type(cell).__name__}")
     return cell

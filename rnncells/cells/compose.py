@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from rnncells.backends.dtypes import Dtypes
+from rnncells.capture.step import Step
 from rnncells.cells.equations import Results, Tensors
-from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_flatten, tree_unflatten
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.dtypes import Dtypes
 
 # The refusal of a step that would have none but for a convolution; ``stepwise.run`` takes it.
 CONVOLUTION = "it holds a convolution"

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from rnncells.backends.states import Deferred, describe, settled
 from rnncells.backends.walk import Walk
-from rnncells.cells.base import Cell, Plan, check_cell, first_step
+from rnncells.capture.step import Step
+from rnncells.cells.base import Cell, Plan, as_cell, first_step
 from rnncells.cells.masks import set_masks_aside
-from rnncells.cells.step import Step
+from rnncells.runtime.states import Deferred, describe, settled
 
 
 class Composite(Cell):
@@ -119,7 +119,7 @@ class Wrapper(Composite):
         self.base_cell = self._check_base(base_cell)
 
     def _check_base(self, base_cell: Any) -> Cell:
-        return check_cell("base_cell", base_cell)
+        return as_cell("base_cell", base_cell)
 
     def _base(self) -> Cell:
         return self.base_cell

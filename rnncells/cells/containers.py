@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.scan import scan
 from rnncells.backends.walk import Walk
-from rnncells.cells.base import Cell, Plan, check_cell, zero_padding
+from rnncells.capture.step import Step, passing
+from rnncells.cells.base import Cell, Plan, as_cell, zero_padding
 from rnncells.cells.compose import assembler, call, chain, identity, split_off
 from rnncells.cells.composite import Composite, entries
 from rnncells.cells.equations import Results, Tensors
-from rnncells.cells.step import Step, passing
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.entrance import scan
 
 _PER_CELL, _PER_SIDE = "one entry per cell", "the left cell's and the right cell's"
 
@@ -32,7 +32,7 @@ class SequentialRNNCell(Composite):
 
     def append(self, cell: Cell) -> SequentialRNNCell:
         """Puts a cell on top of the stack, and returns the stack."""
-        self.add_module(str(len(self)), check_cell(f"cell {len(self)}", cell))
+        self.add_module(str(len(self)), as_cell(f"cell {len(self)}", cell))
         return self
 
     def __len__(self) -> int:
@@ -116,7 +116,7 @@ class BidirectionalCell(Composite):
 
     def __init__(self, l_cell: Cell, r_cell: Cell) -> None:
         super().__init__()
-        self.l_cell, self.r_cell = check_cell("l_cell", l_cell), check_cell("r_cell", r_cell)
+        self.l_cell, self.r_cell = as_cell("l_cell", l_cell), as_cell("r_cell", r_cell)
 
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         raise TypeError(f"{self._why_no_step()}; call unroll, or use rnncells.Recurrent")

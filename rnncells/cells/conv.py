@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnncells.backends.dtypes import is_autocast, widened, without_autocast
-from rnncells.backends.scan import scan
+from rnncells.backends.precision import is_autocast, widened, without_autocast
 from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step
 from rnncells.cells import equations
 from rnncells.cells.base import zero_padding
 from rnncells.cells.compose import CONVOLUTION
 from rnncells.cells.equations import Activation, Results, Tensors
 from rnncells.cells.gated import GatedCell, Shape
 from rnncells.cells.options import check_size, fixed
-from rnncells.cells.step import Step
 from rnncells.cells.stepwise import channels_last
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.entrance import scan
 
 Sizes = int | Sequence[int]
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import Dtypes, is_autocast, result_dtype
+from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step
 from rnncells.cells import direct, equations
 from rnncells.cells.equations import Activation
 from rnncells.cells.gated import GatedCell, LSTMState, Shape
 from rnncells.cells.options import check_clip, check_forget_bias, check_size, fixed
-from rnncells.cells.step import Step
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.dtypes import Dtypes, result_dtype
 
 _OPTIONS = ("_names", "input_size", "hidden_size", "activation")
 

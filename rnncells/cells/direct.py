@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, floor, stacked
-from rnncells.backends.dtypes import HALVES
-from rnncells.backends.floor import stock
-from rnncells.backends.walk import Walk, is_observed
+from rnncells.backends.precision import HALVES
+from rnncells.backends.walk import Walk
 from rnncells.cells import equations
 from rnncells.cells.gated import GatedCell, LSTMState
-from rnncells.compat.modes import is_any_autocast_enabled
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.plan import CACHE_SIZE
-from rnncells.compiler.trace import Equations, trace
+from rnncells.compat.modes import is_any_autocast_enabled, is_observed
+from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
+from rnncells.compiler.tracing.trace import Equations, trace
+from rnncells.runtime import floor, routing, shortcut
+from rnncells.runtime.floor import stock
 
 # One step is too short to repay a fused backward pass, so torch's own cells train it if they can.
 _TORCH_STEPS: dict[Equations, Any] = {
@@ -36,33 +35,33 @@ for _mode, _bias, _project in itertools.product(stock.GATES, (True, False), (Tru
         _equations = equations.stock(_mode, _bias, _project)
         stock.EQUATIONS[_mode, len(_equations[1])] = _equations
 
-_routes: dict[Any, stacked.Route] = {}
+_routes: dict[Any, shortcut.Route] = {}
 
 
 def step(cell: GatedCell, x: Any, state: Any) -> Any:
     """The new state, or None if the call is for the general route to run or to refuse."""
-    if state is not None and choice.is_plain_cpu_call():
+    if state is not None and routing.is_plain_cpu_call():
         own = cell.__dict__
         if route := _route(cell, own, ("step",)):
-            new = stacked.run(route, x, state, own, own["_names"])
+            new = shortcut.run(route, x, state, own, own["_names"])
             if new is not None:
                 return new
-    return None if is_observed() or choice.transform_in_use() else _torchs_step(cell, x, state)
+    return None if is_observed() or routing.transform_in_use() else _torchs_step(cell, x, state)
 
 
 def unroll(cell: GatedCell, inputs: Any, state: Any, walk: Walk) -> tuple[Any, Any] | None:
     """As ``step``, for a sequence with no resets."""
-    if not (choice.is_plain_cpu_call() and cell._starts_at_zero() and cell._is_as_written()):
+    if not (routing.is_plain_cpu_call() and cell._starts_at_zero() and cell._is_as_written()):
         return None
     own, masks = cell.__dict__, (walk.lengths, None, None)
     route = _route(cell, own, ("unroll", walk.reverse, walk.batch_first))
-    found = stacked.run(route, inputs, state, own, own["_names"], masks) if route else None
+    found = shortcut.run(route, inputs, state, own, own["_names"], masks) if route else None
     if found is None and route and walk.steps == 1 and walk.lengths is None:
         found = _torchs_unroll(cell, inputs, state, int(walk.batch_first))
     return (found[0], LSTMState(*found[1])) if found and cell.gates == 4 else found
 
 
-def _route(cell: GatedCell, own: dict[str, Any], call: tuple[Any, ...]) -> stacked.Route | None:
+def _route(cell: GatedCell, own: dict[str, Any], call: tuple[Any, ...]) -> shortcut.Route | None:
     """``call`` has the arguments of ``Route`` after the graphs."""
     try:
         key = type(cell)._options(own), call
@@ -71,7 +70,7 @@ def _route(cell: GatedCell, own: dict[str, Any], call: tuple[Any, ...]) -> stack
         return None
 
 
-def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> stacked.Route | None:
+def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> shortcut.Route | None:
     if cell.input_size is None or not cell._has_named_activations():
         return None
     params = (cell._input_weight_shape(cell.input_size), *cell._shapes.values())
@@ -83,7 +82,7 @@ def _add_route(cell: GatedCell, key: Any, call: tuple[Any, ...]) -> stacked.Rout
     if len(_routes) >= CACHE_SIZE:
         _routes.clear()
     # Under autocast a step's output is not its state, which is all that the engine gives.
-    route = stacked.Route([graph], *call, takes_autocast=call[0] != "step")  # type: ignore[misc]
+    route = shortcut.Route([graph], *call, takes_autocast=call[0] != "step")  # type: ignore[misc]
     return _routes.setdefault(key, route)
 
 
@@ -107,7 +106,7 @@ def _torchs_unroll(cell: GatedCell, inputs: Any, state: Any, time: int) -> tuple
 
 def _torchs_step(cell: GatedCell, x: Tensor, state: Any) -> Any:
     states = state if cell.gates == 4 else (state,)
-    params = stacked.registered(cell.__dict__, cell._names)
+    params = shortcut.registered(cell.__dict__, cell._names)
     if params is None or cell.input_size is None or is_any_autocast_enabled():
         return None
     try:

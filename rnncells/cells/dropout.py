@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.states import Deferred, has_gaps, with_paths
 from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step, passing
 from rnncells.cells import masks
 from rnncells.cells.base import Cell, first_step, zero_padding
 from rnncells.cells.compose import assembler, call, chain, split_off, wrap
 from rnncells.cells.composite import Composite, Wrapper, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate
-from rnncells.cells.step import Step, passing
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.states import Deferred, has_gaps, with_paths
 
 Marks = tuple[bool, ...]  # which leaves of a tree are masked
 

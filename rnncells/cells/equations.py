@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnncells.backends.dtypes import is_autocast, result_dtype
-from rnncells.compiler.trace import Equations, Results, Tensors
+from rnncells.backends.precision import is_autocast
+from rnncells.compiler.tracing.trace import Equations, Results, Tensors
+from rnncells.runtime.dtypes import result_dtype
 
 Names = tuple[str, ...]
 Activation = str | Callable[[Tensor], Tensor]

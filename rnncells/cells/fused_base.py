@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import result_dtype, state_dtype
-from rnncells.backends.states import conform, select
-from rnncells.backends.walk import Walk, directed_resets
+from rnncells.backends.walk import Walk, select
 from rnncells.cells.gated import LSTMState
 from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.runtime.dtypes import result_dtype, state_dtype
+from rnncells.runtime.masks import directed_resets
+from rnncells.runtime.states import conform
 
 
 def is_fused_layer(module: Any) -> bool:

@@ -12,13 +12,15 @@ from torch.nn import Parameter, UninitializedParameter
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnncells.backends.dtypes import is_autocast, result_dtype, state_dtype
-from rnncells.backends.states import conform, describe
+from rnncells.backends.precision import is_autocast
 from rnncells.cells.base import Cell
 from rnncells.cells.equations import Activation, as_activation
 from rnncells.cells.lazy import LazyInput
 from rnncells.compat.hooks import forward_pre_hooks
-from rnncells.compiler.trace import Equations
+from rnncells.compat.trees import register_namedtuple
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.dtypes import result_dtype, state_dtype
+from rnncells.runtime.states import conform, describe
 
 Shape = tuple[int, ...]
 
@@ -41,6 +43,10 @@ class LSTMState(NamedTuple):
 
     h: Tensor
     c: Tensor
+
+
+register_namedtuple(LSTMState, serialized_type_name="rnncells.LSTMState")  # for torch.export.save
+torch.serialization.add_safe_globals([LSTMState])
 
 
 class GatedCell(LazyInput, Cell):

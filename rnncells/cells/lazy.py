@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from rnncells.backends.walk import is_observed
 from rnncells.cells.options import check_size
 from rnncells.compat.forks import delaying_forks, new_lock
+from rnncells.compat.modes import is_observed
 
 _first_call = new_lock()  # threads that share a module may all find its size unknown
 

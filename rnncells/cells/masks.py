@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice
-from rnncells.backends.walk import Walk, is_observed
+from rnncells.backends.walk import Walk
+from rnncells.compat.modes import is_observed
+from rnncells.runtime import routing
 
 # Below this many elements the fixed cost of ``_from_bytes``, about ten calls, outweighs its gain.
 _BULK = 2**14
@@ -17,7 +18,7 @@ _BULK = 2**14
 
 def draw(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     """Independent ones, with probability ``rate``, among zeros; the same in every dtype."""
-    is_plain = like.is_cpu and not (is_observed() or choice.transform_in_use())
+    is_plain = like.is_cpu and not (is_observed() or routing.transform_in_use())
     if is_plain and math.prod(shape) >= _BULK:
         return _from_bytes(math.prod(shape), rate).view(shape).to(like.dtype)
     return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)

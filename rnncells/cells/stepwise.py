@@ -14,17 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, reference
-from rnncells.backends.dtypes import is_autocast, result_dtype
-from rnncells.backends.walk import Walk, whole_lengths
+from rnncells.backends.precision import is_autocast
+from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step
 from rnncells.cells.compose import CONVOLUTION, assembler, call
 from rnncells.cells.equations import Tensors
-from rnncells.cells.step import Step
 from rnncells.compat import dynamo
 from rnncells.compat.autograd import CAN_RESUME_AUTOGRAD, with_autograd
 from rnncells.compat.probes import constant, lacking
 from rnncells.compat.trees import tree_leaves
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime import reference, routing
+from rnncells.runtime.dtypes import result_dtype
+from rnncells.runtime.masks import whole_lengths
 
 
 def run(
@@ -37,10 +39,10 @@ def run(
     groups.append([] if fresh is None else tree_leaves(fresh))
     operands, counts = [x for group in groups for x in group], [len(group) for group in groups]
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
-    if is_compiled and CAN_RESUME_AUTOGRAD and not (choice.transform_in_use() or lacking()):
+    if is_compiled and CAN_RESUME_AUTOGRAD and not (routing.transform_in_use() or lacking()):
         x = groups[1][0]
         narrow = result_dtype(x) if is_autocast(x) else None
-        options = (_enroll(step.equations), narrow, choice.setting.name, walk.reverse[0])
+        options = (_enroll(step.equations), narrow, routing.setting.name, walk.reverse[0])
         results = torch.ops.rnncells.stepwise(
             operands, counts, *options, walk.batch_first, walk.lengths, resets
         )
@@ -111,7 +113,7 @@ def _forward(
     steps, batch = x.shape[int(batch_first)], x.shape[1 - batch_first]
     lengths = None if lengths is None else whole_lengths(lengths, steps)
     walk = Walk(steps, batch, (reverse,), batch_first, lengths)
-    with choice.use_backend(setting), _autocast(x, narrow):
+    with routing.use_backend(setting), _autocast(x, narrow):
         return _loop(_enrolled[name], operands, counts, walk, resets)
 
 

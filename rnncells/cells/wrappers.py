@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import is_autocast
-from rnncells.backends.states import has_gaps
+from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
-from rnncells.cells.base import Cell, check_cell, first_step, zero_padding
-from rnncells.cells.capture import capture, output_like
+from rnncells.capture import capture, output_like
+from rnncells.capture.step import Step
+from rnncells.cells.base import Cell, as_cell, first_step, zero_padding
 from rnncells.cells.compose import assembler, call, chain, split_off, wrap
 from rnncells.cells.composite import Wrapper
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.fused_base import FusedBase, is_fused_layer
-from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_leaves, tree_map, tree_map_only
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.states import has_gaps
 
 
 class ResidualCell(Wrapper):
@@ -46,7 +46,7 @@ class ResidualCell(Wrapper):
         return assembler(y)(_add(tree_leaves(x), tree_leaves(y))), state
 
     def _check_base(self, base_cell: Any) -> Any:
-        return base_cell if is_fused_layer(base_cell) else check_cell("base_cell", base_cell)
+        return base_cell if is_fused_layer(base_cell) else as_cell("base_cell", base_cell)
 
     def _base(self) -> Any:
         return self.base_cell if isinstance(self.base_cell, Cell) else FusedBase(self.base_cell)

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import state_dtype
-from rnncells.backends.states import Deferred, conform, has_gaps, resolved, settled
 from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step
 from rnncells.cells import masks
 from rnncells.cells.base import Cell
 from rnncells.cells.compose import assembler, call, split_off, wrap
 from rnncells.cells.composite import Wrapper, entries
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.options import check_rate, fixed
-from rnncells.cells.step import Step
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.compiler.graph import Unfusable
-from rnncells.compiler.trace import Equations
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import Equations
+from rnncells.runtime.dtypes import state_dtype
+from rnncells.runtime.states import Deferred, conform, has_gaps, resolved, settled
 
 # For each leaf: None takes the new value, a float is the old value's share in a mean, and an int
 # is the index of the mask that keeps old values.

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from rnncells.compat.probes import optional, required
 
@@ -22,3 +25,16 @@ def is_forward_mode() -> bool:
 
 
 required("torch.autograd.forward_ad:_current_level")
+
+
+def is_observed() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode is watching this thread's operations.
+
+    ``torch.compiler.is_compiling`` would also be true while another thread compiles.
+    """
+    return is_dynamo_compiling() or count_dispatch_modes() > 0 or is_jit_tracing()
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether Python may read the tensor: it is not being traced, and ``vmap`` hides no axis."""
+    return not is_observed() and type(x) is Tensor and torch.func.debug_unwrap(x).dim() == x.dim()

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy
 from torch import Tensor
 
-from rnncells.nn.slots import as_tensor
+from rnncells.weights.slots import as_tensor
 
 _PARAMS_MAGIC = struct.pack("<QQ", 0x112, 0)
 _ARRAY_MAGICS = (0xF993FAC9, 0xF993FACA)  # the second marks NumPy's rules for shapes

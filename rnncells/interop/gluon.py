@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells import params
 from rnncells.interop import files
 from rnncells.interop.matching import match, shapes_of
 from rnncells.interop.tree import Place, places, require_form
 from rnncells.nn.config import Config, config_of
-from rnncells.nn.slots import assign, fused_slots
+from rnncells.weights.flat import piece_prefix, split_for
+from rnncells.weights.slots import assign, fused_slots
 
 
 def load_gluon(module: torch.nn.Module, source: Any) -> None:
@@ -55,7 +55,7 @@ def _with_vectors_split(arrays: dict[str, Tensor], groups: Groups) -> dict[str, 
         vector = re.fullmatch(r"(.*)(rnn_param|parameters)", key)
         paths = [path for path in groups if vector and vector[1].endswith(path)]
         if vector and paths:
-            pieces = params.split_for(key, flat, groups[max(paths, key=len)][0])
+            pieces = split_for(key, flat, groups[max(paths, key=len)][0])
             named = {vector[1] + name: piece for name, piece in pieces.items()}
             if arrays.keys().isdisjoint(named):  # or else the vector is reported as extra
                 del result[key]
@@ -69,6 +69,6 @@ def _namings(found: list[Place], groups: Groups) -> list[list[str]]:
         for i, index in enumerate(indices):
             level = f"{i // 2}.{'lr'[i % 2]}_cell." if config.bidirectional else f"{i}."
             levels[index], unfused[index] = path + level, f"{path}_unfused.{level}"
-            pieces[index] = path + params.piece_prefix(config, i)
+            pieces[index] = path + piece_prefix(config, i)
     has_layer = any(isinstance(place.slot.owner, torch.nn.RNNBase) for place in found)
     return [pieces, unfused, levels] if has_layer else [cells, pieces, levels]

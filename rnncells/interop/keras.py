@@ -12,7 +12,7 @@ from rnncells.interop import files
 from rnncells.interop.kernels import our_kernel, plain_places, reordered, their_shape
 from rnncells.interop.matching import Shapes, match, shapes_of
 from rnncells.interop.tree import require_form
-from rnncells.nn.slots import Slot, assign
+from rnncells.weights.slots import Slot, assign
 
 # Where each of our gates stands among theirs, by the number of gates.
 _ORDER = {1: [0], 3: [1, 0, 2], 4: [0, 1, 2, 3]}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rnncells.nn.slots import Slot
+from rnncells.weights.slots import Slot
 
 Shapes = dict[str, tuple[Any, ...]]  # of ints and Unknowns
 

@@ -13,7 +13,7 @@ from rnncells.interop import files
 from rnncells.interop.kernels import our_kernel, plain_places, reordered, their_shape
 from rnncells.interop.matching import Shapes, Unknown, match, shapes_of
 from rnncells.interop.tree import Place, require_form
-from rnncells.nn.slots import Slot, assign
+from rnncells.weights.slots import Slot, assign
 
 # Where each of our gates stands among theirs, by the number of gates.
 _ORDER = {1: [0], 3: [0, 1, 2], 4: [0, 2, 1, 3]}

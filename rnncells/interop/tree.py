@@ -10,7 +10,7 @@ from rnncells.cells.base import Recurrent
 from rnncells.cells.composite import Wrapper
 from rnncells.cells.containers import BidirectionalCell, SequentialRNNCell
 from rnncells.cells.gated import GatedCell
-from rnncells.nn.slots import Slot, cell_slot, fused_slots
+from rnncells.weights.slots import Slot, cell_slot, fused_slots
 
 Route = tuple[str, ...]
 

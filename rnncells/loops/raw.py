@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.reference import stacked
-from rnncells.backends.rows import Resting, repeated
-from rnncells.backends.states import conform, describe, map_leaves, select, settled
-from rnncells.backends.walk import Walk
-from rnncells.cells import capture
-from rnncells.cells.base import Cell, check_cell
+from rnncells import capture
+from rnncells.backends.walk import Walk, select
+from rnncells.cells.base import Cell, as_cell
 from rnncells.cells.masks import put_masks_back, set_masks_aside
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.compiler.graph import Unfusable
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.runtime.reference import stacked
+from rnncells.runtime.rows import Resting, repeated
+from rnncells.runtime.states import conform, describe, map_leaves, settled
 
 
 def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
@@ -32,7 +32,7 @@ def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
     Returns:
         The emits stacked along a new first axis, the final state, and the final loop state.
     """
-    kept = set_masks_aside(check_cell("cell", cell))  # a variational cell draws once per run
+    kept = set_masks_aside(as_cell("cell", cell))  # a variational cell draws once per run
     try:
         return _run(cell, loop_fn)
     finally:

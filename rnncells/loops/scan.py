@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import recording
-from rnncells.backends.reference import StepCallable
-from rnncells.backends.states import describe, has_none, map_leaves
-from rnncells.backends.walk import Walk, as_lengths, as_resets, as_tensor
-from rnncells.cells import capture, verdicts
+from rnncells import capture
+from rnncells.backends.walk import Walk
+from rnncells.capture import verdicts
+from rnncells.capture.step import Step, plain, run_plainly
 from rnncells.cells.base import Cell, first_step
-from rnncells.cells.step import Step, plain, run_plainly
 from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.runtime import recording
+from rnncells.runtime.masks import as_lengths, as_resets, as_tensor
+from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.states import describe, has_none, map_leaves
 
 
 def scan(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.states import select
-from rnncells.backends.walk import Walk, as_lengths
+from rnncells.backends.walk import Walk, select
+from rnncells.runtime.masks import as_lengths
 
 
 def sequence_mask(x: Tensor, lengths: Any, value: Any = 0, batch_first: bool = False) -> Tensor:

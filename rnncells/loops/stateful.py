@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends.reference import stacked
-from rnncells.backends.states import has_gaps, select
-from rnncells.backends.walk import Walk, as_lengths, has_values, is_observed
+from rnncells.backends.walk import Walk, select
 from rnncells.cells.base import Recurrent, first_step
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.compat import dynamo
+from rnncells.compat.modes import has_values, is_observed
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from rnncells.runtime.masks import as_lengths
+from rnncells.runtime.reference import stacked
+from rnncells.runtime.states import has_gaps
 
 
 @dataclasses.dataclass

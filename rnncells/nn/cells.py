@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends import choice, stacked
-from rnncells.backends.dtypes import is_autocast, widened, without_autocast
+from rnncells.backends.precision import is_autocast, widened, without_autocast
 from rnncells.cells import equations
-from rnncells.compiler import plan
-from rnncells.compiler.trace import Tensors
+from rnncells.compiler.ir.graph import CACHE_SIZE
+from rnncells.compiler.tracing.trace import Tensors
 from rnncells.nn import direct
 from rnncells.nn.config import Config
+from rnncells.runtime import routing, shortcut
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
@@ -33,12 +33,12 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     """The new state, or None if the call is torch's to run or to refuse."""
     if mode is None:
         return None
-    if choice.is_plain_cpu_call():
+    if routing.is_plain_cpu_call():
         own = cell.__dict__
         found = own["_parameters"]
         bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
         route = _route(mode, cell.input_size, cell.hidden_size, bias)
-        new = route and stacked.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
+        new = route and shortcut.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
         if new is not None:
             return new
     return _under_autocast(cell, mode, x, state)
@@ -84,12 +84,12 @@ def _in_float32(mode: str, x: Tensor, states: Tensors, weights: Tensors) -> Tens
     return new if mode == "LSTM" else [new]
 
 
-@functools.lru_cache(plan.CACHE_SIZE)
-def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> stacked.Route | None:
+@functools.lru_cache(CACHE_SIZE)
+def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> shortcut.Route | None:
     if not (input_size and hidden_size):
         return None
     config = Config(mode, input_size, hidden_size, 1, bias, False, 0)
-    return stacked.Route(direct.route(config, False, False).graphs, "step")
+    return shortcut.Route(direct.route(config, False, False).graphs, "step")
 
 
 class RNNCell(torch.nn.RNNCell):

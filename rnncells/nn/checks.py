@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends.dtypes import is_autocast
-from rnncells.backends.walk import is_observed
+from rnncells.backends.precision import is_autocast
+from rnncells.compat.modes import is_observed
 from rnncells.nn.config import Config
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rnncells.cells import equations
-from rnncells.compiler.trace import Equations, Shapes
+from rnncells.compiler.tracing.trace import Equations, Shapes
 
 
 class Config(NamedTuple):

@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, floor, report, stacked
-from rnncells.backends.dtypes import HALVES, is_autocast
-from rnncells.backends.floor import masks
-from rnncells.backends.floor.stock import Call
-from rnncells.backends.scan import graph_of
-from rnncells.backends.walk import Walk, as_lengths, is_observed
-from rnncells.compiler import plan
-from rnncells.compiler.trace import Shapes, Tensors
-from rnncells.nn import checks, native
+from rnncells.backends.precision import HALVES, is_autocast
+from rnncells.backends.walk import Walk
+from rnncells.compat.modes import is_observed
+from rnncells.compiler.ir.graph import CACHE_SIZE
+from rnncells.compiler.tracing.trace import Shapes, Tensors
+from rnncells.nn import checks, cudnn
 from rnncells.nn.config import Config
+from rnncells.runtime import floor, report, routing, shortcut
+from rnncells.runtime.entrance import graph_of
+from rnncells.runtime.floor import masks
+from rnncells.runtime.floor.stock import Call
+from rnncells.runtime.masks import as_lengths
 
 # Of a layer's __dict__, which is three times as quick to read as its attributes.
 _options = operator.itemgetter(*Config._fields, "batch_first", "training", "dropout")
@@ -31,14 +33,14 @@ _options = operator.itemgetter(*Config._fields, "batch_first", "training", "drop
 
 def run(layer: torch.nn.RNNBase, x: Any, hx: Any) -> tuple[Any, Any] | None:
     """The result from the engine, for unchecked arguments; None if they are refused."""
-    if not choice.is_plain_cpu_call():
+    if not routing.is_plain_cpu_call():
         return None
     own = layer.__dict__
     try:
         found = _route_for(_options(own))
     except (KeyError, TypeError):  # a subclass computes an option
         return None
-    return stacked.run(found, x, hx, own, own["_flat_weights_names"]) if found else None
+    return shortcut.run(found, x, hx, own, own["_flat_weights_names"]) if found else None
 
 
 def by_torch(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any] | None:
@@ -49,9 +51,9 @@ def by_torch(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any) -> tupl
     x = input.data if is_packed else input
     if type(x) is not Tensor or x.dim() != 3 - is_packed:
         return None
-    if not ((not x.is_cpu and native.route(layer, x, lengths).taken) or floor.reason(x)):
+    if not ((not x.is_cpu and cudnn.route(layer, x, lengths).taken) or floor.reason(x)):
         return None
-    if is_autocast(x) or (x.dtype in HALVES and x.is_cpu) or choice.transform_in_use():
+    if is_autocast(x) or (x.dtype in HALVES and x.is_cpu) or routing.transform_in_use():
         return None
     try:
         form = _form_for(_options(layer.__dict__))
@@ -62,7 +64,7 @@ def by_torch(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any) -> tupl
     walk = _packed_walk(form, input) if is_packed else _padded_walk(form, x, lengths)
     if (states := _states(form, x, hx, walk.batch)) is None:
         return None
-    choice.keep_for_recomputation()
+    routing.keep_for_recomputation()
     if is_packed and hx is not None:
         states = reorder(states, input.sorted_indices)
     y, *finals = masks.run(Call(form.mode, walk), [x, *states, *weights])
@@ -99,7 +101,7 @@ def _packed_walk(form: _Form, input: PackedSequence) -> Walk:
 
 
 def _weights(form: _Form, own: dict[str, Any], x: Tensor) -> Tensors | None:
-    weights, dtype = stacked.registered(own, own["_flat_weights_names"]), x.dtype
+    weights, dtype = shortcut.registered(own, own["_flat_weights_names"]), x.dtype
     if weights is None or x.shape[-1] != form.weights[0][1]:
         return None
     for weight, shape in zip(weights, form.weights, strict=True):
@@ -127,7 +129,7 @@ def _without_dropout(options: tuple[Any, ...]) -> tuple[Config, bool] | None:
     return None if training and dropout and config.num_layers > 1 else (config, bool(batch_first))
 
 
-@functools.lru_cache(plan.CACHE_SIZE)
+@functools.lru_cache(CACHE_SIZE)
 def _form_for(options: tuple[Any, ...]) -> _Form | None:
     if not (found := _without_dropout(options)):
         return None
@@ -136,17 +138,17 @@ def _form_for(options: tuple[Any, ...]) -> _Form | None:
     return _Form(config.mode, config.reverse(), batch_first, entries, widths, config.all_shapes())
 
 
-@functools.lru_cache(plan.CACHE_SIZE)
-def _route_for(options: tuple[Any, ...]) -> stacked.Route | None:
+@functools.lru_cache(CACHE_SIZE)
+def _route_for(options: tuple[Any, ...]) -> shortcut.Route | None:
     found = _without_dropout(options)
     return route(*found, False) if found else None
 
 
-@functools.lru_cache(plan.CACHE_SIZE)
-def route(config: Config, batch_first: bool, has_resets: bool) -> stacked.Route:
+@functools.lru_cache(CACHE_SIZE)
+def route(config: Config, batch_first: bool, has_resets: bool) -> shortcut.Route:
     states = tuple((width,) for width in config.state_widths())
     graphs = [
         graph_of(config.equations(), ((shapes[0][1:],), states, shapes), has_resets or None, True)
         for shapes in map(config.weight_shapes, range(config.num_layers))
     ]
-    return stacked.Route(graphs, "layer", config.reverse(), batch_first)
+    return shortcut.Route(graphs, "layer", config.reverse(), batch_first)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.states import describe
-from rnncells.cells.base import Cell, check_cell
+from rnncells.cells.base import Cell, as_cell
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.cells.dense import GRUCell, LSTMCell, RNNCell
 from rnncells.cells.options import check_size
+from rnncells.runtime.states import describe
 
 _CELLS: dict[str, Callable[[int | None, int], Cell]] = {
     "lstm": LSTMCell,
@@ -58,7 +58,7 @@ class GNMTEncoder(torch.nn.Module):
         for level in range(num_layers):
             directions = 2 if level < num_bi_layers else 1
             cells = [
-                check_cell("cell_type's result", make(input_size, hidden_size))
+                as_cell("cell_type's result", make(input_size, hidden_size))
                 for _ in range(directions)
             ]
             self.rnn_cells.append(BidirectionalCell(*cells) if directions == 2 else cells[0])

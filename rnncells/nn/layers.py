@@ -12,16 +12,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import floor
 from rnncells.backends.int8 import Int8Weight
-from rnncells.backends.walk import is_observed
 from rnncells.cells.containers import SequentialRNNCell
 from rnncells.cells.dense import set_forget_bias
 from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
 from rnncells.compat import dynamo
-from rnncells.nn import checks, direct, fusing, stack
+from rnncells.compat.modes import is_observed
+from rnncells.nn import checks, direct, stack
 from rnncells.nn.config import config_of
+from rnncells.nn.unfusing import unfuse
+from rnncells.runtime import floor
 
 
 class Layer(LazyInput, torch.nn.RNNBase):
@@ -80,7 +81,7 @@ class Layer(LazyInput, torch.nn.RNNBase):
         Levels are ``BidirectionalCell`` objects if the layer is bidirectional, and ``DropoutCell``
         objects stand between them if it has dropout. ``rnncells.fuse`` is the way back.
         """
-        return fusing.unfuse(self)
+        return unfuse(self)
 
     def _infer_from_input(self, input: Any) -> None:
         x = input.data if isinstance(input, PackedSequence) else input
@@ -145,29 +146,6 @@ class LSTM(Layer, torch.nn.LSTM):
         if self.forget_bias is not None:
             for names in self._all_weights:
                 set_forget_bias(getattr(self, names[2]), getattr(self, names[3]), self.forget_bias)
-
-
-def fuse(stack: torch.nn.Module, *, batch_first: bool = False) -> Layer:
-    """The layer with the function of a stack of cells, which shares the stack's Parameters.
-
-    Raises ``ValueError``, naming the cell, if the stack is not one that ``unfuse`` could give.
-    """
-    config, cells = fusing.match(stack)
-    fusing.check_unchanged(stack)
-    if any(cell.input_size is None for _, cell in cells):
-        raise ValueError("an input size is not known yet; call the stack or load its weights")
-    options: dict[str, Any] = {"dropout": fusing.dropout_of(stack), "batch_first": batch_first}
-    options |= {"bias": config.bias, "bidirectional": config.bidirectional, "device": "meta"}
-    sizes = (config.input_size, config.hidden_size, config.num_layers)
-    layer: Layer
-    if config.mode == "LSTM":
-        layer = LSTM(*sizes, proj_size=config.proj_size, **options)
-    elif config.mode == "GRU":
-        layer = GRU(*sizes, **options)
-    else:
-        layer = RNN(*sizes, nonlinearity=config.mode.removeprefix("RNN_").lower(), **options)
-    fusing.share(cells, layer, config)
-    return layer.train(stack.training)
 
 
 dynamo.allow_layers(Layer)

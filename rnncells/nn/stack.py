@@ -10,21 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends import choice, cpu, floor, stacked
-from rnncells.backends.dtypes import as_promised
-from rnncells.backends.floor.stock import Call
-from rnncells.backends.scan import reset_flags, scan
-from rnncells.backends.walk import Walk, as_lengths, as_resets, is_observed
-from rnncells.compiler.trace import Tensors
-from rnncells.nn import checks, direct, native
+from rnncells.backends import cpu
+from rnncells.backends.walk import Walk
+from rnncells.compat.modes import is_observed
+from rnncells.compiler.tracing.trace import Tensors
+from rnncells.nn import checks, cudnn, direct
 from rnncells.nn.config import Config, config_of
+from rnncells.runtime import floor, routing, shortcut
+from rnncells.runtime.dtypes import as_promised
+from rnncells.runtime.entrance import reset_flags, scan
+from rnncells.runtime.floor.stock import Call
+from rnncells.runtime.masks import as_lengths, as_resets
 
 Level = Callable[[Config, Tensor, Tensors, Tensors], tuple[Tensor, Tensors]]  # x, states, weights
 
 
 def run(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
     names = layer._flat_weights_names
-    weights = None if is_observed() else stacked.registered(layer.__dict__, names)
+    weights = None if is_observed() else shortcut.registered(layer.__dict__, names)
     weights = weights or [getattr(layer, name) for name in names]
     if isinstance(input, PackedSequence):
         checks.check_packed(input, lengths, resets)
@@ -92,17 +95,17 @@ class _Stack:
         states: Tensors,
         weights: Tensors,
     ) -> tuple[Tensor, Tensors]:
-        if x.is_cpu and choice.is_plain_cpu_call() and cpu.engine():
+        if x.is_cpu and routing.is_plain_cpu_call() and cpu.engine():
             route = direct.route(config, walk.batch_first, resets is not None)
             flags = None if resets is None else reset_flags(resets, walk).to(x.dtype)
             state = tuple(states) if config.mode == "LSTM" else states[0]
             masks = (walk.lengths, walk.batch_sizes, flags)
-            if found := stacked.run(route, x, state, list(weights), None, masks):
+            if found := shortcut.run(route, x, state, list(weights), None, masks):
                 return found[0], found[1] if config.mode == "LSTM" else found[1:]
-        choice.keep_for_recomputation()
+        routing.keep_for_recomputation()
         call, operands, results = Call(config.mode, walk, resets), [x, *states, *weights], None
-        if native.route(self.layer, x, walk.lengths, resets).taken:
-            results = floor.attempt(call, operands, native.UNBEATEN, "cuDNN", self.has_state)
+        if cudnn.route(self.layer, x, walk.lengths, resets).taken:
+            results = floor.attempt(call, operands, cudnn.UNBEATEN, "cuDNN", self.has_state)
         elif why := floor.reason(x):
             results = floor.attempt(call, operands, why, has_state=self.has_state)
         if results:

@@ -18,8 +18,8 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compat import tensors
-from rnncells.compiler.graph import Graph
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.graph import Graph
+from rnncells.compiler.ir.program import Program
 
 ABSENT = "the CPU engine was not built, or does not load"
 _BUILDS = ("avx512", "avx2", "portable")

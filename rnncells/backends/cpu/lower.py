@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rnncells.compiler.graph import EFFECTS, Block, Node, ancestors, descendants, users
-from rnncells.compiler.program import SECTIONS, Program, Stage
+from rnncells.compiler.ir.graph import EFFECTS, Block, Node, ancestors, descendants, users
+from rnncells.compiler.ir.program import SECTIONS, Program, Stage
 
 _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")

@@ -15,7 +15,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import precise
+from rnncells.backends.precision import precise
 
 LEAST_BYTES = 1 << 18
 MOST_IDLE_BYTES = 1 << 28

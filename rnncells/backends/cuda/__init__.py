@@ -15,9 +15,9 @@ from rnncells.backends import triton
 from rnncells.backends.gpu import call, regimes
 from rnncells.backends.gpu.tasks import Loop, Plan, Task
 from rnncells.backends.walk import Walk
-from rnncells.compiler import plan
-from rnncells.compiler.graph import Graph
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
+from rnncells.compiler.ir.program import Program
+from rnncells.compiler.planning import plan
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -48,7 +48,7 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
-@functools.lru_cache(plan.CACHE_SIZE)
+@functools.lru_cache(CACHE_SIZE)
 def _regimes(
     graph: Graph, device: torch.device, dtype: torch.dtype, precision: regimes.Precision
 ) -> list[regimes.Regime] | str:

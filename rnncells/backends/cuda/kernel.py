@@ -12,9 +12,9 @@ from rnncells.backends.cuda.source import Printer
 from rnncells.backends.gpu import regimes
 from rnncells.backends.gpu.call import Call, Variant
 from rnncells.backends.gpu.memory import divide_up
-from rnncells.backends.gpu.step import parts_of
+from rnncells.backends.gpu.printing import parts_of
 from rnncells.backends.gpu.tasks import Loop, Plan
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.program import Program
 
 
 class TooLarge(RuntimeError):

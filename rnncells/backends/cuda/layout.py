@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import divide_up
-from rnncells.backends.gpu.step import Parts, Term
-from rnncells.compiler.graph import Node
+from rnncells.backends.gpu.printing import Parts, Term
+from rnncells.compiler.ir.graph import Node
 
 TILE = 16  # units
 GROUP = 4  # rows

@@ -14,8 +14,8 @@ import torch
 from rnncells.backends.cuda.layout import TILE, Layout, Meeting
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
-from rnncells.backends.gpu.step import SPELLINGS, Names, Parts, Term, plus
-from rnncells.compiler.graph import Block, Node, ancestors, descendants
+from rnncells.backends.gpu.printing import SPELLINGS, Names, Parts, Term, plus
+from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants
 
 ENTRY = "rnncells_loop"
 _FORMATS = ("half", "bfloat", "tf32", "single", "double")  # as in values.cuh

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.backends.dtypes import without_autocast
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, is_cublas_precision, precision_of
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
+from rnncells.backends.precision import without_autocast
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
-from rnncells.compiler.evaluate import block_view
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.evaluate import block_view
+from rnncells.compiler.ir.program import Program
 
 FULL, LENGTHS, PACKED = range(3)  # how rows end
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from rnncells.compiler.graph import Block, Node, ancestors, node, substitute
+from rnncells.compiler.ir.graph import Block, Node, ancestors, node, substitute
 
 # In elements. Every buffer starts on 16 bytes, so what starts here can be read 16 bytes at a time.
 ALIGNMENT = 8

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from rnncells.compiler.graph import Block, Node
+from rnncells.compiler.ir.graph import Block, Node
 
 _Item = TypeVar("_Item")
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from rnncells.compat import flags
-from rnncells.compiler.graph import Node, ancestors
+from rnncells.compiler.ir.graph import Node, ancestors
 
 # How products are computed: from 16-bit operands, as TF32, in full float32, or in float64.
 Precision = Literal["half", "tf32", "single", "double"]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from rnncells.backends.gpu import merge
 from rnncells.backends.gpu.memory import Buffer, Scratch, cut, store
-from rnncells.compiler.graph import Block, Node, node
-from rnncells.compiler.program import SECTIONS, Program
+from rnncells.compiler.ir.graph import Block, Node, node
+from rnncells.compiler.ir.program import SECTIONS, Program
 
 Phase = tuple[int, int]  # a section, and a level in it: even ones are kernels, odd ones cuBLAS
 _LOOP: Phase = (SECTIONS.index("loop"), 0)

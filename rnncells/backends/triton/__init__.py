@@ -11,8 +11,8 @@ from torch import Tensor
 from rnncells.backends.gpu import call
 from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Task
 from rnncells.backends.walk import Walk
-from rnncells.compiler.graph import Graph
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.graph import Graph
+from rnncells.compiler.ir.program import Program
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -18,8 +18,8 @@ from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
 from rnncells.backends.triton.templates import SLOTS
-from rnncells.compiler.graph import Block, Node, ancestors
-from rnncells.compiler.program import Program
+from rnncells.compiler.ir.graph import Block, Node, ancestors
+from rnncells.compiler.ir.program import Program
 
 # A product's depth at a time: four products, three tiles deep, stay within 99 KB of shared memory.
 _DEPTH: dict[Precision, int] = {"half": 64, "tf32": 32, "single": 16, "double": 16}

@@ -21,7 +21,7 @@ from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.source import TRIAL, Source
 from rnncells.compat import triton_internals as internals
 from rnncells.compat.forks import new_lock
-from rnncells.compiler.plan import CACHE_SIZE
+from rnncells.compiler.ir.graph import CACHE_SIZE
 
 PIPELINE_DEPTH = 3  # of a streamed product's loads
 _interpreter = new_lock()  # it patches triton.language while it runs

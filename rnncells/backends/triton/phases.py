@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rnncells.backends.gpu.memory import Buffer, Scratch, cut, store
-from rnncells.compiler.graph import Block, Node, ancestors, node
+from rnncells.compiler.ir.graph import Block, Node, ancestors, node
 
 
 class Carried(NamedTuple):

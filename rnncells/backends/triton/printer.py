@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from rnncells.backends.gpu import step
+from rnncells.backends.gpu import printing
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import MIN_TILE, tile_width
-from rnncells.compiler.graph import Block, Node, ancestors
+from rnncells.compiler.ir.graph import Block, Node, ancestors
 
-SPELLINGS = step.SPELLINGS | {
+SPELLINGS = printing.SPELLINGS | {
     "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of zero
     "div": "divide({0}, {1})",
     "abs": "tl.abs({0})",
@@ -70,15 +70,15 @@ class Scope:
         self.precision = '"tf32"' if variant.precision == "tf32" else '"ieee"'  # for tl.dot
         self.arrays: dict[int, str] = {}
         self.params: dict[int, str] = {}
-        self.name = step.Names()
+        self.name = printing.Names()
 
     def array(self, block: Block) -> str:
         name = self.arrays.setdefault(block.array, f"{self.buffers[block.array].kind}{block.array}")
-        return step.plus(name, block.column)
+        return printing.plus(name, block.column)
 
     def param(self, block: Block) -> str:
         name = self.params.setdefault(block.array, f"param{block.array}")
-        return step.plus(name, block.row * self.shapes[block.array][-1] + block.column)
+        return printing.plus(name, block.row * self.shapes[block.array][-1] + block.column)
 
 
 def _range(size: int) -> str:

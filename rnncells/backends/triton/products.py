@@ -15,8 +15,8 @@ from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span
 from rnncells.backends.triton import source
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
-from rnncells.compiler.evaluate import block_view
-from rnncells.compiler.graph import Block, Node, node
+from rnncells.compiler.ir.evaluate import block_view
+from rnncells.compiler.ir.graph import Block, Node, node
 
 # Three deep, these stay within 99 KB of shared memory. They come from compiling, not from timings.
 _TILES: dict[Precision, Tile] = {

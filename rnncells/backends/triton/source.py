@@ -9,10 +9,10 @@ import torch
 
 from rnncells.backends.gpu.call import FULL
 from rnncells.backends.gpu.memory import divide_up
-from rnncells.backends.gpu.step import parts_of
+from rnncells.backends.gpu.printing import parts_of
 from rnncells.backends.gpu.tasks import Span
 from rnncells.backends.triton.printer import Body, Scope, Tile
-from rnncells.compiler.graph import Block, Node
+from rnncells.compiler.ir.graph import Block, Node
 
 _TYPES = {
     torch.float16: "*fp16",

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import rnncells
-from rnncells.compiler.stored import VERSION
+from rnncells.compiler.ir.stored import VERSION
 
 
 class Model(torch.nn.Module):

@@ -1,0 +1,67 @@
+"""The random numbers that a captured step draws.
+
+A plain loop draws them as it goes, so the cells of one step take turns at the generator. To give
+the same numbers, a fused loop waits until the whole step is known, and then draws in that order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rnncells.backends.walk import Walk
+from rnncells.compat.modes import is_observed
+from rnncells.compiler.tracing.tracer import Draw, draw_into
+
+
+class Pending(NamedTuple):
+    """Stands among a step's extras for a sequence of numbers that are not drawn yet."""
+
+    draw: Draw
+    like: Tensor
+
+
+Extras = Sequence[Tensor | Pending]
+
+
+def reserve(draws: Sequence[Draw], like: Tensor, walk: Walk) -> Extras:
+    """The extras for these draws. Only an eager call on the CPU has to keep the loop's order."""
+    if like.is_cpu and not is_observed():
+        return [Pending(draw, like) for draw in draws]
+    return [walk.time_major(_drawn(draw, like, walk.steps, walk.batch)) for draw in draws]
+
+
+def settle(extras: Extras, walk: Walk, is_fused: bool) -> list[Tensor]:
+    """The extras as tensors. In a Python loop the pending ones stay empty, for ``on_time``."""
+    if not any(isinstance(x, Pending) for x in extras):
+        return list(extras)  # type: ignore[arg-type]
+    settled, noise = [], []
+    for x in extras:
+        if isinstance(x, Pending):
+            sequence = x.like.new_empty(walk.steps, walk.batch, *x.draw.shape if is_fused else [0])
+            noise.append((sequence.unbind(), x.draw))
+            x = walk.time_major(sequence)
+        settled.append(x)
+    for t in range(walk.steps if is_fused else 0)[:: -1 if walk.reverse[0] else 1]:
+        for steps, draw in noise:
+            draw_into(steps[t], draw.method, draw.args)
+    return settled
+
+
+def on_time(draws: Sequence[Draw], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """One step's inputs, whose last ones are the draws, with the empty ones drawn now."""
+    first = len(inputs) - len(draws)
+    pairs = zip(draws, inputs[first:], strict=True)
+    return [
+        *inputs[:first],
+        *(_drawn(d, x, len(x)) if x.shape[1:] == (0,) else x for d, x in pairs),
+    ]
+
+
+def _drawn(draw: Draw, like: Tensor, *leading: int) -> Tensor:
+    method, args, shape = draw
+    numbers = like.new_empty(*leading, *shape)
+    draw_into(numbers, method, args)
+    return numbers

@@ -1,0 +1,428 @@
+"""Dynamo's graph of one step, split into what is fixed over time and what the compiler traces.
+
+Whatever does not depend on the input, the state or chance, such as a weight computed from
+parameters, is the prologue: PyTorch runs it once per unroll, and its results are the parameters of
+the step graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from rnncells.backends.precision import HALVES, is_autocast
+from rnncells.capture import guards, questions, reasons
+from rnncells.capture.einsum import lay_out_einsum_weights
+from rnncells.compat import dispatch, dynamo, guarded
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.addresses import DiffersByRow
+from rnncells.compiler.tracing.strided import Part
+from rnncells.compiler.tracing.trace import BATCH, Shapes, Tensors, record
+from rnncells.compiler.tracing.tracer import Draw, UnknownOperation
+from rnncells.runtime.places import code_of, is_users, users_line
+from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.states import checked
+
+_SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+# These use B only as a size, so one trace can serve every B.
+_SIZED = (
+    *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
+    *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
+)
+_SETS_DATA = ("set_", "shallow_copy_data_")  # Dynamo's spellings of `x.data = y`
+# Calls that are never traced. Most start a block, which a trace that stopped would leave open.
+_REFUSED = {
+    **dict.fromkeys(_SETS_DATA, "it assigns to a tensor's data"),
+    "_enter_autocast": "it turns autocast on or off",
+    "_enter_inference_mode": "it turns inference mode on or off",
+    "_enter_dual_level": "it uses forward-mode differentiation",
+    "_saved_tensors_hooks_disable": "it uses a torch.func transform",
+    "_vmap_increment_nesting": "it uses a torch.func transform",
+    "_jvp_increment_nesting": "it uses a torch.func transform",
+    "_sdpa_kernel": "it chooses a kernel for attention",
+}
+
+# Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
+_library = torch.library.Library("rnncells", "FRAGMENT")
+_library.define("step_begins(Tensor[] inputs, Tensor[] states) -> Tensor[]")
+_library.define(
+    "step_ends(Tensor token, Tensor[] outputs, Tensor[] states, str refusal) -> Tensor[]"
+)
+
+
+@torch.library.impl(_library, "step_begins", "CompositeImplicitAutograd")
+def _step_begins(inputs: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+    """New tensors that need gradients; without that, Dynamo would drop a custom backward."""
+    new = [x.new_empty(x.shape).detach() for x in (*inputs, *states)]
+    return [x.requires_grad_(x.is_floating_point()).clone() for x in new]
+
+
+@torch.library.impl(_library, "step_ends", "CompositeImplicitAutograd")
+def _step_ends(
+    token: Tensor, outputs: list[Tensor], states: list[Tensor], refusal: str
+) -> list[Tensor]:
+    return [y.clone() for y in (token, *outputs)]
+
+
+def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
+    """Calls the step for Dynamo to see. Gives a token, and stand-ins shaped like the output."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    start, draws = dynamo.mark()
+    result = marked_call(function, x, state, start)
+    if dynamo.mark()[1] > draws:  # the graph would hold one number for all steps
+        dynamo.break_graph(reasons.RANDOM)
+    guards.guard_code(start)
+    guarded.finish_trace()
+    return result
+
+
+def marked_call(
+    function: StepCallable, x: Any, state: Any, start: int | None = None
+) -> tuple[Any, Any]:
+    """Calls the step between the two operators that mark its ends. ``start`` is Dynamo's mark."""
+    leaves, spec = tree_flatten((x, state))
+    count = len(tree_leaves(x))
+    fresh = torch.ops.rnncells.step_begins(leaves[:count], leaves[count:])
+    x, state = tree_unflatten(fresh, spec)
+    y, new = checked(function(x, state), state)
+    outputs, spec = tree_flatten(y)
+    refusal = "" if start is None else questions.asks_how_it_runs(start)
+    token, *outputs = torch.ops.rnncells.step_ends(fresh[0], outputs, tree_leaves(new), refusal)
+    return token, tree_unflatten(outputs, spec)
+
+
+Like = tuple[tuple[Any, ...], torch.dtype, torch.device]  # in the shape, None stands for B
+
+
+class Recipe(NamedTuple):
+    """How to run a traced step; ``params`` and ``per_row`` count the prologue's results."""
+
+    graph: str
+    output_shapes: Shapes
+    params: tuple[int, ...]
+    per_row: tuple[int, ...]  # these follow the step's own inputs, and the draws follow them
+    output_dtypes: tuple[torch.dtype, ...]  # these three are as the plain step has them
+    state_dtypes: tuple[torch.dtype, ...]
+    rounds_products: bool  # to 16 bits
+    draws: tuple[Draw, ...]
+    parts: tuple[Part, ...]  # of the params, and following them
+
+
+class Probed:
+    """One graph of ``probe``. It must be made while Dynamo's fake values are alive."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._begin, self._end = (
+            next(x for x in module.graph.nodes if x.target is op)
+            for op in (torch.ops.rnncells.step_begins, torch.ops.rnncells.step_ends)
+        )
+        self._step, fixed = self._divide()
+        if lay_out_einsum_weights(module.graph, fixed):
+            self._step, fixed = self._divide()
+        read = [x for user in (*self._step, self._end) for x in user.all_input_nodes]
+        self._frontier = [x for x in dict.fromkeys(read) if x in fixed]
+        self.prologue = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for x in fixed:
+            copies[x] = self.prologue.node_copy(x, copies.__getitem__)
+        self.prologue.output([copies[x] for x in self._frontier])
+        found = [self._end.args[3], *map(_refusal, module.graph.nodes)]
+        self.refusal: Any = next(filter(None, found), None)  # a reason that holds at every size
+        self._batch_sized = self._find_batch_sized()
+        self._dtypes = self._find_dtypes()
+        self._recipes: dict[Any, Recipe | str] = {}
+        self._general: dict[Any, Recipe | None] = {}
+
+    def _divide(self) -> tuple[list[fx.Node], dict[fx.Node, None]]:
+        step: dict[fx.Node, None] = {}
+        fixed: dict[fx.Node, None] = {}
+        # Unlike other changes in place, assignments leave a fake tensor's version as it was.
+        assignments = self._module.graph.find_nodes(op="call_function", target=operator.setitem)
+        assigned = {dispatch.memory_of(dynamo.example(x.args[0])) for x in assignments}
+        for x in self._module.graph.nodes:
+            if x is self._end:
+                break
+            if x.op == "placeholder":
+                fixed[x] = None
+            elif x.target is dispatch.set_grad_enabled:
+                step[x] = fixed[x] = None
+            elif x is not self._begin:
+                varies = any(arg not in fixed for arg in x.all_input_nodes)
+                (step if varies or not self._is_pure(x, assigned) else fixed)[x] = None
+        return list(step), fixed
+
+    def _is_pure(self, x: fx.Node, assigned: set[int]) -> bool:
+        """Whether the node gives the same every time, and nothing changes what it gave."""
+        value = dynamo.example(x)
+        if x.op == "get_attr" or value is None or _refusal(x):
+            return False
+        tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
+        if not tensors or any(dispatch.memory_of(y) in assigned for y in tensors):
+            return not tensors
+        # The fake of an argument with a storage offset starts with a version, as do its views.
+        changed = {dispatch.memory_of(y) for y in tensors if dispatch.version_of(y)}
+        given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
+        if changed and not changed <= {
+            dispatch.memory_of(y) for y in given if isinstance(y, Tensor)
+        }:
+            return False
+        args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
+        if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
+            return not changed
+        watch = _ChanceWatch()
+        watch.stops_changes = bool(changed)
+        with mode, torch.no_grad(), watch:  # a checkpoint would count its saves
+            getattr(fx.Interpreter(self._module), x.op)(x.target, args, kwargs)
+        return not watch.seen
+
+    def _find_batch_sized(self) -> set[int] | None:
+        """The prologue's results that are B or have B rows; None if the step may depend on B."""
+        # An input and a state that never meet each keep their own symbol for B.
+        batches: list[Any] = [x.shape[0] for x in dynamo.example(self._begin)]
+        if not all(isinstance(n, torch.SymInt) and n.node.expr.free_symbols for n in batches):
+            return None
+        spellings = {size.node.expr for size in batches}
+        symbols = set().union(*(spelling.free_symbols for spelling in spellings))
+
+        def involves(size: Any) -> bool:
+            return type(size) in _SYMBOLS and bool(size.node.expr.free_symbols & symbols)
+
+        for x in (*self._frontier, *self._step):
+            value = dynamo.example(x)
+            is_size = isinstance(value, tuple) and any(map(involves, value))
+            allowed = (*_SIZED, operator.getitem) if is_size else _SIZED
+            readers = [user.target for user in x.users if user in self._step and _has_effect(user)]
+            if (is_size or involves(value)) and any(op not in allowed for op in readers):
+                return None
+        found = set()
+        for i, x in enumerate(self._frontier):
+            value = dynamo.example(x)
+            sizes: Any = value.shape if isinstance(value, Tensor) else [value]
+            if isinstance(value, tuple) or any(map(involves, sizes[1:])):
+                return None
+            if sizes and involves(sizes[0]):
+                if sizes[0].node.expr not in spellings:
+                    return None
+                found.add(i)
+        return found
+
+    def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
+        outputs, states = fx.map_arg(self._end.args[1:3], lambda x: dynamo.example(x).dtype)
+        rounds = any(getattr(dynamo.example(x), "dtype", None) in HALVES for x in self._step)
+        is_exact = any(_name(x) in ("mv", "addmv") for x in self._step)  # autocast may skip these
+        return tuple(outputs), tuple(states), rounds and not is_exact
+
+    def outputs(self, evaluate: Callable[[Any], Any]) -> tuple[Like, ...]:
+        """What the outputs are like. ``evaluate`` gives the value of a size that is a symbol."""
+        batches = {str(x.shape[0]) for x in dynamo.example(self._begin)}
+        found = []
+        for y in fx.map_arg(self._end.args[1], dynamo.example):
+            if torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(y):
+                raise Unfusable("the size of its output depends on the values of tensors")
+            is_batched = y.dim() > 0 and str(y.shape[0]) in batches
+            sizes = [n if isinstance(n, int) else evaluate(n) for n in y.shape[is_batched:]]
+            found.append(((*[None] * is_batched, *sizes), y.dtype, y.device))
+        return tuple(found)
+
+    def sizes_for(self, args: Sequence[Any]) -> Callable[[Any], int]:
+        """For ``outputs``: the symbols have the values that they have among these arguments."""
+        examples = map(dynamo.example, self._module.graph.find_nodes(op="placeholder"))
+        pairs = zip(examples, args, strict=True)
+        known = {n.node.expr: value for n, value in pairs if isinstance(n, torch.SymInt)}
+        return lambda size: int(size.node.expr.subs(known))
+
+    def replay(self, args: Sequence[Any], leaves: Tensors) -> tuple[Tensors, Tensors]:
+        """The outputs and new states of the whole graph, on real inputs and states."""
+        interpreter, graph = fx.Interpreter(self._module), self._module.graph
+        interpreter.env = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+        interpreter.env[self._begin] = list(leaves)
+        for x in itertools.takewhile(lambda x: x is not self._end, graph.nodes):
+            if x not in interpreter.env:
+                interpreter.env[x] = interpreter.run_node(x)
+        return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:3]
+
+    def examples(self) -> tuple[list[Any], Tensors, Tensors]:
+        """Dynamo's fake results of the prologue, inputs and states."""
+        leaves, count = dynamo.example(self._begin), len(tree_leaves(self._begin.args[0]))
+        return [dynamo.example(x) for x in self._frontier], leaves[:count], leaves[count:]
+
+    def recipe(self, values: Sequence[Any], xs: Tensors, hs: Tensors) -> Recipe:
+        """For these results of the prologue, inputs and states. Raises ``Unfusable``."""
+        general = self._for_every_batch(values, xs, hs)
+        return general or self._recipe(self._key(values, xs, hs, int(xs[0].shape[0]), set()))
+
+    def general_recipe(self) -> Recipe:
+        """``recipe`` for the examples, without fixing B if that is a symbol."""
+        values, xs, hs = self.examples()
+        if general := self._for_every_batch(values, xs, hs):
+            return general
+        if isinstance(xs[0].shape[0], torch.SymInt) and xs[0].shape[0].node.expr.free_symbols:
+            raise Unfusable("it computes with the batch size")
+        return self.recipe(values, xs, hs)
+
+    def _for_every_batch(self, values: Sequence[Any], xs: Tensors, hs: Tensors) -> Recipe | None:
+        """The recipe, unless B shows in it: a sum over an expanded vector counts rows, say."""
+        sized = self._batch_sized
+        if sized is None:
+            return None
+        key = self._key(values, xs, hs, BATCH, sized)
+        if key not in self._general:
+            recipes: list[Recipe] = []
+            try:
+                recipes.append(self._recipe(key))
+                recipes.append(self._recipe(self._key(values, xs, hs, BATCH + 2, sized)))
+            except Unfusable:
+                if not recipes and not sized:  # else a size may equal B by accident
+                    raise
+            self._general[key] = recipes[0] if recipes[1:] and recipes[0] == recipes[1] else None
+        return self._general[key]
+
+    def _key(
+        self, values: Sequence[Any], xs: Tensors, hs: Tensors, batch: int, batch_sized: set[int]
+    ) -> Any:
+        mixed = is_autocast(xs[0])
+        if self.refusal:
+            raise Unfusable(self.refusal)
+        return (
+            tuple(
+                _describe(v, batch if i in batch_sized else None, mixed)
+                for i, v in enumerate(values)
+            ),
+            tuple(_describe(x, batch, mixed) for x in xs),
+            tuple(_describe(h, batch, mixed) for h in hs),
+            tuple(i for i in sorted(batch_sized) if isinstance(values[i], Tensor)),
+            torch.get_autocast_dtype(xs[0].device.type) if mixed else None,
+        )
+
+    def _recipe(self, key: Any) -> Recipe:
+        if key not in self._recipes:
+            try:
+                self._recipes[key] = self._trace(*key)
+            except Unfusable as reason:
+                self._recipes[key] = str(reason)
+        found = self._recipes[key]
+        if isinstance(found, str):
+            raise Unfusable(found)
+        return found
+
+    def _trace(
+        self, values: Any, xs: Any, hs: Any, per_row: tuple[int, ...], narrow: Any
+    ) -> Recipe:
+        tensors = [i for i, value in enumerate(values) if isinstance(value, _Example)]
+        params = tuple(i for i in tensors if i not in per_row)
+
+        def step(given: Tensors, inputs: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+            known = dict(enumerate(values))
+            known.update(zip(params + per_row, [*given, *inputs[len(xs) :]], strict=True))
+            return self._run(list(known.values()), [*inputs[: len(xs)], *states])
+
+        try:
+            found = record(
+                step,
+                [values[i] for i in params],
+                [*xs, *(values[i] for i in per_row)],
+                hs,
+                parts=True,
+                narrow=narrow,
+            )
+        except DiffersByRow as reason:
+            if values[params[reason.param]].shape[:1] != xs[0].shape[:1]:
+                raise
+            return self._trace(values, xs, hs, (*per_row, params[reason.param]), narrow)
+        return Recipe(
+            stored.dumps(found.graph),
+            found.output_shapes,
+            params,
+            per_row,
+            *self._dtypes,
+            found.draws,
+            found.parts,
+        )
+
+    def _run(self, values: list[Any], leaves: list[Tensor]) -> tuple[Tensors, Tensors]:
+        interpreter = fx.Interpreter(self._module)
+        interpreter.env = dict(zip([self._begin, *self._frontier], [leaves, *values], strict=True))
+        for x in self._step:
+            try:
+                interpreter.env[x] = interpreter.run_node(x)
+            except DiffersByRow:
+                raise
+            except (Unfusable, RuntimeError, IndexError, ValueError) as reason:
+                why = reasons.for_operation(_name(x), str(reason)) + users_line(x.stack_trace or "")
+                self.refusal = why if isinstance(reason, UnknownOperation) else self.refusal
+                raise Unfusable(why) from None
+        return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:3]
+
+
+class _Example(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _describe(value: Any, batch: int | None, mixed: bool) -> Any:
+    """What a trace depends on; ``batch`` replaces B. Symbolic sizes become guarded constants."""
+    if isinstance(value, Tensor):
+        sizes = value.shape if batch is None else (batch, *value.shape[1:])
+        dtype = torch.float32 if mixed and value.is_floating_point() else value.dtype
+        return _Example(tuple(map(int, sizes)), dtype)
+    if batch is not None:
+        return batch
+    if isinstance(value, tuple | list):
+        if any(isinstance(item, Tensor) for item in value):
+            raise Unfusable("it passes several fixed tensors as one value")
+        return tuple(_describe(item, None, mixed) for item in value)
+    return _SYMBOLS[type(value)](value) if type(value) in _SYMBOLS else value
+
+
+def _name(x: fx.Node) -> str:
+    """Of the function or method that the node calls."""
+    return str(x.target) if x.op == "call_method" else getattr(x.target, "__name__", "")
+
+
+def _refusal(x: fx.Node) -> str | None:
+    """Why the node can be neither traced nor computed once for all steps."""
+    name, reason = _name(x), _REFUSED.get(_name(x))
+    if name == "autograd_function_apply":
+        reason = "it calls an autograd.Function, whose backward pass is its own"
+    elif dispatch.is_higher_order(x.target):
+        reason = f"it calls {name}, which has rules of its own"
+    elif x.op == "call_function" and _is_opaque(x.target):
+        reason = f"it calls {name}, which may give something else each time"
+    return reason and reason + users_line(x.stack_trace or "")
+
+
+def _is_opaque(target: Any) -> bool:
+    """Whether it is a custom operator, or a function that the user has kept Dynamo out of."""
+    if dispatch.is_operator(target):
+        return not str(target).startswith(("aten.", "prims.", "rnncells.step_"))
+    code = code_of(target)
+    return code is not None and is_users(code.co_filename)
+
+
+def _has_effect(x: fx.Node) -> bool:
+    """False for what is left of a comparison of sizes."""
+    return bool(x.users) or type(dynamo.example(x)) not in (bool, torch.SymBool)
+
+
+class _ChanceWatch(dispatch.DispatchMode):
+    """Also sees a batch norm in training, which updates its statistics without saying so."""
+
+    seen = False
+    stops_changes = False  # a change in place is then seen, and not made
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.stops_changes and dispatch.is_in_place(func):
+            self.seen = True
+            return args[0]
+        self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
+        return func(*args, **(kwargs or {}))

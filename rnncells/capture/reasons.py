@@ -1,0 +1,116 @@
+"""Why a user's step does not fuse, in the user's terms and with their line."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncells.compat import hooks
+from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
+from rnncells.runtime import routing
+from rnncells.runtime.places import code_of, first_line, is_users, named
+from rnncells.runtime.reach import Named, users_code
+from rnncells.runtime.states import with_paths
+
+RANDOM = "it draws from Python's random module"
+
+# What Dynamo's messages hold, and what that means. The first that matches is taken.
+_MEANINGS = (
+    (re.escape(RANDOM), RANDOM),
+    (f"^{SWITCHED_OFF}$", "torch.compile is switched off"),
+    ("Data-dependent branching|Data-dependent assertion", "it branches on the values of a tensor"),
+    (r"data-dependent|tolist|Tensor\.item", "it turns a tensor or an array into Python numbers"),
+    ("builtin operator `print`", "it prints"),
+    (r"next\(\)", "it takes values from an iterator"),
+    ("register_hook", "it registers a hook on a tensor"),
+    ("fake tensor call", "an operation in it fails"),
+)
+
+
+def located(reason: str, function: Any) -> str:
+    """The reason with a line of the user's: the step's first, if it names no other."""
+    if re.search(r":\d+\)$", reason) or (code := users_code(function)) is None:
+        return reason
+    return reason + first_line(code)
+
+
+def for_failure(failure: CannotCapture, reached: Sequence[Named]) -> str:
+    """For a step that Dynamo could not capture. ``reached`` is all that the step leads to."""
+    modules = [value for _, value in reached if isinstance(value, torch.nn.Module)]
+    for module, hook in ((m, hook) for m in modules for hook in hooks.backward_hooks(m)):
+        return f"a {type(module).__name__} in it has the backward hook {named(hook)}"
+    is_change = failure.changes and RANDOM not in failure.message
+    stack = failure.changes[0].stack if is_change else failure.stack
+    reason = _for_change(failure.changes[0]) if is_change else _for_code(failure)
+    frames = {(frame.filename, frame.name) for frame in stack if is_users(frame.filename)}
+    for hook in (hook for module in modules for hook in hooks.own_hooks(module)):
+        if (code := code_of(hook)) and (code.co_filename, code.co_name) in frames:
+            return f"in the hook {getattr(hook, '__name__', type(hook).__name__)}, {reason}"
+    return reason
+
+
+def _for_code(failure: CannotCapture) -> str:
+    place = _users_frame(failure.stack)
+    if any("distributions" in frame.filename.split("torch")[-1] for frame in failure.stack):
+        meaning = "torch.distributions checks its arguments in it; pass validate_args=False"
+    elif place and ".register_hook(" in (place.line or ""):
+        meaning = "it registers a hook on a tensor"
+    else:
+        found = (text for pattern, text in _MEANINGS if re.search(pattern, failure.message))
+        quoted = f"`{place.line}`" if place and place.line else "some of its code"
+        meaning = next(found, f"{quoted} cannot be traced")
+    return meaning + _line(place)
+
+
+def _for_change(change: Change) -> str:
+    """``attributes`` may be variables too, which Dynamo takes for those of a cell or a module."""
+    owner = re.findall(r"\w+", change.owner)[-1:] or ["an object"]
+    place = _users_frame(change.stack)
+    names = [name for name in change.attributes if name != "cell_contents"]
+    what = f"it assigns to {', '.join(names)}" if names else f"it changes {owner[0]}"
+    if not names and place and place.line:
+        what = f"it changes an object, in `{place.line}`"
+    files = [frame.filename for frame in change.stack if "utils" in frame.filename]
+    tools = [tool for tool in ("prune", "weight_norm", "spectral_norm") if tool in "".join(files)]
+    return what + "".join(f", in the hook of {tool}" for tool in tools[:1]) + _line(place)
+
+
+def _users_frame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    return next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
+
+
+def _line(frame: traceback.FrameSummary | None) -> str:
+    return "" if frame is None else f" ({frame.filename}:{frame.lineno})"
+
+
+def for_operation(name: str, reason: str) -> str:
+    """The tracer's reason, with the name of the function that the user called."""
+    return re.sub(
+        r"^it calls (aten\.\w+\.\w+)", rf"it calls {name} [\1]" if name else r"\g<0>", reason
+    )
+
+
+def for_tensors(x: Any, state: Any, reason: str) -> str:
+    """Names the input or the state whose dtype or device no kernel takes."""
+    leaves = [*with_paths(x, "x"), *with_paths(state, "state")]
+    first: Tensor = leaves[0][1]
+    for i, (path, leaf) in reversed(list(enumerate(leaves))):  # x may be made up from the state
+        is_flag = leaf.dtype == torch.bool and i > 0 and path.startswith("x")
+        if leaf.dtype not in routing.FLOATS and not is_flag:
+            return f"{path} is {leaf.dtype}"
+    for path, leaf in leaves:
+        if leaf.device != first.device or leaf.dtype not in (first.dtype, torch.bool):
+            theirs = f"{leaves[0][0]} is {first.dtype} on {first.device}"
+            return f"{path} is {leaf.dtype} on {leaf.device}, and {theirs}"
+    return reason
+
+
+def for_global_hooks() -> str:
+    if torch.compiler.is_dynamo_compiling() or not hooks.global_hooks():
+        return "a hook is registered for all modules"
+    return f"all modules have the hook {named(hooks.global_hooks()[0])}"

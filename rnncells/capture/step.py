@@ -1,0 +1,91 @@
+"""A cell's step on flat lists of tensors, which is what back ends run and wrappers compose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnncells.backends.precision import is_autocast
+from rnncells.backends.walk import Walk
+from rnncells.capture import noise
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compiler.tracing.trace import Equations, Tensors
+from rnncells.runtime import reference, report, routing
+from rnncells.runtime.dtypes import Dtypes
+from rnncells.runtime.entrance import scan
+from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.states import FlatCall
+
+
+def only(outputs: Tensors) -> Tensor:
+    return outputs[0]
+
+
+class Step(NamedTuple):
+    """The equations' inputs are the leaves of ``x``, then one step of each of ``extras``."""
+
+    equations: Equations
+    params: Tensors
+    extras: noise.Extras = ()  # sequences laid out like the inputs, such as masks drawn in advance
+    assemble: Callable[[Tensors], Any] = only  # the output from its leaves, once the step has run
+    refusal: str | None = None  # why the equations can be called but not traced
+    dtypes: Dtypes | None = None  # given under autocast, unless there is a refusal
+
+    def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
+        """The equations' inputs for a whole walk. Each call draws the step's own noise anew."""
+        return [*tree_leaves(inputs), *noise.settle(self.extras, walk, self.refusal is None)]
+
+    def run(
+        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        """The outputs and the final state; resets go to ``fresh``, or to zero if that is None."""
+        if self.refusal and isinstance(self.equations[0], FlatCall):  # nothing is composed with it
+            function = self.equations[0].function
+            return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
+        states, spec = tree_flatten(state)
+        outputs, finals = scan(
+            self.equations,
+            self.params,
+            self.sequences(inputs, walk),
+            [h.unsqueeze(0) for h in states],
+            walk,
+            resets,
+            None if fresh is None else tree_leaves(fresh),
+            self.refusal,
+            self.dtypes,
+        )
+        return self.assemble(outputs), tree_unflatten([h.squeeze(0) for h in finals], spec)
+
+
+def plain(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:
+    """The step that calls ``function(x, state)`` every time, on the reference loop."""
+    caller = FlatCall(function, x, state)
+    return Step((caller,), (), (), caller.assemble, refusal)
+
+
+def run_plainly(
+    function: StepCallable,
+    inputs: Any,
+    state: Any,
+    walk: Walk,
+    resets: Tensor | None,
+    fresh: Any,
+    refusal: str,
+) -> tuple[Any, Any]:
+    """Calls ``function(x, state)`` at each step, as the user's own loop would."""
+    routing.keep_for_recomputation()
+    routing.fall_back(routing.setting.name, refusal)
+    if not torch.compiler.is_dynamo_compiling():
+        report.note(walk, "reference", refusal)
+    return reference.loop(function, inputs, state, walk, resets, fresh)
+
+
+def passing(output: Any) -> Dtypes | None:
+    """The ``dtypes`` of a step with no product and no state, whose output is like this one."""
+    leaves = tree_leaves(output)
+    if not any([is_autocast(y) for y in leaves]):  # noqa: C419  Dynamo follows lists best
+        return None
+    return Dtypes(torch.float32, tuple([y.dtype for y in leaves]), ())

@@ -1,0 +1,1 @@
+"""Step graphs and programs: their nodes, the table of operations, and the stored form."""

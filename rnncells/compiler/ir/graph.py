@@ -1,0 +1,225 @@
+"""The step graph: what one step of a cell computes for one batch row.
+
+Every value is a row of ``width`` numbers; truth values are 0 and 1. The operations are:
+
+=========  ===================================================================================
+const      ``value`` in every column
+load       columns of a sequence array, at the current step
+state      columns of a state array, as the previous step left them
+vector     columns of one row of a parameter
+dot        ``sum(args[i] times blocks[i])``, plus one more argument if there is one
+sum        the sum along its argument's row; width 1
+spread     its width-1 argument, repeated
+slice      columns of its argument, from ``value`` on (gone from a program)
+cat        its arguments side by side (gone from a program)
+others     elementwise on arguments of equal width: see ``ops.ELEMENTWISE``
+=========  ===================================================================================
+
+A program also holds effects, which have no value:
+
+=========  ===================================================================================
+store      writes its argument to a sequence array
+next       sets the state ``blocks[0]`` for the next step; the last one goes to ``blocks[1]``
+total      adds its argument, summed over steps and rows, to one row of a parameter array
+outer      adds ``args[0].T @ args[1]``, over steps and rows, to a block of a parameter array
+=========  ===================================================================================
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rnncells.compat.forks import new_lock
+
+CACHE_SIZE = 256  # entries in each cache of graphs or programs
+
+EFFECTS = ("store", "next", "total", "outer")
+
+
+class Unfusable(Exception):
+    """The compiler cannot take this step; the message says why."""
+
+
+class Block(NamedTuple):
+    """A corner in an array; the node that holds it gives the extent.
+
+    ``array`` counts parameters for vector, dot, total and outer, and the other arrays elsewhere.
+    A 1-D parameter is one row. A dot with ``n`` results from ``k`` columns reads ``n`` rows and
+    ``k`` columns from here, as ``F.linear`` does; if ``transposed``, ``k`` rows and ``n`` columns.
+    """
+
+    array: int
+    column: int = 0
+    row: int = 0
+    transposed: bool = False
+
+    def shifted(self, results: int, operands: int = 0) -> Block:
+        """The part of a dot's block that starts at this result and this operand column."""
+        rows, columns = (operands, results) if self.transposed else (results, operands)
+        return self._replace(row=self.row + rows, column=self.column + columns)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One value or effect. Nodes made by ``node`` are equal only if they are the same object."""
+
+    op: str
+    width: int
+    args: tuple[Node, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    value: float = 0.0
+
+    @property
+    def factors(self) -> tuple[Node, ...]:
+        """The arguments of a dot that are multiplied by a weight."""
+        return self.args[: len(self.blocks)]
+
+    @property
+    def addend(self) -> Node | None:
+        """The argument of a dot that is added to its products."""
+        return self.args[-1] if len(self.args) > len(self.blocks) else None
+
+    def with_args(self, args: Sequence[Node]) -> Node:
+        return node(self.op, self.width, args, self.blocks, self.value)
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Node | float
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """One step. Arrays are numbered through ``inputs`` and then ``states``."""
+
+    inputs: tuple[int, ...]  # widths
+    states: tuple[int, ...]  # widths
+    params: tuple[tuple[int, ...], ...]  # shapes, 1-D or 2-D
+    outputs: tuple[Node, ...]
+    updates: tuple[Node, ...]  # the new states
+    is_layer: bool = False  # its float32 products follow cuDNN's TF32 flag, and not that of matmul
+    float_outputs: bool = False  # its outputs stay float32 when its products are 16-bit
+
+
+_nodes: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()
+_nodes_lock = new_lock()
+
+
+def node(
+    op: str, width: int, args: Iterable[Node] = (), blocks: Iterable[Block] = (), value: float = 0.0
+) -> Node:
+    """The one node with these fields, so that equal subexpressions are computed once."""
+    new = Node(op, width, tuple(args), tuple(blocks), float(value))
+    with _nodes_lock:
+        return _nodes.setdefault((op, width, new.args, new.blocks, new.value.hex()), new)
+
+
+def const(value: float, width: int) -> Node:
+    return node("const", width, value=value)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """An elementwise node; numbers and width-1 values are broadcast."""
+    width = max(x.width for x in operands if isinstance(x, Node))
+    args = [spread(x, width) if isinstance(x, Node) else const(x, width) for x in operands]
+    return node(op, width, args)
+
+
+def spread(x: Node, width: int) -> Node:
+    if x.width == width:
+        return x
+    assert x.width == 1
+    return const(x.value, width) if x.op == "const" else node("spread", width, [x])
+
+
+def row_sum(x: Node) -> Node:
+    return x if x.width == 1 else node("sum", 1, [x])
+
+
+def columns(x: Node, start: int, stop: int) -> Node:
+    width = stop - start
+    if width == x.width:
+        return x
+    match x.op:
+        case "const":
+            return const(x.value, width)
+        case "vector":
+            return node("vector", width, blocks=[x.blocks[0].shifted(0, start)])
+        case "slice":
+            return columns(x.args[0], int(x.value) + start, int(x.value) + stop)
+    return node("slice", width, [x], value=start)
+
+
+def cat(parts: Sequence[Node]) -> Node:
+    if parts[0].op == "const" and all(x is parts[0] for x in parts):
+        return const(parts[0].value, parts[0].width * len(parts))
+    return parts[0] if len(parts) == 1 else node("cat", sum(x.width for x in parts), parts)
+
+
+def add_all(terms: Sequence[Node]) -> Node:
+    return sum(terms[1:], terms[0])
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they depend on, each after its arguments."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [x for x in stack[-1].args if x not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def descendants(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    """Those of the ordered ``nodes`` that are a source or depend on one."""
+    found: set[Node] = set()
+    for x in nodes:
+        if is_source(x) or not found.isdisjoint(x.args):
+            found.add(x)
+    return found
+
+
+def users(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each of ``nodes`` and their arguments, those of ``nodes`` that read it, once per use."""
+    found: dict[Node, list[Node]] = {x: [] for x in nodes}
+    for x in nodes:
+        for arg in x.args:
+            found.setdefault(arg, []).append(x)
+    return found
+
+
+def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
+    """The roots, computed from the replacements in place of the nodes that they stand for."""
+    new = dict(replacements)
+    for x in ancestors(roots):
+        if x not in new:
+            new[x] = x.with_args([new[arg] for arg in x.args])
+    return [new[x] for x in roots]

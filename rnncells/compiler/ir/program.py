@@ -1,0 +1,100 @@
+"""A program: one direction of one time loop, in the form that back ends run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from rnncells.compiler.ir.graph import EFFECTS, Node
+
+SECTIONS = ("once", "before", "loop", "after")
+
+
+class Array(NamedTuple):
+    """A tensor that a program reads or writes, other than a parameter.
+
+    ``input`` and ``output`` are sequences in the caller's layout; an output's padding must be
+    set to zero. ``saved`` is for the same back end's backward program. Its shape is time-major,
+    but the GPU back ends fill it in the order of the caller's tokens.
+    ``initial`` and ``final`` are the states before the first and after the last step.
+    """
+
+    kind: Literal["input", "output", "saved", "initial", "final"]
+    width: int
+
+
+class Stage(NamedTuple):
+    """Nodes that run together, each after its arguments.
+
+    ``map``: elementwise nodes, leaves, spreads and effects other than outer, all of one width.
+    ``dot``: products of one width over the same factors. ``sum`` and ``outer``: those nodes.
+    Only a map's nodes may read each other, and a spread's argument is from an earlier stage.
+    """
+
+    kind: Literal["map", "dot", "sum", "outer"]
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Four sections of stages. A node stands in one stage, and later sections may read it.
+
+    ``once`` holds what is the same for every step and row. ``before`` does not depend on the
+    state and ``after`` is not waited for, so both can run over many steps at a time. ``loop``
+    runs step by step. State nodes stand in no stage and are read only in the loop. What a
+    product, a row sum or an outer multiplies or sums is never from ``once``.
+    """
+
+    arrays: tuple[Array, ...]
+    params: tuple[tuple[int, ...], ...]  # shapes; in a backward program the gradients follow
+    once: tuple[Stage, ...]
+    before: tuple[Stage, ...]
+    loop: tuple[Stage, ...]
+    after: tuple[Stage, ...]
+    is_layer: bool = False  # as the graph says
+    compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # the back ends' forms
+
+    def stages(self) -> Iterator[tuple[str, Stage]]:
+        """Every stage in order, with the name of its section."""
+        return ((name, stage) for name in SECTIONS for stage in getattr(self, name))
+
+    def nodes(self, *ops: str) -> list[Node]:
+        """The nodes of all stages in order, or those with one of ``ops``."""
+        return [x for _, stage in self.stages() for x in stage.nodes if not ops or x.op in ops]
+
+    def __str__(self) -> str:
+        names: dict[Node, str] = {}
+        lines, section = [], ""
+        for name, stage in self.stages():
+            if name != section:
+                lines.append(f"{(section := name)}:")
+            lines.append(f"  {stage.kind} [{stage.nodes[0].width}]")
+            for x in stage.nodes:
+                target = "" if x.op in EFFECTS else names.setdefault(x, f"v{len(names)}") + " = "
+                lines.append(f"    {target}{self._describe(x, names)}")
+        return "\n".join(lines)
+
+    def _describe(self, x: Node, names: dict[Node, str]) -> str:
+        args = [names.get(arg) or self._place(arg) for arg in x.args]
+        match x.op:
+            case "const":
+                return repr(x.value)
+            case "load" | "vector":
+                return self._place(x)
+            case "dot":
+                terms = [f"{args[i]} @ {self._place(x, i)}" for i in range(len(x.blocks))]
+                return " + ".join(terms + args[len(terms) :])
+            case "store" | "next":
+                return f"{self._place(x)} <- {args[0]}"
+            case "total" | "outer":
+                return f"{self._place(x)} += {x.op}({', '.join(args)})"
+        return f"{x.op}({', '.join(args)})"
+
+    def _place(self, x: Node, term: int = 0) -> str:
+        array, column, row, transposed = x.blocks[term]
+        if x.op in ("dot", "outer", "vector", "total"):
+            corner = f"{row}:, {column}:" if len(self.params[array]) == 2 else f"{column}:"
+            return f"param{array}[{corner}]" + (".T" if x.op == "dot" and not transposed else "")
+        kind = "state" if x.op in ("state", "next") else self.arrays[array].kind
+        return f"{kind}{array}[{column}:]"

@@ -1,0 +1,131 @@
+"""The step graph as text, which is how compiled and exported programs hold it.
+
+The text is JSON: ``version``, the widths of ``inputs`` and ``states``, the shapes of ``params``,
+a list of ``nodes`` (each ``[op, width, arguments, blocks, value]``, arguments by position), and
+the positions of ``outputs`` and ``updates``. ``is_layer`` and ``float_outputs`` stand there only if
+they are true. Reading checks everything that the planner relies on.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+from rnncells.compiler.ir.graph import CACHE_SIZE, Block, Graph, Node, Unfusable, ancestors, node
+from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.ir.split import MAX_PIECES, Splitter
+from rnncells.version import __version__
+
+VERSION = 1
+MAX_WIDTH = 2**30
+_FLAGS = ("is_layer", "float_outputs")
+_FREE_WIDTH = 2**16  # of a value, however small the tensors that the step is given
+_STEP_OPS = ELEMENTWISE.keys() - {"sigmoid_grad", "tanh_grad"}  # these two have no derivative
+
+
+@functools.lru_cache(CACHE_SIZE)
+def dumps(graph: Graph) -> str:
+    """Raises ``Unfusable`` for a graph that ``loads`` would take for a damaged one."""
+    number = {x: i for i, x in enumerate(ancestors(graph.outputs + graph.updates))}
+    _check_widths(graph)
+    fields = {
+        "version": VERSION,
+        "written_by": __version__,  # never read; it keeps torch.compile's caches apart
+        "inputs": graph.inputs,
+        "states": graph.states,
+        "params": graph.params,
+        "nodes": [[x.op, x.width, [number[a] for a in x.args], x.blocks, x.value] for x in number],
+        "outputs": [number[x] for x in graph.outputs],
+        "updates": [number[x] for x in graph.updates],
+        **{name: True for name in _FLAGS if getattr(graph, name)},
+    }
+    return json.dumps(fields, separators=(",", ":"))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def loads(text: str) -> Graph:
+    """The graph that ``dumps`` wrote; raises ``ValueError`` if the text is anything else."""
+    try:
+        fields = json.loads(text)
+        if fields["version"] != VERSION:
+            raise ValueError(f"it has version {fields['version']!r}; this release reads {VERSION}")
+        return _read(fields)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, Unfusable) as error:
+        reason = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"cannot read the stored step graph: {reason}; export the model again"
+        ) from error
+
+
+def _whole(value: Any, least: int = 1) -> int:
+    if type(value) is not int or not least <= value <= MAX_WIDTH:
+        raise ValueError(f"expected a whole number from {least} to {MAX_WIDTH}, got {value!r}")
+    return value
+
+
+def _read(fields: dict[str, Any]) -> Graph:
+    inputs, states = (tuple(map(_whole, fields[key])) for key in ("inputs", "states"))
+    params = tuple(tuple(map(_whole, shape)) for shape in fields["params"])
+    if not inputs or any(len(shape) not in (1, 2) for shape in params):
+        raise ValueError("it needs an input, and parameters of one or two axes")
+    header = Graph(inputs, states, params, (), ())
+    nodes: list[Node] = []
+    for op, width, args, blocks, value in fields["nodes"]:
+        places = [Block(_whole(a, 0), _whole(c, 0), _whole(r, 0), bool(t)) for a, c, r, t in blocks]
+        if type(value) is not float or (
+            op not in ("const", "slice") and value.hex() != (0.0).hex()
+        ):
+            raise ValueError(f"node {len(nodes)} cannot have the value {value!r}")
+        x = node(op, _whole(width), [nodes[_whole(i, 0)] for i in args], places, value)
+        if not _is_valid(x, header):
+            raise ValueError(f"node {len(nodes)} is not valid")
+        nodes.append(x)
+    outputs, updates = (
+        tuple(nodes[_whole(i, 0)] for i in fields[key]) for key in ("outputs", "updates")
+    )
+    if tuple(x.width for x in updates) != states:
+        raise ValueError("its updates do not match its states")
+    flags = {name: fields.get(name) is True for name in _FLAGS}
+    graph = Graph(inputs, states, params, outputs, updates, **flags)
+    _check_widths(graph)
+    Splitter(graph)  # refuses now what planning would refuse later
+    return graph
+
+
+def _check_widths(graph: Graph) -> None:
+    """Memory stays in proportion to the tensors, whose sizes a call checks against the graph's."""
+    most = max(_FREE_WIDTH, MAX_PIECES * max(graph.inputs + graph.states + sum(graph.params, ())))
+    for x in ancestors(graph.outputs + graph.updates):
+        if x.width > most:
+            raise Unfusable(f"a value has {x.width} columns; these tensors allow {most}")
+
+
+def _is_valid(x: Node, graph: Graph) -> bool:
+    widths = [arg.width for arg in x.args]
+    match x.op, widths, x.blocks:
+        case "const", [], ():
+            return True
+        case (("load" | "state"), [], (Block(array, 0, 0, False),)):
+            is_input = array < len(graph.inputs)
+            whole = (graph.inputs + graph.states)[array]
+            return is_input == (x.op == "load") and x.width == whole
+        case "vector", [], (Block(transposed=False) as block,):
+            return _fits(block, 1, x.width, graph)
+        case "dot", [operands], (block,):
+            return _fits(block, x.width, operands, graph)
+        case "sum", [_], ():
+            return x.width == 1
+        case "spread", [1], ():
+            return True
+        case "slice", [whole], ():
+            return x.value.is_integer() and 0 <= x.value <= whole - x.width
+        case "cat", _, ():
+            return sum(widths) == x.width
+    return x.op in _STEP_OPS and widths == [x.width] * ELEMENTWISE[x.op].arity and not x.blocks
+
+
+def _fits(block: Block, results: int, operands: int, graph: Graph) -> bool:
+    end = block.shifted(results, operands)
+    rows, columns = (1, *graph.params[block.array])[-2:]
+    return end.row <= rows and end.column <= columns

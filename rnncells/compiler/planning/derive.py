@@ -1,0 +1,154 @@
+"""The backward step, derived from the forward one, and the choice of what to save for it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from rnncells.compat.forks import delaying_forks
+from rnncells.compiler.ir.graph import (
+    Node,
+    add_all,
+    ancestors,
+    apply,
+    descendants,
+    node,
+    row_sum,
+    spread,
+)
+from rnncells.compiler.ir.operations import ELEMENTWISE, where
+
+
+def _argument_gradients(x: Node, g: Node) -> Sequence[Node | None]:
+    match x.op:
+        case "dot":
+            block = x.blocks[0]._replace(transposed=not x.blocks[0].transposed)
+            return [node("dot", x.args[0].width, [g], [block])]
+        case "sum":
+            return [spread(g, x.args[0].width)]
+        case "spread":
+            return [-row_sum(g.args[0]) if g.op == "neg" else row_sum(g)]
+        case "mul" if x.args[0] is x.args[1]:
+            return [(g + g) * x.args[0], None]
+    derivative = ELEMENTWISE[x.op].derivative if x.args else None
+    return derivative(g, x, *x.args) if derivative else [None] * len(x.args)
+
+
+def _total(terms: Sequence[Node]) -> Node:
+    """The sum, with no negation for each negated term."""
+    plus = [x for x in terms if x.op != "neg"]
+    minus = [x.args[0] for x in terms if x.op == "neg"]
+    if not minus:
+        return add_all(plus)
+    return add_all(plus) - add_all(minus) if plus else -add_all(minus)
+
+
+class Gradient(NamedTuple):
+    """A gradient that is there in the rows and columns where one of its ``signals`` is not zero.
+
+    With no signals it is always there. Autograd skips a branch that no gradient reaches, but a
+    program runs it on zeros, and 0 times NaN is NaN. So the value may then hold anything.
+    """
+
+    value: Node
+    signals: tuple[Node, ...] = ()
+    is_clean: bool = True  # it is zero where it is not there
+
+    def cleaned(self) -> Node:
+        return self.value if self.is_clean else self.select(self.value)
+
+    def select(self, x: Node) -> Node:
+        """``x`` where the gradient is there, and zero elsewhere."""
+        if not self.signals:
+            return x
+        sizes = self.signals if len(self.signals) == 1 else [*map(_size, self.signals)]
+        return where(add_all(sizes), x, 0)
+
+    def by_row(self) -> Gradient:
+        """The same, taken to be there in the whole of a row if it is in any column."""
+        signals = (x if x.width == 1 else row_sum(_size(x)) for x in self.signals)
+        return self._replace(signals=tuple(signals))
+
+
+def _size(x: Node) -> Node:
+    return apply("abs", x)
+
+
+def _keeps_zeros(x: Node) -> bool:
+    """Whether a zero gradient for ``x`` gives its arguments zeros, whatever their values."""
+    return x.op in ("add", "sub", "neg", "where", "sum", "spread")
+
+
+def _joined(terms: Sequence[Gradient]) -> Gradient:
+    groups: dict[tuple[Node, ...], list[Gradient]] = defaultdict(list)
+    for term in terms:
+        groups[term.signals].append(term)
+    sums = [
+        Gradient(_total([g.value for g in group]), signals, all(g.is_clean for g in group))
+        for signals, group in groups.items()
+    ]
+    if len(sums) == 1:
+        return sums[0]
+    signals = () if () in groups else tuple(dict.fromkeys(itertools.chain(*groups)))
+    return Gradient(_total([g.cleaned() for g in sums]), signals)
+
+
+def backpropagate(seeds: Sequence[tuple[Node, Gradient]]) -> dict[Node, Gradient]:
+    """The gradient of each value that has one, given pairs of a result and its gradient."""
+    terms: dict[Node, list[Gradient]] = defaultdict(list)
+    for result, seed in seeds:
+        terms[result].append(seed)
+    gradients = {}
+    for x in reversed(ancestors(result for result, _ in seeds)):
+        if terms[x]:
+            g = _joined(terms[x])
+            gradients[x] = g = g.by_row() if x.op in ("dot", "spread") else g
+            is_clean = not g.signals or (g.is_clean and _keeps_zeros(x))
+            for arg, value in zip(x.args, _argument_gradients(x, g.value), strict=True):
+                if value is not None:
+                    terms[arg].append(Gradient(value, g.signals, is_clean))
+    return gradients
+
+
+def parameter_effects(gradients: dict[Node, Gradient], targets: dict[int, int]) -> list[Node]:
+    """The totals and outers that sum each parameter's gradient into its array in ``targets``."""
+    effects = []
+    for x, g in reversed(gradients.items()):
+        if x.op in ("vector", "dot") and x.blocks[0].array in targets:
+            block = x.blocks[0]._replace(array=targets[x.blocks[0].array], transposed=False)
+            if x.op == "vector":
+                effects.append(node("total", x.width, [g.cleaned()], [block]))
+            else:
+                sides = [g.cleaned(), g.select(x.args[0])]
+                left, right = sides[::-1] if x.blocks[0].transposed else sides
+                effects.append(node("outer", right.width, [left, right], [block]))
+    return effects
+
+
+@delaying_forks()
+def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node]:
+    """The narrowest set of forward values from which the backward effects can be computed.
+
+    This is a minimum cut between what cannot be recomputed (states, products, row sums) and what
+    the gradients read. Inputs and parameters are at hand for free. Of equal cuts it takes the
+    last, which leaves the least to recompute.
+    """
+    import networkx  # only training needs it, and it takes 0.1 s to import
+
+    nodes = ancestors(backward)
+    late = descendants(nodes, seeds.__contains__)
+    flow = networkx.DiGraph()
+    flow.add_nodes_from(["source", "sink"])
+    number = {x: i for i, x in enumerate(nodes)}
+    for x, i in number.items():
+        if x not in late:
+            flow.add_edge((i, "in"), (i, "out"), capacity=x.width)
+            if x.op in ("state", "dot", "sum"):
+                flow.add_edge("source", (i, "in"))
+                continue
+        reader = "sink" if x in late else (i, "in")
+        flow.add_edges_from(((number[arg], "out"), reader) for arg in x.args if arg not in late)
+    _, (near, far) = networkx.minimum_cut(flow, "source", "sink")
+    return [x for x, i in number.items() if (i, "in") in near and (i, "out") in far]

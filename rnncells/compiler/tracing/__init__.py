@@ -1,0 +1,1 @@
+"""From a step written in PyTorch to a graph."""

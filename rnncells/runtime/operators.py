@@ -1,0 +1,259 @@
+"""The loop as a ``torch.library`` operator, for compile, export, fake tensors and tracing.
+
+Exported programs hold only ``rnncells::loop`` and its stored step graph, so they outlive changes
+to the planner. When it runs it decides what to save, and calls ``forward`` and ``backward``.
+``infer`` is for compiled inference on the CPU: it skips autograd, and takes int8 weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.precision import is_autocast, precise, widened
+from rnncells.backends.walk import Walk
+from rnncells.compat.modes import has_values
+from rnncells.compiler.ir import stored
+from rnncells.runtime import derivatives, floor, fused, recording, routing
+from rnncells.runtime.dtypes import cast, cast_each
+from rnncells.runtime.fused import Loop, Tensors
+from rnncells.runtime.masks import whole_lengths
+
+_LOOP = (
+    "Tensor[] operands, str graph, str backend, str directions, bool batch_first, "
+    "Tensor? lengths, Tensor? batch_sizes"
+)
+_library = torch.library.Library("rnncells", "DEF")
+_library.define(f"loop({_LOOP}) -> Tensor[]")
+_library.define(f"infer({_LOOP}, Tensor[] scales) -> Tensor[]")
+_library.define(f"forward({_LOOP}, bool[]? wanted) -> Tensor[]")
+_library.define(
+    f"backward({_LOOP}, bool[] wanted, bool[]? live, Tensor saved, Tensor[] grads) -> Tensor[]"
+)
+
+# Each gives a loop's results from a node of ONNX's own, or None. Other loops become a Scan.
+onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
+
+
+def run(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
+    """As ``fused.run``, for a stored graph."""
+    return torch.ops.rnncells.loop(list(operands), *_describe(graph, setting, walk))
+
+
+def infer(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
+    """As ``run``, while Dynamo compiles a call that needs no gradient."""
+    if routing.transform_in_use():
+        return run(graph, setting, walk, operands)
+    codes = [x.codes if type(x) is Int8Weight else x for x in operands]
+    scales = [x.scales for x in operands if type(x) is Int8Weight]
+    return torch.ops.rnncells.infer(codes, *_describe(graph, setting, walk), scales)
+
+
+def _describe(graph: str, setting: str, walk: Walk) -> tuple[Any, ...]:
+    directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
+    return graph, setting, directions, walk.batch_first, walk.lengths, walk.batch_sizes
+
+
+def _parse(
+    operands: Tensors,
+    text: str,
+    setting: str,
+    directions: str,
+    batch_first: bool,
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    wanted: Sequence[bool] | None = None,
+) -> Loop:
+    """The loop that an operator's arguments describe, with no back end yet."""
+    graph = stored.loads(text)
+    if batch_sizes is not None:
+        steps, batch = batch_sizes.shape[0], operands[len(graph.inputs)].shape[1]
+    else:
+        steps, batch = operands[0].shape[int(batch_first)], operands[0].shape[1 - batch_first]
+    walk = Walk(
+        steps, batch, tuple(d == "b" for d in directions), batch_first, lengths, batch_sizes
+    )
+    return Loop(graph, walk, setting, None, None if wanted is None else tuple(wanted))
+
+
+def _prepare(operands: Tensors, *description: Any) -> Loop:
+    """As ``_parse``, for real tensors: checked, and with a back end."""
+    loop = _parse(operands, *description)
+    _check(loop, operands)
+    return _placed(loop, operands[0])
+
+
+def _placed(loop: Loop, x: Tensor) -> Loop:
+    graph, walk, setting, _, wanted = loop
+    if walk.lengths is not None:
+        walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
+    return Loop(graph, walk, setting, routing.choose(setting, graph, x), wanted)
+
+
+def _check(loop: Loop, operands: Tensors) -> None:
+    """A loaded program may be damaged or be given other tensors, and kernels trust their sizes."""
+    graph, walk, x = loop.graph, loop.walk, operands[0]
+    directions = len(walk.reverse)
+    leading = x.shape[:2] if walk.batch_sizes is None else (int(walk.batch_sizes.sum()),)
+    expected = [{(*leading, width), (*leading, directions * width)} for width in graph.inputs]
+    expected += [{(directions, walk.batch, width)} for width in graph.states]
+    expected += [{shape} for shape in graph.params * directions]
+    if directions not in (1, 2) or len(operands) != len(expected):
+        raise ValueError(f"expected {len(expected)} tensors for the loop, got {len(operands)}")
+    if walk.lengths is not None and walk.lengths.shape != (walk.batch,):
+        raise ValueError(f"expected {walk.batch} lengths, got shape {tuple(walk.lengths.shape)}")
+    dtypes = (x.dtype, precise(x.dtype))
+    for i, (tensor, shapes) in enumerate(zip(operands, expected, strict=True)):
+        if (
+            tuple(tensor.shape) not in shapes
+            or tensor.dtype not in dtypes
+            or tensor.device != x.device
+        ):
+            raise ValueError(
+                f"expected the loop's tensor {i} to be {min(shapes)} {x.dtype} on {x.device}, "
+                f"got {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+            )
+
+
+def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
+    setting = routing.setting.name if setting == "auto" else setting
+    loop = _parse(operands, graph, setting, *rest)
+    if is_autocast(operands[0]):
+        operands = _under_autocast(loop, operands)
+    if recording.is_exported(operands[0]) and recording.is_onnx():
+        return _for_onnx(loop, operands)
+    if results := _by_torch(loop, operands):
+        return results
+    if reason := routing.transform_in_use():
+        routing.fall_back(setting, reason)
+        return fused.plain(loop, operands)
+    if torch.is_grad_enabled():
+        loop = loop.for_gradients([x.requires_grad for x in operands])
+    if loop.wanted is not None and _is_real(operands):
+        operands = derivatives.steady(operands)
+    results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
+    return results if loop.wanted is None else results[:-1]
+
+
+def _under_autocast(loop: Loop, operands: Tensors) -> Tensors:
+    """A program that was exported in float32 may find any operand rounded. States are widened."""
+    inputs, states, params = loop.split(operands)
+    if inputs[0].dtype == torch.float32:
+        return widened(operands)
+    return [*inputs, *widened(states), *params]
+
+
+def _is_real(operands: Tensors) -> bool:
+    return all(type(x) in (Tensor, torch.nn.Parameter) for x in operands)
+
+
+def _by_torch(loop: Loop, operands: Tensors) -> Tensors | None:
+    """A stock step's results from torch's own operation, if no kernel can run it."""
+    why = floor.reason(operands[0]) if loop.setting == "auto" and _is_real(operands) else None
+    if why is None:
+        return None
+    _check(loop, operands)
+    walk = loop.walk
+    if walk.lengths is not None and has_values(walk.lengths):
+        walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
+    found = floor.call_of(loop.graph, walk, operands)
+    results = floor.attempt(*found, why) if found else None
+    return results and cast_each(results, loop.result_dtypes(operands))
+
+
+def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
+    dtypes, first = loop.result_dtypes(operands), operands[0].dtype
+    if any(dtype != first for dtype in (*dtypes, *(x.dtype for x in operands))):
+        operands = cast(operands, precise(first))  # ONNX's nodes take one dtype
+    native = (node(loop, operands) for node in onnx_nodes)
+    results = next(filter(None, native), None) or fused.plain(loop, operands)
+    return cast_each(results, dtypes)
+
+
+def _infer(operands: Tensors, *description: Any) -> Tensors:
+    """Dynamo's guards and the engine check the tensors."""
+    loop, scales = _placed(_parse(operands, *description[:-1]), operands[0]), description[-1]
+    if not scales:
+        return fused.forward(loop, operands)
+    dtype, rest = operands[0].dtype, iter(scales)
+    return fused.run_int8(
+        loop, [Int8Weight(x, next(rest), dtype) if x.dtype == torch.int8 else x for x in operands]
+    )
+
+
+def _fake_infer(operands: Tensors, *description: Any) -> Tensors:
+    return fused.forward(_parse(operands, *description[:-1]), operands)
+
+
+def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
+    loop = describe(operands, *description)
+    results = fused.forward(loop, operands)
+    if loop.backend and loop.wanted is not None:
+        derivatives.attach_aliases(results[-1], operands)
+        if loop.walk.lengths is not None:
+            _clear_padding(results[-1].flatten(0, 1), loop)
+    return results
+
+
+def _clear_padding(saved: Tensor, loop: Loop) -> None:
+    """Back ends leave it unwritten, but all that an operator returns has to be defined."""
+    valid = loop.walk.valid(saved.device)
+    assert valid is not None
+    padding = ~(
+        loop.walk.time_major(valid) if loop.backend in ("triton", "cuda") else valid
+    ).flatten()
+    if saved.is_cpu:  # touches only the padding; on a GPU, finding it would wait for the device
+        saved.index_fill_(0, padding.nonzero()[:, 0], 0)
+    else:
+        saved.masked_fill_(padding[:, None], 0)
+
+
+def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
+    *description, live, saved, grads = rest
+    if describe is _prepare:
+        operands = derivatives.attached_aliases(saved, operands)
+    return fused.backward(describe(operands, *description), operands, live, saved, grads)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    operands, *ctx.description, lengths, batch_sizes, ctx.wanted = inputs
+    ctx.set_materialize_grads(False)
+    if _is_real(operands):
+        derivatives.save(ctx, operands, output[-1], lengths, batch_sizes)
+    else:  # a compiler drops aliases, so the forward operator attaches them to what it saves
+        ctx.leaves = [None] * len(operands)
+        ctx.save_for_backward(*operands, output[-1], lengths, batch_sizes)
+
+
+def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    *operands, saved, lengths, batch_sizes = ctx.saved_tensors
+    description = (*ctx.description, lengths, batch_sizes)
+    if ctx.wanted is None:
+        raise RuntimeError(
+            "this program was decomposed without gradients; export it again to train"
+        )
+
+    def run_backward(loop: Loop, operands: Tensors, *rest: Any) -> Tensors:
+        return torch.ops.rnncells.backward(operands, *description, loop.wanted, *rest)
+
+    loop = _parse(operands, *description)._replace(wanted=tuple(ctx.wanted))
+    found = fused.gradients(loop, operands, ctx.leaves, saved, grads[:-1], run_backward)
+    return found, *[None] * (len(description) + 1)
+
+
+_library.impl("loop", _loop, "CompositeImplicitAutograd")
+_library.impl("infer", _infer, "CPU")
+torch.library.register_fake("rnncells::infer", _fake_infer, lib=_library)
+for _name, _function in (("forward", _forward), ("backward", _backward)):
+    _library.impl(_name, functools.partial(_function, _prepare), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"rnncells::{_name}", functools.partial(_function, _parse), lib=_library
+    )
+torch.library.register_autograd(
+    "rnncells::forward", _differentiate, setup_context=_remember, lib=_library
+)

@@ -1,0 +1,62 @@
+"""Rows that have no step to take while others do, in a plain loop.
+
+Such a row repeats one that runs, and its result is discarded. On anything else, zeros too, a step
+may give infinity, and the zero gradient of the discarded result would turn into NaN.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from rnncells.backends.precision import is_autocast
+from rnncells.backends.walk import select
+from rnncells.runtime.states import checked, map_leaves, map_pairs, settled
+
+
+def repeated(tree: Any, sources: Tensor) -> Any:
+    """Row i of each tensor becomes its row ``sources[i]``."""
+
+    def pick(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return x.index_select(0, sources if sources.device == x.device else sources.to(x.device))
+
+    return map_leaves(pick, tree)
+
+
+def advanced(running: Tensor, state: Any, new: Any) -> Any:
+    """The new state in the ``running`` rows, and the old one in the others."""
+
+    def pick(old: Any, h: Any) -> Any:
+        if not isinstance(old, Tensor):  # a gap, which the step has filled
+            old = settled(old)
+            return h if old is None else advanced(running, old, h)
+        is_recast = old.dtype != h.dtype and is_autocast(h)
+        return select(running, h, old.to(h.dtype) if is_recast else old)
+
+    try:
+        return map_pairs(pick, state, new)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        checked(((), new), state)  # it says what is wrong
+        raise
+
+
+class Resting:
+    """Holds the states of the rows that rest, so that steps between two changes need no mask."""
+
+    def __init__(self) -> None:
+        self.sources: Tensor | None = None  # for ``repeated``; None while all rows run
+        self._running: Any = None
+        self._held: Any = None
+
+    def change(self, state: Any, running: Tensor, sources: Tensor) -> Any:
+        """The state for the next step, from which on the ``running`` rows run."""
+        self._held = self.true_state(state)
+        self._running, self.sources = running, sources
+        return repeated(self._held, sources)
+
+    def true_state(self, state: Any) -> Any:
+        """``state`` is what the last step returned."""
+        return state if self.sources is None else advanced(self._running, self._held, state)
