@@ -141,7 +141,7 @@ def _prepare(w: Workload, device: str, dtype: str) -> tuple[Contest, list[Tensor
 
 def _compare(record: Record, contest: Contest, exact: list[Tensor], theirs: Tensor) -> None:
     start = time.perf_counter()
-    with rnncells.use_backend(record["backend"]), regimes.recording() as used:
+    with rnncells.use_backend(record["backend"]), regimes.collect_used() as used:
         ours = errors(results(contest, "ours", record["mode"]), exact)
     record["error"], record["torch's error"] = ours.max().item(), theirs.max().item()
     record["first call, s"] = round(time.perf_counter() - start, 2)

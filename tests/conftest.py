@@ -10,7 +10,7 @@ from support import TARGETS, on_target
 
 from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
-from rnncells.backends.gpu.call import Call
+from rnncells.backends.gpu.call import GpuCall
 from rnncells.runtime import fused
 
 
@@ -21,7 +21,7 @@ def poisoned(allocate):
 # Results and scratch start as NaN, so an element that a back end leaves unwritten shows. This is
 # no fixture because the engine keeps the functions that it is given when it is loaded.
 cpu.empty, recycle.empty = poisoned(cpu.empty), poisoned(recycle.empty)
-fused._allocate, Call.allocate = poisoned(fused._allocate), poisoned(Call.allocate)
+fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.allocate)
 
 
 @pytest.fixture(autouse=True, scope="session")

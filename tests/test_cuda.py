@@ -26,7 +26,7 @@ pytest.importorskip("cuda.bindings")
 import standin
 
 from rnncells.backends import cuda
-from rnncells.backends.cuda import driver, kernel, layout
+from rnncells.backends.cuda import driver, kernel, placement
 
 HAS_CARD = torch.cuda.is_available()
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA card")
@@ -61,7 +61,7 @@ def device():
 
 @pytest.fixture(params=["single-block", "cooperative"], ids=["single", "cooperative"])
 def regime(request):
-    with gpu_checks.only(request.param), regimes.recording() as found:
+    with gpu_checks.only(request.param), regimes.collect_used() as found:
         yield request.param
     assert {regime.name for regime in found} == {request.param}
 
@@ -122,13 +122,13 @@ def test_layers_with_masks(device, regime):
     ],
 )
 def test_sizes_that_fill_a_block(device, dtype, graph, expected):
-    with regimes.recording() as found:
+    with regimes.collect_used() as found:
         check_in(dtype, graph(), Walk(2, 3), device)
     assert [regime.name for regime in found] == [expected] * 3
 
 
 def test_weights_in_shared_memory(device, regime, monkeypatch):
-    monkeypatch.setattr(layout, "_spare_registers", lambda *args: 8)
+    monkeypatch.setattr(placement, "_spare_registers", lambda *args: 8)
     check_in("fp16", stock("GRU", 40), WALKS["plain"], device)
 
 

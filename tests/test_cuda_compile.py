@@ -11,7 +11,7 @@ from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_v
 
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.gpu.printing import parts_of
-from rnncells.backends.gpu.tasks import Loop
+from rnncells.backends.gpu.tasks import LoopTask
 from rnncells.compiler.ir.graph import add_all, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.compiler.planning import plan
@@ -19,7 +19,7 @@ from rnncells.compiler.planning import plan
 pytest.importorskip("cuda.bindings")
 
 from rnncells.backends.cuda import kernel, nvrtc
-from rnncells.backends.cuda.layout import Card
+from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import Printer
 
 PROCESSORS = {80: 108, 86: 82, 90: 132}
@@ -66,11 +66,17 @@ def compile_case(case, architecture):
     for program in plan.training(graph, wanted):
         shared = (False,) * len(program.arrays)
         variant = usual_variant(program, dtype, directions, ends, shared)
-        buffers, tasks = variant.plan(program)
-        (loop,) = [task for task in tasks if isinstance(task, Loop)]
-        regime, layout = kernel.choose(loop, variant, card)
-        source = Printer(parts_of(loop.effects), layout, variant, buffers, program.params).source()
-        found = {"regime": regime.name, "threads": 32 * layout.warps, "shared": layout.shared_bytes}
+        buffers, tasks = variant.list_tasks(program)
+        (loop,) = [task for task in tasks if isinstance(task, LoopTask)]
+        regime, placement = kernel.choose(loop, variant, card)
+        source = Printer(
+            parts_of(loop.effects), placement, variant, buffers, program.params
+        ).source()
+        found = {
+            "regime": regime.name,
+            "threads": 32 * placement.warps,
+            "shared": placement.shared_bytes,
+        }
         yield found | usage(nvrtc.cubin(source.text, architecture))
 
 

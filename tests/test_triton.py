@@ -200,12 +200,12 @@ def test_a_loop_that_outgrows_shared_memory_is_stepped(device, launches, monkeyp
 @pytest.mark.parametrize("mode", ["LSTM", "GRU"])
 def test_gates_share_their_cublas_calls(mode):
     def kinds(program):
-        found = tasks.plan(program, [False] * len(program.arrays), False).tasks
+        found = tasks.list_tasks(program, [False] * len(program.arrays), False).tasks
         return [type(task).__name__ for task in found]
 
     forward, backward = plan.training(stock(mode, 7), (True,) * 5)
-    assert kinds(forward) == ["Product", "Loop"]
-    assert kinds(backward) == ["Loop", "Product", *["Gradient"] * 4]
+    assert kinds(forward) == ["ProductTask", "LoopTask"]
+    assert kinds(backward) == ["LoopTask", "ProductTask", *["GradientTask"] * 4]
 
 
 @pytest.mark.parametrize("op", ELEMENTWISE)

@@ -27,7 +27,7 @@ def compile_into(folder):
     program = plan.inference(elementwise(4))
     shared = (False,) * len(program.arrays)
     variant = Variant(torch.device("cuda"), torch.float32, "single", 1, FULL, shared)
-    tasks = variant.plan(program)
+    tasks = variant.list_tasks(program)
     kernel = for_task(tasks.tasks[-1], program, variant, tasks).args[0].compiled
     return kernel.kernel, kernel.packed_metadata
 

@@ -123,7 +123,7 @@ def compile_case(case, architecture):
         for program in plan.training(graph, wanted):
             shared = tuple(i == 0 and directions == 2 for i in range(len(program.arrays)))
             variant = usual_variant(program, dtype, directions, ends, shared)
-            tasks = variant.plan(program)
+            tasks = variant.list_tasks(program)
             for task in tasks.tasks:
                 for_task(task, program, variant, tasks)
     return [

@@ -13,7 +13,7 @@ from support import assert_close, on_target, tf32
 
 import rnncells
 from rnncells.backends.gpu import regimes
-from rnncells.backends.gpu.call import Call
+from rnncells.backends.gpu.call import GpuCall
 from rnncells.backends.walk import Walk
 from rnncells.compat import flags
 from rnncells.runtime import fused
@@ -82,7 +82,7 @@ def test_check_cell_runs_with_the_newer_flags_set(device):
     MATMUL.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32"
     with pytest.raises(RuntimeError, match="legacy"):
         _ = torch.backends.cudnn.allow_tf32
-    with regimes.recording() as found:
+    with regimes.collect_used() as found:
         check_cell(rnncells.RNNCell(3, 4), torch.randn(3, 2, 3))
     assert found
 
@@ -133,7 +133,7 @@ def test_products_that_cublas_would_do_in_another_precision(device, monkeypatch,
     expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
     dtype = torch.float16 if kind == "fp16" else torch.float32
     monkeypatch.setattr(MATMUL, "allow_fp16_accumulation", True)
-    monkeypatch.setattr(Call, "_product", lambda *args: pytest.fail("cuBLAS was called"))
+    monkeypatch.setattr(GpuCall, "_product", lambda *args: pytest.fail("cuBLAS was called"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "addmm_", lambda *args: pytest.fail("cuBLAS was called"))
         set_flags(patch, rnn=kind == "tf32", matmul=kind != "tf32")

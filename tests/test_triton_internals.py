@@ -113,7 +113,7 @@ def outlives_its_owners(cache):
     pretend_a_card(cache)
     from rnncells.backends.triton import launch, source
 
-    kernel = weakref.ref(launch.Kernel(source.TRIAL, CARD).compiled)
+    kernel = weakref.ref(launch.Kernel(source.SMOKE_TEST, CARD).compiled)
     launch._compiled.cache_clear()
     gc.collect()
     return kernel() is not None

@@ -14,7 +14,7 @@ import torch
 
 from rnncells.backends import cuda
 from rnncells.backends.cuda import driver, kernel, nvrtc
-from rnncells.backends.cuda.layout import Card
+from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import ENTRY
 
 HERE = Path(__file__).parent

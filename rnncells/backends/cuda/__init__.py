@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rnncells.backends import triton
 from rnncells.backends.gpu import call, regimes
-from rnncells.backends.gpu.tasks import Loop, Plan, Task
+from rnncells.backends.gpu.tasks import LoopTask, Task, TaskList
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Program
@@ -59,7 +59,7 @@ def _regimes(
     for program in plan.training(graph, (True,) * (len(graph.inputs) + len(graph.params))):
         shared = (False,) * len(program.arrays)
         variant = call.Variant(device, dtype, precision, 1, call.FULL, shared)
-        loops = [task for task in variant.plan(program).tasks if isinstance(task, Loop)]
+        loops = [task for task in variant.list_tasks(program).tasks if isinstance(task, LoopTask)]
         try:
             found += [kernel.choose(loop, variant, driver.card(device))[0] for loop in loops]
         except kernel.TooLarge as error:
@@ -72,9 +72,9 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
 
 
 def _for_task(
-    task: Task, program: Program, variant: call.Variant, plan: Plan
-) -> Callable[[call.Call], None] | None:
+    task: Task, program: Program, variant: call.Variant, work: TaskList
+) -> Callable[[call.GpuCall], None] | None:
     from rnncells.backends.cuda.kernel import Kernel
 
-    make = Kernel if isinstance(task, Loop) else triton.for_task
-    return make(task, program, variant, plan)  # type: ignore[arg-type]
+    make = Kernel if isinstance(task, LoopTask) else triton.for_task
+    return make(task, program, variant, work)  # type: ignore[arg-type]

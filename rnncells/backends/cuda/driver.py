@@ -12,8 +12,8 @@ import torch
 from cuda.bindings import driver
 
 from rnncells.backends.cuda import nvrtc
-from rnncells.backends.cuda.layout import Card
-from rnncells.backends.cuda.nvrtc import call
+from rnncells.backends.cuda.nvrtc import checked
+from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import ENTRY
 
 _ATTRIBUTES = (
@@ -26,15 +26,17 @@ _ATTRIBUTES = (
 
 @functools.cache
 def _handle(device: torch.device) -> Any:
-    call(driver.cuInit, 0)
-    return call(driver.cuDeviceGet, device.index)
+    checked(driver.cuInit, 0)
+    return checked(driver.cuDeviceGet, device.index)
 
 
 @functools.cache
 def card(device: torch.device) -> Card:
     """Raises ``RuntimeError`` if kernels cannot be made for the device."""
     keys = [getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{a}") for a in _ATTRIBUTES]
-    major, minor, *sizes = (call(driver.cuDeviceGetAttribute, key, _handle(device)) for key in keys)
+    major, minor, *sizes = (
+        checked(driver.cuDeviceGetAttribute, key, _handle(device)) for key in keys
+    )
     if 10 * major + minor not in nvrtc.architectures():
         raise RuntimeError(f"the installed NVRTC does not know sm_{major}{minor}")
     return Card(10 * major + minor, *sizes)
@@ -42,17 +44,17 @@ def card(device: torch.device) -> Card:
 
 @functools.cache
 def _context(device: torch.device) -> Any:
-    return call(driver.cuDevicePrimaryCtxRetain, _handle(device))
+    return checked(driver.cuDevicePrimaryCtxRetain, _handle(device))
 
 
 @contextlib.contextmanager
 def _current(device: torch.device) -> Iterator[None]:
     """A thread that has made no CUDA call yet, such as autograd's, has no context."""
-    call(driver.cuCtxPushCurrent, _context(device))
+    checked(driver.cuCtxPushCurrent, _context(device))
     try:
         yield
     finally:
-        call(driver.cuCtxPopCurrent)
+        checked(driver.cuCtxPopCurrent)
 
 
 class Function:
@@ -64,10 +66,10 @@ class Function:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
         with _current(device):
-            module = call(driver.cuModuleLoadData, image)
-            self.handle = call(driver.cuModuleGetFunction, module, ENTRY.encode())
-            call(driver.cuFuncSetAttribute, self.handle, limit, shared_bytes)
-            per_processor = call(occupancy, self.handle, threads, shared_bytes)
+            module = checked(driver.cuModuleLoadData, image)
+            self.handle = checked(driver.cuModuleGetFunction, module, ENTRY.encode())
+            checked(driver.cuFuncSetAttribute, self.handle, limit, shared_bytes)
+            per_processor = checked(occupancy, self.handle, threads, shared_bytes)
         self.resident_blocks: int = per_processor * card(device).processors
 
     def launch(self, blocks: int, arguments: Sequence[int], cooperative: bool) -> None:
@@ -79,9 +81,9 @@ class Function:
         given = (self.handle, *shape, stream, ctypes.addressof(pointers))
         with _current(self.device):
             if cooperative:
-                call(driver.cuLaunchCooperativeKernel, *given)
+                checked(driver.cuLaunchCooperativeKernel, *given)
             else:
-                call(driver.cuLaunchKernel, *given, 0)
+                checked(driver.cuLaunchKernel, *given, 0)
 
 
 load = functools.cache(Function)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from rnncells.backends.cuda import driver
-from rnncells.backends.cuda.layout import COUNTER_BYTES, GROUP, Card, Layout, lay_out
+from rnncells.backends.cuda.placement import COUNTER_BYTES, GROUP, Card, Placement, place
 from rnncells.backends.cuda.source import Printer
 from rnncells.backends.gpu import regimes
-from rnncells.backends.gpu.call import Call, Variant
+from rnncells.backends.gpu.call import GpuCall, Variant
 from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.printing import parts_of
-from rnncells.backends.gpu.tasks import Loop, Plan
+from rnncells.backends.gpu.tasks import LoopTask, TaskList
 from rnncells.compiler.ir.program import Program
 
 
@@ -21,11 +21,11 @@ class TooLarge(RuntimeError):
     """No regime keeps this loop's weights on the card's chip."""
 
 
-def choose(loop: Loop, variant: Variant, card: Card) -> tuple[regimes.Regime, Layout]:
+def choose(loop: LoopTask, variant: Variant, card: Card) -> tuple[regimes.Regime, Placement]:
     parts = parts_of(loop.effects)
     for regime in regimes.fitting(regimes.footprint_of(loop.effects), variant.precision, "cuda"):
-        if layout := lay_out(parts, variant, card, regime.name == "cooperative"):
-            return regime, layout
+        if placement := place(parts, variant, card, regime.name == "cooperative"):
+            return regime, placement
     weights = sum(dot.width * dot.args[term].width for dot, term in parts.terms)
     raise TooLarge(
         f"a step {max(x.width for x in parts.nodes)} wide with "
@@ -35,31 +35,33 @@ def choose(loop: Loop, variant: Variant, card: Card) -> tuple[regimes.Regime, La
 
 
 class Kernel:
-    def __init__(self, loop: Loop, program: Program, variant: Variant, plan: Plan) -> None:
-        self.regime, layout = choose(loop, variant, driver.card(variant.device))
-        printer = Printer(parts_of(loop.effects), layout, variant, plan.buffers, program.params)
-        self.layout, self.source = layout, printer.source()
-        threads = 32 * layout.warps
-        self.function = driver.load(self.source.text, variant.device, threads, layout.shared_bytes)
+    def __init__(self, loop: LoopTask, program: Program, variant: Variant, work: TaskList) -> None:
+        self.regime, placement = choose(loop, variant, driver.card(variant.device))
+        printer = Printer(parts_of(loop.effects), placement, variant, work.buffers, program.params)
+        self.placement, self.source = placement, printer.source()
+        threads = 32 * placement.warps
+        self.function = driver.load(
+            self.source.text, variant.device, threads, placement.shared_bytes
+        )
 
-    def __call__(self, call: Call) -> None:
-        regimes.note(self.regime)
-        layout, batch, directions = self.layout, call.walk.batch, call.variant.directions
-        if not layout.cooperative:
+    def __call__(self, call: GpuCall) -> None:
+        regimes.report_use(self.regime)
+        placement, batch, directions = self.placement, call.walk.batch, call.variant.directions
+        if not placement.cooperative:
             teams = directions * divide_up(batch, GROUP)
             self.function.launch(teams, [0, GROUP, *self._arguments(call, None)], False)
             return
-        at_once = self.function.resident_blocks // layout.tiles
-        rows = team_rows(batch, directions, at_once, GROUP * layout.groups)
+        at_once = self.function.resident_blocks // placement.tiles
+        rows = team_rows(batch, directions, at_once, GROUP * placement.groups)
         teams = directions * divide_up(batch, rows)
-        size = (teams, COUNTER_BYTES + 2 * layout.board_bytes)
+        size = (teams, COUNTER_BYTES + 2 * placement.board_bytes)
         workspace = torch.zeros(size, dtype=torch.uint8, device=call.variant.device)
         arguments = self._arguments(call, workspace)
         for first in range(0, teams, at_once):
-            blocks = min(at_once, teams - first) * layout.tiles
+            blocks = min(at_once, teams - first) * placement.tiles
             self.function.launch(blocks, [first, rows, *arguments], True)
 
-    def _arguments(self, call: Call, workspace: torch.Tensor | None) -> list[int]:
+    def _arguments(self, call: GpuCall, workspace: torch.Tensor | None) -> list[int]:
         """The fields of ``Arguments`` in ``loop.cuh``, from ``steps`` on."""
         tensors = [call.bounds, workspace, *call.tensors(self.source.arrays, self.source.params)]
         return [*call.clock, *addresses(tensors)]

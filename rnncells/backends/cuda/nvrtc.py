@@ -16,7 +16,7 @@ HEADERS = Path(__file__).parents[2] / "csrc" / "cuda"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def call(function: Any, *args: Any) -> Any:
+def checked(function: Any, *args: Any) -> Any:
     """A function of ``cuda.bindings``, which gives a status and then its results."""
     status, *results = function(*args)
     if status != 0:
@@ -26,7 +26,7 @@ def call(function: Any, *args: Any) -> Any:
 
 @functools.cache
 def architectures() -> list[int]:
-    return list(call(nvrtc.nvrtcGetSupportedArchs))
+    return list(checked(nvrtc.nvrtcGetSupportedArchs))
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def cache_folder() -> Path:
 def cubin(text: str, architecture: int) -> bytes:
     """A cache that is damaged or cannot be written costs only time."""
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"-default-device"]
-    key = repr((text, options, _headers(), call(nvrtc.nvrtcVersion))).encode()
+    key = repr((text, options, _headers(), checked(nvrtc.nvrtcVersion))).encode()
     path = cache_folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -62,7 +62,9 @@ def cubin(text: str, architecture: int) -> bytes:
 
 def _compile(text: str, options: list[bytes]) -> bytes:
     names, contents = list(_headers()), list(_headers().values())
-    program = call(nvrtc.nvrtcCreateProgram, text.encode(), b"step.cu", len(names), contents, names)
+    program = checked(
+        nvrtc.nvrtcCreateProgram, text.encode(), b"step.cu", len(names), contents, names
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != 0:
@@ -74,6 +76,6 @@ def _compile(text: str, options: list[bytes]) -> bytes:
 
 
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
-    result = bytes(call(get_size, program))  # the bindings fill it in place
-    call(get, program, result)
+    result = bytes(checked(get_size, program))  # the bindings fill it in place
+    checked(get, program, result)
     return result

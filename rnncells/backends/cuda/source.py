@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from rnncells.backends.cuda.layout import TILE, Layout, Meeting
+from rnncells.backends.cuda.placement import TILE, Meeting, Placement
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
-from rnncells.backends.gpu.printing import SPELLINGS, Names, Parts, Term, plus
+from rnncells.backends.gpu.printing import SPELLINGS, Names, StepParts, Term, plus
 from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants
 
 ENTRY = "rnncells_loop"
@@ -77,13 +77,13 @@ def _literal(value: float) -> str:
 class Printer:
     def __init__(
         self,
-        parts: Parts,
-        layout: Layout,
+        parts: StepParts,
+        placement: Placement,
         variant: Variant,
         buffers: Sequence[Buffer],
         shapes: Sequence[tuple[int, ...]],
     ) -> None:
-        self.parts, self.layout, self.variant = parts, layout, variant
+        self.parts, self.placement, self.variant = parts, placement, variant
         self.buffers, self.shapes, self.name = buffers, shapes, Names()
         self.arrays: dict[int, str] = {}
         self.params: dict[int, str] = {}
@@ -118,25 +118,25 @@ class Printer:
         return Source(text, tuple(self.arrays), tuple(self.params))
 
     def _constants(self) -> dict[str, int]:
-        layout, variant = self.layout, self.variant
+        placement, variant = self.placement, self.variant
         form = "bfloat" if variant.dtype == torch.bfloat16 else variant.precision
         return {
             "FORMAT_NUMBER": _FORMATS.index(form),
             "ENDS": variant.ends,
             "DIRECTIONS": variant.directions,
             "TENSORS": len(self.arrays) + variant.directions * len(self.params),
-            "COOPERATIVE": int(layout.cooperative),
-            "TILES": layout.tiles,
-            "WARPS": layout.warps,
-            "GROUPS": layout.groups,
-            "BOARD_BYTES": layout.board_bytes,
+            "COOPERATIVE": int(placement.cooperative),
+            "TILES": placement.tiles,
+            "WARPS": placement.warps,
+            "GROUPS": placement.groups,
+            "BOARD_BYTES": placement.board_bytes,
         }
 
     def _members(self) -> list[str]:
         lines = [f"{self._type(i)}* {name};" for i, name in self.arrays.items()]
         lines += [f"Pair {self.name(x, 's')};" for x in (*self.parts.fixed, *self.parts.nexts)]
-        for (dot, term), home in self.layout.homes.items():
-            sizes = f"{dot.width}, {dot.args[term].width}, {home.in_registers}, {home.offset}"
+        for (dot, term), slot in self.placement.weight_slots.items():
+            sizes = f"{dot.width}, {dot.args[term].width}, {slot.in_registers}, {slot.offset}"
             lines.append(f"Weights<{sizes}> {self.name((dot, term), 'w')};")
         return lines
 
@@ -199,16 +199,16 @@ class Printer:
         self.lines = [f"const Pair {name(x)} = {name(x, 's')};" for x in held]
         self.known = {*ancestors(held), *parts.nexts.values()}
         published: set[Node] = set()
-        for index, meeting in enumerate(self.layout.meetings):
+        for index, meeting in enumerate(self.placement.meetings):
             self._publish([x for x in meeting.factors if x not in published], meeting.sums)
             published.update(meeting.factors)
             self.lines += ["team.arrive();"] + ["look_ahead();"] * (index == 0)
-            self._compute([x for x in parts.nodes if self.layout.levels[x] <= index])
+            self._compute([x for x in parts.nodes if self.placement.levels[x] <= index])
             self.lines.append("team.wait();")
             self._compute(meeting.sums)
             if meeting.dots:
                 self._multiply(meeting)
-        if not self.layout.meetings:
+        if not self.placement.meetings:
             self.lines.append("look_ahead();")
         self._compute(parts.nodes)
         for h, x in parts.nexts.items():
@@ -216,8 +216,8 @@ class Printer:
         return self.lines
 
     def _publish(self, factors: Sequence[Node], sums: Sequence[Node]) -> None:
-        postings = [("factor", x, self.layout.board["factor", x]) for x in factors]
-        postings += [("part", x.args[0], self.layout.board["sum", x]) for x in sums]
+        postings = [("factor", x, self.placement.board["factor", x]) for x in factors]
+        postings += [("part", x.args[0], self.placement.board["sum", x]) for x in sums]
         for kind, x, offset in postings:
             self._compute([x])
             self.lines.append(f"team.publish_{kind}<{x.width}, {offset}>({self.name(x)});")
@@ -229,9 +229,11 @@ class Printer:
         body = [f"Sums {', '.join(name(term, 't') for term in terms)};"]
         for factor in meeting.factors:
             own = [(dot, i) for dot, i in terms if dot.args[i] is factor]
-            width = max(dot.width if dot.width > 1 else TILE * self.layout.tiles for dot, _ in own)
+            width = max(
+                dot.width if dot.width > 1 else TILE * self.placement.tiles for dot, _ in own
+            )
             given = ", ".join(f"term({name(term, 't')}, {name(term, 'w')})" for term in own)
-            sizes = f"{width}, {factor.width}, {self.layout.board['factor', factor]}"
+            sizes = f"{width}, {factor.width}, {self.placement.board['factor', factor]}"
             body.append(f"multiply<{sizes}>(team, row, {given});")
         for dot in dots:
             given = ", ".join(name(term, "t") for term in terms if term[0] is dot)
@@ -266,7 +268,7 @@ class Printer:
             case "load":
                 return f"widen(inputs.{self.name(x)})"
             case "sum":
-                return f"team.row_sum<{self.layout.board['sum', x]}>()"
+                return f"team.row_sum<{self.placement.board['sum', x]}>()"
             case "tanh" if x in self.rounded:
                 return f"tanh_of_16_bits({args[0]})"
             case "dot":

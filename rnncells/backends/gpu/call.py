@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, is_cublas_precision, precision_of
-from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span, Task, plan
+from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Span, Task, TaskList, list_tasks
 from rnncells.backends.precision import without_autocast
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
@@ -46,8 +46,8 @@ class Variant(NamedTuple):
     def dtype_of_param(self, param: int) -> torch.dtype:
         return self.precise if param in self.precise_params else self.dtype
 
-    def plan(self, program: Program) -> Plan:
-        return plan(program, self.shared, self.ends == LENGTHS, self.precise_arrays)
+    def list_tasks(self, program: Program) -> TaskList:
+        return list_tasks(program, self.shared, self.ends == LENGTHS, self.precise_arrays)
 
 
 def variant_of(
@@ -85,7 +85,7 @@ def _read_params(program: Program) -> tuple[set[int], set[int]]:
 
 
 def run(
-    for_task: Callable[[Task, Program, Variant, Plan], Callable[[Call], None] | None],
+    for_task: Callable[[Task, Program, Variant, TaskList], Callable[[GpuCall], None] | None],
     program: Program,
     walk: Walk,
     arrays: Sequence[Tensor],
@@ -96,10 +96,10 @@ def run(
     _check(program, variant, walk, arrays, params)
     built = program.compiled.get((for_task, variant))
     if built is None:
-        plan = variant.plan(program)
-        kernels = [for_task(task, program, variant, plan) for task in plan.tasks]
-        built = program.compiled[for_task, variant] = plan, kernels
-    Call(variant, built[0], walk, arrays, params).run(built[1])
+        work = variant.list_tasks(program)
+        kernels = [for_task(task, program, variant, work) for task in work.tasks]
+        built = program.compiled[for_task, variant] = work, kernels
+    GpuCall(variant, built[0], walk, arrays, params).run(built[1])
 
 
 def _check(
@@ -133,7 +133,7 @@ def _check(
     check_storage(tensors)
 
 
-class Call:
+class GpuCall:
     """Every tensor here is contiguous and starts on 16 bytes.
 
     Step t of row b is token ``t * time_stride + b * row_stride``; with ``LENGTHS`` it is padding
@@ -144,19 +144,19 @@ class Call:
     def __init__(
         self,
         variant: Variant,
-        plan: Plan,
+        work: TaskList,
         walk: Walk,
         arrays: Sequence[Tensor],
         params: Sequence[Tensor],
     ) -> None:
-        self.variant, self.plan, self.walk = variant, plan, walk
+        self.variant, self.work, self.walk = variant, work, walk
         self.tokens = arrays[0].shape[:-1].numel()
         strides = (1, walk.steps) if walk.batch_first else (walk.batch, 1)  # of time, and of rows
         reverse = sum(flag << d for d, flag in enumerate(walk.reverse))
         self.clock = (walk.steps, walk.batch, *strides, reverse)
         self.bounds = _bounds(walk, variant.device)
         self.buffers = [_dense(x) for x in arrays]
-        self.buffers += [self.allocate(self.tokens, b) for b in plan.buffers[len(arrays) :]]
+        self.buffers += [self.allocate(self.tokens, b) for b in work.buffers[len(arrays) :]]
         count = len(params) // variant.directions
         self.params = [
             [_dense(p) for p in params[d * count : (d + 1) * count]]
@@ -177,26 +177,26 @@ class Call:
         shape = (rows, buffer.stride(variant.directions))
         return torch.empty(shape, dtype=variant.dtype_of(buffer), device=variant.device)
 
-    def run(self, kernels: Sequence[Callable[[Call], None] | None]) -> None:
-        """Runs the plan, given a kernel for each task, or None for one that torch is to run."""
+    def run(self, kernels: Sequence[Callable[[GpuCall], None] | None]) -> None:
+        """Runs the tasks, given a kernel for each task, or None for one that torch is to run."""
         sums: dict[tuple[Span, int], Tensor] = {}  # two biases often have one gradient
         with torch.cuda.device_of(self.buffers[0]), without_autocast(self.buffers[0]):
-            for task, kernel in zip(self.plan.tasks, kernels, strict=True):
+            for task, kernel in zip(self.work.tasks, kernels, strict=True):
                 if kernel is not None:
                     kernel(self)
                     continue
                 for d in range(self.variant.directions):
-                    if isinstance(task, Product):
+                    if isinstance(task, ProductTask):
                         self._product(task, d)
-                    elif isinstance(task, Gradient):
+                    elif isinstance(task, GradientTask):
                         self._gradient(task, d, sums)
 
     def _matrix(self, span: Span, d: int) -> Tensor:
-        buffer, tensor = self.plan.buffers[span.array], self.buffers[span.array]
+        buffer, tensor = self.work.buffers[span.array], self.buffers[span.array]
         start = tensor.storage_offset() + span.column + (0 if buffer.shared else d * buffer.width)
         return tensor.as_strided((self.tokens, span.width), (tensor.shape[-1], 1), start)
 
-    def _product(self, task: Product, d: int) -> None:
+    def _product(self, task: ProductTask, d: int) -> None:
         result = self._matrix(task.result, d)
         for i, (span, block) in enumerate(task.terms):
             weight = block_view(self.params[d], block, task.result.width, span.width).t()
@@ -205,7 +205,7 @@ class Call:
             else:
                 torch.mm(self._matrix(span, d), weight, out=result)
 
-    def _gradient(self, task: Gradient, d: int, sums: dict[tuple[Span, int], Tensor]) -> None:
+    def _gradient(self, task: GradientTask, d: int, sums: dict[tuple[Span, int], Tensor]) -> None:
         left, precise = self._matrix(task.left, d), self.variant.precise
         if task.right is None:
             if (task.left, d) not in sums:

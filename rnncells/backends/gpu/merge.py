@@ -11,7 +11,7 @@ from rnncells.compiler.ir.graph import Block, Node
 _Item = TypeVar("_Item")
 
 
-class Term(NamedTuple):
+class JoinedTerm(NamedTuple):
     """Factors side by side, times the block of a weight that starts at ``block``."""
 
     factors: tuple[Node, ...]
@@ -30,18 +30,20 @@ def _runs(items: Iterable[_Item], follows: Callable[[_Item, _Item], bool]) -> li
     return runs
 
 
-def terms(dot: Node) -> list[Term]:
+def terms(dot: Node) -> list[JoinedTerm]:
     """A dot's products, as few as can be."""
     pairs = sorted(zip(dot.blocks, dot.factors, strict=True), key=lambda pair: pair[0])
     runs = _runs(pairs, lambda a, b: a[0].shifted(0, a[1].width) == b[0])
-    return [Term(tuple(factor for _, factor in run), run[0][0]) for run in runs]
+    return [JoinedTerm(tuple(factor for _, factor in run), run[0][0]) for run in runs]
 
 
 def dots(nodes: Iterable[Node]) -> list[list[Node]]:
     """Runs of dots whose results, side by side, are those of the first one made wider."""
 
     def follows(a: Node, b: Node) -> bool:
-        return [Term(factors, block.shifted(a.width)) for factors, block in terms(a)] == terms(b)
+        return [
+            JoinedTerm(factors, block.shifted(a.width)) for factors, block in terms(a)
+        ] == terms(b)
 
     return _runs(sorted(nodes, key=lambda x: x.blocks), follows)
 

@@ -24,7 +24,7 @@ SPELLINGS = {
 Term = tuple[Node, int]  # a dot, and the number of one of its products
 
 
-class Parts(NamedTuple):
+class StepParts(NamedTuple):
     nodes: list[Node]  # each after its arguments
     fixed: list[Node]  # what the step reads that is the same at every step
     terms: list[Term]
@@ -32,11 +32,11 @@ class Parts(NamedTuple):
     nexts: dict[Node, Node]  # each state, and the effect that sets it
 
 
-def parts_of(effects: Sequence[Node]) -> Parts:
+def parts_of(effects: Sequence[Node]) -> StepParts:
     nodes = ancestors(effects)
     varying = descendants(nodes, lambda x: x.op in ("load", "state", "dot", "sum"))
     read = [arg for x in nodes if x in varying or x in effects for arg in x.args]
-    return Parts(
+    return StepParts(
         nodes,
         list(dict.fromkeys(x for x in read if x not in varying)),
         [(x, term) for x in nodes if x.op == "dot" for term in range(len(x.blocks))],

@@ -121,20 +121,20 @@ def cuda_has_won() -> bool:
     return any(regime.won for regime in REGIMES if regime.backend == "cuda")
 
 
-_records: list[list[Regime]] = []
+_collectors: list[list[Regime]] = []
 
 
-def note(regime: Regime) -> None:
-    for record in _records:
-        record.append(regime)
+def report_use(regime: Regime) -> None:
+    for used in _collectors:
+        used.append(regime)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Regime]]:
+def collect_used() -> Iterator[list[Regime]]:
     """The regime of each loop that any thread runs meanwhile; backward has its own thread."""
-    record: list[Regime] = []
-    _records.append(record)
+    used: list[Regime] = []
+    _collectors.append(used)
     try:
-        yield record
+        yield used
     finally:
-        _records[:] = [other for other in _records if other is not record]
+        _collectors[:] = [other for other in _collectors if other is not used]

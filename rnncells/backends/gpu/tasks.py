@@ -1,4 +1,4 @@
-"""A program as a list of tasks for a GPU. Only the ``Loop`` among them runs step by step."""
+"""A program as a list of tasks for a GPU. Only the ``LoopTask`` among them runs step by step."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ class Span(NamedTuple):
     width: int
 
 
-class Product(NamedTuple):
+class ProductTask(NamedTuple):
     """Sets ``result`` to the sum of each span times its block of a weight."""
 
     result: Span
     terms: tuple[tuple[Span, Block], ...]
 
 
-class Gradient(NamedTuple):
+class GradientTask(NamedTuple):
     """Adds ``left.T @ right`` to a block, or with no ``right`` the sum of ``left``'s rows."""
 
     block: Block
@@ -40,7 +40,7 @@ class Gradient(NamedTuple):
     right: Span | None = None
 
 
-class Pass(NamedTuple):
+class PassTask(NamedTuple):
     """Stores, for each token by itself, of elementwise nodes, sums and spreads.
 
     The leaves are const, vector and load nodes. Every token is stored: the padding as zero.
@@ -49,30 +49,30 @@ class Pass(NamedTuple):
     effects: tuple[Node, ...]
 
 
-class Loop(NamedTuple):
-    """One step: as a ``Pass``, with dots, states and at least one ``next`` too."""
+class LoopTask(NamedTuple):
+    """One step: as a ``PassTask``, with dots, states and at least one ``next`` too."""
 
     effects: tuple[Node, ...]
 
 
-Task = Product | Gradient | Pass | Loop
+Task = ProductTask | GradientTask | PassTask | LoopTask
 
 
-class Plan(NamedTuple):
+class TaskList(NamedTuple):
     buffers: tuple[Buffer, ...]  # the program's arrays, then scratch
     tasks: tuple[Task, ...]
 
 
-def plan(
+def list_tasks(
     program: Program, shared: Sequence[bool], padded: bool, precise: Collection[int] = ()
-) -> Plan:
+) -> TaskList:
     """``shared`` marks the arrays that both directions read; ``padded`` says there are lengths.
 
     The arrays numbered in ``precise`` are float32 in a 16-bit call, so cuBLAS never sees them.
     """
     arrays = enumerate(zip(program.arrays, shared, strict=True))
     buffers = [Buffer(*array, is_shared, i in precise) for i, (array, is_shared) in arrays]
-    return _Planner(program, buffers, padded).plan()
+    return _TaskBuilder(program, buffers, padded).build()
 
 
 def _span(loads: Sequence[Node]) -> Span:
@@ -80,7 +80,7 @@ def _span(loads: Sequence[Node]) -> Span:
     return Span(array, column, sum(x.width for x in loads))
 
 
-class _Planner:
+class _TaskBuilder:
     """Rebuilds the nodes so that each result of cuBLAS is a load, and each operand a store.
 
     What is the same for all tokens, and the adding of a bias to such a result, has no home: each
@@ -100,7 +100,7 @@ class _Planner:
         self.operands: dict[tuple[Node, ...], Span] = {}
         self.products: list[tuple[Phase, Task]] = []
 
-    def plan(self) -> Plan:
+    def build(self) -> TaskList:
         for name in SECTIONS:
             nodes = [x for stage in getattr(self.program, name) for x in stage.nodes]
             self._section((SECTIONS.index(name), 0), nodes)
@@ -108,11 +108,11 @@ class _Planner:
         runs = [run for op in ("outer", "total") for run in merge.gradients(self.program.nodes(op))]
         gradients = [self._gradient(run) for run in runs]
         kernels: list[tuple[Phase, Task]] = [
-            (phase, Loop(effects) if self._is_loop(phase) else Pass(effects))
+            (phase, LoopTask(effects) if self._is_loop(phase) else PassTask(effects))
             for phase, effects in cut(self.effects, self.home, self.values).items()
         ]
         ordered = [task for _, task in sorted(kernels + self.products, key=lambda pair: pair[0])]
-        return Plan(tuple(self.buffers), (*ordered, *gradients))
+        return TaskList(tuple(self.buffers), (*ordered, *gradients))
 
     def _is_loop(self, phase: Phase) -> bool:
         return self.has_loop and phase == _LOOP
@@ -135,7 +135,9 @@ class _Planner:
                 self._rebuild(x)
         for phase, run in runs:
             terms = [(self._operand(xs, start, "dot"), block) for xs, block in merge.terms(run[0])]
-            self.products.append((phase, Product(_span([results[x] for x in run]), tuple(terms))))
+            self.products.append(
+                (phase, ProductTask(_span([results[x] for x in run]), tuple(terms)))
+            )
 
     def _is_precise(self, access: Node) -> bool:
         return self.buffers[access.blocks[0].array].precise
@@ -179,8 +181,8 @@ class _Planner:
                 self.effects[phase].append(store(x, place))
         return self.operands[new]
 
-    def _gradient(self, run: Sequence[Node]) -> Gradient:
+    def _gradient(self, run: Sequence[Node]) -> GradientTask:
         op = run[0].op
         left = self._operand([x.args[0] for x in run], _AFTER, op)
         right = self._operand(run[0].args[1:], _AFTER, op) if op == "outer" else None
-        return Gradient(run[0].blocks[0], left, right)
+        return GradientTask(run[0].blocks[0], left, right)

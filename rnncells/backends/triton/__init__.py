@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rnncells.backends.gpu import call
-from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Task
+from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Task, TaskList
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
@@ -41,12 +41,12 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
 
 
 def for_task(
-    task: Task, program: Program, variant: call.Variant, plan: Plan
-) -> Callable[[call.Call], None] | None:
+    task: Task, program: Program, variant: call.Variant, work: TaskList
+) -> Callable[[call.GpuCall], None] | None:
     """Imports Triton only for a task that needs a kernel."""
-    is_sum = isinstance(task, Gradient) and task.right is None
-    if is_sum or (variant.by_cublas and isinstance(task, Product | Gradient)):
+    is_sum = isinstance(task, GradientTask) and task.right is None
+    if is_sum or (variant.by_cublas and isinstance(task, ProductTask | GradientTask)):
         return None
     from rnncells.backends.triton import kernels
 
-    return kernels.for_task(task, program, variant, plan)
+    return kernels.for_task(task, program, variant, work)

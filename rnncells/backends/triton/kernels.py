@@ -1,4 +1,4 @@
-"""The kernels for a plan: their tiles, and the order of their launches."""
+"""The kernels for a list of tasks: their tiles, and the order of their launches."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import triton
 from torch import Tensor
 
 from rnncells.backends.gpu import regimes
-from rnncells.backends.gpu.call import Call, Variant
+from rnncells.backends.gpu.call import GpuCall, Variant
 from rnncells.backends.gpu.regimes import Precision, tile_width
-from rnncells.backends.gpu.tasks import Gradient, Pass, Plan, Product, Task
+from rnncells.backends.gpu.tasks import GradientTask, PassTask, ProductTask, Task, TaskList
 from rnncells.backends.triton import phases, products, source
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.launch import Kernel
@@ -29,14 +29,16 @@ _VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 _ABORTS_ON_EXACT_DOTS = not INTERPRETED and _VERSION >= (3, 9)
 
 
-def for_task(task: Task, program: Program, variant: Variant, plan: Plan) -> Callable[[Call], None]:
-    scope = functools.partial(Scope, variant, plan.buffers, program.params)
-    if isinstance(task, Gradient):
-        return products.for_gradient(task, variant, plan)
-    if isinstance(task, Product):
+def for_task(
+    task: Task, program: Program, variant: Variant, work: TaskList
+) -> Callable[[GpuCall], None]:
+    scope = functools.partial(Scope, variant, work.buffers, program.params)
+    if isinstance(task, GradientTask):
+        return products.for_gradient(task, variant, work)
+    if isinstance(task, ProductTask):
         effects, tile = products.as_effects(task, variant.precision)
         return _over_tokens(scope(tile), effects)
-    if isinstance(task, Pass):
+    if isinstance(task, PassTask):
         return _over_tokens(scope(_plain_tile(task.effects, variant.precision)), task.effects)
     need = regimes.footprint_of(task.effects)
     for regime in regimes.fitting(need, variant.precision, "triton"):
@@ -48,17 +50,17 @@ def for_task(task: Task, program: Program, variant: Variant, plan: Plan) -> Call
         kernel = Kernel(source.for_loop(scope(tile), task.effects), variant.device)
         if kernel.fits():
             return functools.partial(_run_whole, kernel, regime)
-    step = phases.split(task.effects, plan.buffers, variant.precision == "half")
+    step = phases.cut_step(task.effects, work.buffers, variant.precision == "half")
     return _Stepped(step, regime, program, variant)
 
 
-def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[Call], None]:
+def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[GpuCall], None]:
     kernel = Kernel(source.for_pass(scope, effects), scope.variant.device)
     return lambda call: kernel.bind(call, call.tokens)(0)
 
 
-def _run_whole(kernel: Kernel, regime: regimes.Regime, call: Call) -> None:
-    regimes.note(regime)
+def _run_whole(kernel: Kernel, regime: regimes.Regime, call: GpuCall) -> None:
+    regimes.report_use(regime)
     kernel.bind(call, call.walk.batch)(0)
 
 
@@ -110,8 +112,8 @@ class _Stepped:
             )
             self.kernels.append(Kernel(source.for_phases(scope, parts), variant.device))
 
-    def __call__(self, call: Call) -> None:
-        regimes.note(self.regime)
+    def __call__(self, call: GpuCall) -> None:
+        regimes.report_use(self.regime)
         steps, batch = call.walk.steps, call.walk.batch
         rings = [
             call.allocate(SLOTS.value * batch, b) for b in self.step.buffers[len(call.buffers) :]

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.gpu.call import Call
+from rnncells.backends.gpu.call import GpuCall
 from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.triton.functions import INTERPRETED
-from rnncells.backends.triton.source import TRIAL, Source
+from rnncells.backends.triton.source import SMOKE_TEST, Source
 from rnncells.compat import triton_internals as internals
 from rnncells.compat.forks import new_lock
 from rnncells.compiler.ir.graph import CACHE_SIZE
@@ -37,7 +37,7 @@ def obstacle(device: torch.device) -> str | None:
         name = torch.cuda.get_device_name(device)
         return f"it takes NVIDIA cards of compute capability 8.0 or later, got {name}"
     index = torch.cuda.current_device() if device.index is None else device.index
-    _compiled(TRIAL, torch.device("cuda", index))
+    _compiled(SMOKE_TEST, torch.device("cuda", index))
     return None
 
 
@@ -85,7 +85,7 @@ class Kernel:
         """Whether the device has the shared memory that the kernel asks for."""
         return self.compiled is None or _fits(self.compiled, self.device)
 
-    def bind(self, call: Call, rows: int, rings: Sequence[Tensor] = ()) -> Callable[[int], None]:
+    def bind(self, call: GpuCall, rows: int, rings: Sequence[Tensor] = ()) -> Callable[[int], None]:
         """A function that launches the kernel over so many rows, given the step."""
         source, walk = self.source, call.walk
         tensors = call.tensors(source.arrays, source.params, rings)

@@ -25,17 +25,17 @@ class Carried(NamedTuple):
 
 
 class Phases(NamedTuple):
-    buffers: tuple[Buffer, ...]  # the plan's, then the rings
+    buffers: tuple[Buffer, ...]  # the task list's, then the rings
     # The effects of each launch. A dot's factors are loads, and a next has the old state too.
     effects: list[tuple[Node, ...]]
     carried: list[Carried]
 
 
-def split(effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool) -> Phases:
-    return _Splitter(effects, buffers, is_16_bit).split()
+def cut_step(effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool) -> Phases:
+    return _PhaseBuilder(effects, buffers, is_16_bit).build()
 
 
-class _Splitter:
+class _PhaseBuilder:
     """Values that depend on no product or sum have no home: each phase computes them again."""
 
     def __init__(self, effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool) -> None:
@@ -49,7 +49,7 @@ class _Splitter:
         self.places: dict[Node, Node] = {}
         self.roots: dict[int, list[Node]] = defaultdict(list)
 
-    def split(self) -> Phases:
+    def build(self) -> Phases:
         new: dict[Node, Node] = {}
         for x in ancestors(self.effects):
             new[x] = self._rebuild(x, [new[arg] for arg in x.args])

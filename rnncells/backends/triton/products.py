@@ -8,10 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from rnncells.backends.gpu.call import Call, Variant
+from rnncells.backends.gpu.call import GpuCall, Variant
 from rnncells.backends.gpu.memory import Buffer, divide_up, store
 from rnncells.backends.gpu.regimes import Precision, tile_width
-from rnncells.backends.gpu.tasks import Gradient, Plan, Product, Span
+from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Span, TaskList
 from rnncells.backends.triton import source
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
@@ -31,7 +31,7 @@ _BLOCKS = 256
 _LEAST_SHARE = 256  # tokens
 
 
-def as_effects(task: Product, precision: Precision) -> tuple[list[Node], Tile]:
+def as_effects(task: ProductTask, precision: Precision) -> tuple[list[Node], Tile]:
     """The product as a pass over all tokens."""
     spans, blocks = zip(*task.terms, strict=True)
     dot = node("dot", task.result.width, [_load(span) for span in spans], blocks)
@@ -51,17 +51,17 @@ def _narrowed(tile: Tile, rows: int, columns: int) -> Tile:
     )
 
 
-def for_gradient(task: Gradient, variant: Variant, plan: Plan) -> Callable[[Call], None]:
+def for_gradient(task: GradientTask, variant: Variant, work: TaskList) -> Callable[[GpuCall], None]:
     assert task.right is not None
     shape = task.left.width, task.right.width
     parts = Buffer("parts", shape[0] * shape[1], precise=True)
-    scope = Scope(variant, (*plan.buffers, parts), (), _narrowed(_TILES[variant.precision], *shape))
+    scope = Scope(variant, (*work.buffers, parts), (), _narrowed(_TILES[variant.precision], *shape))
     kernel = Kernel(source.for_gradient(scope, task.left, task.right), variant.device)
     return functools.partial(_add_gradient, kernel, task.block, shape, parts)
 
 
 def _add_gradient(
-    kernel: Kernel, block: Block, shape: tuple[int, int], parts: Buffer, call: Call
+    kernel: Kernel, block: Block, shape: tuple[int, int], parts: Buffer, call: GpuCall
 ) -> None:
     """Each block of the kernel sums a share of the tokens, and torch adds the shares."""
     tile, directions = kernel.source.tile, call.variant.directions

@@ -45,7 +45,7 @@ class Source(NamedTuple):
 
 
 # Never launched. That it compiles and loads shows that this Triton works on this card.
-TRIAL = Source(
+SMOKE_TEST = Source(
     _HEADER.format(template="own_rows")
     + "@triton.jit\ndef kernel(x):\n    tl.store(x + own_rows(16), libdevice.exp(tl.load(x)))\n",
     (("x", "*fp32"),),

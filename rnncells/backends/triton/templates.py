@@ -1,7 +1,7 @@
 """The loops. Each takes generated functions, and hands them the kernel's pointers as ``memory``.
 
 The grid is (blocks of rows, blocks of columns, directions), and no block waits for another.
-``clock`` is ``(bounds, tokens, steps, batch, time_stride, row_stride, reverse)``: see ``Call``.
+``clock`` is ``(bounds, tokens, steps, batch, time_stride, row_stride, reverse)``: see ``GpuCall``.
 A generated function is told where it is by ``at``, which is ``(token, exists, valid)``, each
 ``[rows, 1]``: a token that exists has memory, and one that is valid is not padding.
 """

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import divide_up
-from rnncells.backends.gpu.printing import Parts, Term
+from rnncells.backends.gpu.printing import StepParts, Term
 from rnncells.compiler.ir.graph import Node
 
 TILE = 16  # units
@@ -39,14 +39,14 @@ class Meeting(NamedTuple):
         return list(dict.fromkeys(factor for x in self.dots for factor in x.factors))
 
 
-class Home(NamedTuple):
+class WeightSlot(NamedTuple):
     """Where a thread keeps its share of a term's weights."""
 
     in_registers: int  # chunks
     offset: int  # of the others, in shared memory
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     cooperative: bool
     tiles: int
     warps: int
@@ -55,21 +55,21 @@ class Layout(NamedTuple):
     levels: dict[Node, int]  # the meetings that each node has to wait for
     board: dict[tuple[str, Node], int]  # the offset of each "factor" and each "sum"
     board_bytes: int
-    homes: dict[Term, Home]
+    weight_slots: dict[Term, WeightSlot]
     shared_bytes: int
 
 
-def lay_out(parts: Parts, variant: Variant, card: Card, cooperative: bool) -> Layout | None:
+def place(parts: StepParts, variant: Variant, card: Card, cooperative: bool) -> Placement | None:
     """None if the card has too few processors or too little memory on chip."""
     for groups in (COOPERATIVE_WARPS, 4, 2) if cooperative else (1,):
-        layout = _lay_out(parts, variant, cooperative, groups)
+        placement = _place(parts, variant, cooperative, groups)
         most_tiles = card.processors if cooperative else _MOST_WARPS
-        if layout.shared_bytes <= card.shared_memory and layout.tiles <= most_tiles:
-            return layout
+        if placement.shared_bytes <= card.shared_memory and placement.tiles <= most_tiles:
+            return placement
     return None
 
 
-def _lay_out(parts: Parts, variant: Variant, cooperative: bool, groups: int) -> Layout:
+def _place(parts: StepParts, variant: Variant, cooperative: bool, groups: int) -> Placement:
     tiles = divide_up(max(x.width for x in parts.nodes), TILE)
     warps = COOPERATIVE_WARPS if cooperative else tiles
     meetings, levels = _meetings(parts.nodes)
@@ -83,14 +83,14 @@ def _lay_out(parts: Parts, variant: Variant, cooperative: bool, groups: int) -> 
     else:
         used = 2 * board_bytes
     spare = _spare_registers(parts, variant, warps, meetings) // _FRAGMENT_REGISTERS
-    homes = {}
+    weight_slots = {}
     for dot, term in parts.terms:
         chunks = divide_up(_chunks(dot.args[term], variant), warps if cooperative else 1)
-        homes[dot, term] = home = Home(min(chunks, spare), used)
-        spare -= home.in_registers
-        used += (chunks - home.in_registers) * 32 * warps * 4 * _FRAGMENT_REGISTERS
-    return Layout(
-        cooperative, tiles, warps, groups, meetings, levels, board, board_bytes, homes, used
+        weight_slots[dot, term] = slot = WeightSlot(min(chunks, spare), used)
+        spare -= slot.in_registers
+        used += (chunks - slot.in_registers) * 32 * warps * 4 * _FRAGMENT_REGISTERS
+    return Placement(
+        cooperative, tiles, warps, groups, meetings, levels, board, board_bytes, weight_slots, used
     )
 
 
@@ -124,7 +124,9 @@ def _postings(
             yield ("sum", x), tiles * variant.precise.itemsize
 
 
-def _spare_registers(parts: Parts, variant: Variant, warps: int, meetings: list[Meeting]) -> int:
+def _spare_registers(
+    parts: StepParts, variant: Variant, warps: int, meetings: list[Meeting]
+) -> int:
     """Those of a thread that weights may have. The estimate is fitted to what ptxas reports."""
     available = min(255, 512 // divide_up(warps, 4) // 8 * 8)  # a quarter of an SM has 512 a lane
     pair = variant.precise.itemsize // 2
