@@ -26,27 +26,28 @@ ROOT = Path(__file__).parents[1]
 CHECKING_SHARE = 0.45  # of the whole time
 TIMING_LIMIT = 40  # seconds for one row
 
+CELL_TESTS = ("runtime/test_masks", "cells/test_cells", "system/test_gallery")
 # For each back end, a test file and the -k of each process. The simplest kernels go first.
 PARITY = {
     "cuda": [
-        ("cuda", "single"),
-        ("cuda", "cooperative"),
-        ("cuda", "not (single or cooperative or long_runs)"),
-        ("cuda", "long_runs"),
-        *((name, "cuda") for name in ("layers", "masks", "cells", "gallery")),
+        ("backends/test_cuda", "single"),
+        ("backends/test_cuda", "cooperative"),
+        ("backends/test_cuda", "not (single or cooperative or long_runs)"),
+        ("backends/test_cuda", "long_runs"),
+        *((name, "cuda") for name in ("nn/test_layers", *CELL_TESTS)),
     ],
     "triton": [
-        ("triton", "resident"),
-        ("triton", "stepped"),
-        ("triton", "not (resident or stepped)"),
-        ("triton_flags", ""),
-        ("layers", "triton and matches_torch"),
-        ("layers", "triton and not matches_torch"),
-        *((name, "triton") for name in ("masks", "cells", "gallery")),
+        ("backends/test_triton", "resident"),
+        ("backends/test_triton", "stepped"),
+        ("backends/test_triton", "not (resident or stepped)"),
+        ("backends/test_triton_flags", ""),
+        ("nn/test_layers", "triton and matches_torch"),
+        ("nn/test_layers", "triton and not matches_torch"),
+        *((name, "triton") for name in CELL_TESTS),
     ],
-    "auto": [("triton_auto", "")],
+    "auto": [("nn/test_cudnn_route", "")],
 }
-DRY_PARITY = {"triton": [("layers", "triton and known_value")]}
+DRY_PARITY = {"triton": [("nn/test_layers", "triton and known_value")]}
 
 
 class Part(NamedTuple):
@@ -104,7 +105,7 @@ def _execute(arguments: list[str], seconds: float) -> tuple[str, str]:
 def parity_parts(table: dict[str, list[tuple[str, str]]]) -> list[Part]:
     pytest = ["-m", "pytest", "-v", "--tb=short", "--maxfail=8", "-p", "no:cacheprovider"]
     return [
-        Part(f"test_{name}.py -k '{k}'", [*pytest, f"tests/test_{name}.py", "-k", k], backend)
+        Part(f"{name}.py -k '{k}'", [*pytest, f"tests/{name}.py", "-k", k], backend)
         for backend, selections in table.items()
         for name, k in selections
     ]

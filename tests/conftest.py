@@ -6,11 +6,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
-from support import TARGETS, on_target
-
+from helpers.support import TARGETS, on_target
 from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
 from rnncells.backends.gpu.call import GpuCall
+from rnncells.capture import graphs
 from rnncells.runtime import fused
 
 
@@ -40,6 +40,13 @@ def saved_values_on_the_heap(request, monkeypatch):
     """AddressSanitizer does not know where a tensor in a recycled block ends."""
     if "RNNCELLS_SANITIZED" in os.environ and "recycled" not in request.node.name:
         monkeypatch.setattr(recycle, "LEAST_BYTES", 1 << 62)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Forgets the steps that earlier tests captured or compiled."""
+    torch.compiler.reset()
+    graphs._shared.cache_clear()
 
 
 @pytest.fixture(params=TARGETS)

@@ -12,7 +12,11 @@ from rnncells.backends import cpu
 from tools import variant
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-SHORT_TESTS = ["tests/test_layers.py", "tests/test_masks.py", "tests/test_precision.py"]
+SHORT_TESTS = [
+    "tests/nn/test_layers.py",
+    "tests/runtime/test_masks.py",
+    "tests/backends/test_bfloat16_and_int8.py",
+]
 OPTIONS = {
     "detect_leaks": 0,  # Python and torch leave much behind at exit
     "allocator_may_return_null": 1,
@@ -47,7 +51,7 @@ def main() -> None:
         tree,
         sys.executable,
         # A report goes to the process's stderr, where pytest's usual capture would lose it.
-        ["--capture=sys", *(arguments or ["tests/test_sanitizer.py", *tests])],
+        ["--capture=sys", *(arguments or ["tests/system/test_sanitizer.py", *tests])],
         # Python itself is not sanitized. libstdc++ must be there for ASan to intercept `throw`.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS=":".join(f"{name}={value}" for name, value in OPTIONS.items()),

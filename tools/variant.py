@@ -12,12 +12,19 @@ ROOT = Path(__file__).parents[1]
 
 # Pytest's arguments for the tests that run the engine in its own right.
 ENGINE_TESTS = [
-    *("tests/test_engine.py", "tests/test_layers.py", "tests/test_masks.py"),
-    *("tests/test_precision.py", "tests/test_dense.py", "tests/test_torch_cells.py"),
-    *("tests/test_operations.py", "tests/test_random_programs.py", "tests/test_short_way.py"),
-    "tests/test_resized.py",
+    "tests/backends/test_bfloat16_and_int8.py",
+    "tests/backends/test_cpu_engine.py",
+    "tests/cells/test_dense.py",
+    "tests/compiler/test_operations.py",
+    "tests/nn/test_layers.py",
+    "tests/nn/test_torch_cells.py",
+    "tests/properties/test_random_programs.py",
+    "tests/runtime/test_masks.py",
+    "tests/runtime/test_resized_storage.py",
+    "tests/runtime/test_shortcut.py",
 ]
-NOT_THE_ENGINE = "reference or interpreter or triton or cuda or compile"
+# -k also matches the names of folders, and tests/compiler must stay in.
+NOT_THE_ENGINE = "reference or interpreter or triton or cuda or (compile and not compiler)"
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **environment: str) -> None:

@@ -5,7 +5,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
+from torch.utils._pytree import tree_leaves
+
+import rnncells
+from helpers.support import (
     GPU_TARGETS,
     STANDIN_TARGETS,
     TARGETS,
@@ -15,11 +18,8 @@ from support import (
     on_target,
     twins,
 )
-from test_capture import FUSED, Changeable, Custom, stateful_cell
-from torch.utils._pytree import tree_leaves
-from tracing import gradients, python_loop, unroll
-
-import rnncells
+from helpers.tracing import gradients, python_loop, unroll
+from helpers.user_cells import FUSED, Changeable, Custom, stateful_cell
 from rnncells.compiler.planning import plan
 from rnncells.runtime import routing
 

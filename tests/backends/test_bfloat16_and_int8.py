@@ -6,13 +6,13 @@ import pickle
 
 import pytest
 import torch
-from engine_calls import operand_types, short_calls
-from support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 from torch.nn.utils import prune
-from tracing import python_loop
 
 import rnncells
 from examples.gallery import LEM, IndRNN
+from helpers.engine_calls import operand_types, short_calls
+from helpers.support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
+from helpers.tracing import python_loop
 from rnncells.backends import cpu
 
 SIZES = [

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from graphs import stock
-from support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 
 import rnncells
+from helpers.graphs import stock
+from helpers.support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
 from rnncells.backends.cpu.lower import may_flush

@@ -4,15 +4,14 @@ import itertools
 from types import SimpleNamespace
 from unittest import mock
 
-import gpu_checks
-import graphs
 import pytest
 import torch
-from gpu_checks import check_graph, loop_results
-from graphs import Step, stock
-from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 
 import rnncells
+from helpers import gpu_checks, graphs
+from helpers.gpu_checks import check_graph, loop_results
+from helpers.graphs import Step, stock
+from helpers.support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import apply, const, node
@@ -23,8 +22,7 @@ from rnncells.runtime import fused, routing
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-import standin
-
+from helpers import standin
 from rnncells.backends import cuda
 from rnncells.backends.cuda import driver, kernel, placement
 

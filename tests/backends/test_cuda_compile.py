@@ -3,12 +3,12 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import graphs
 import pytest
 import torch
-from graphs import stock
-from test_triton_compile import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
 
+from helpers import graphs
+from helpers.graphs import stock
+from helpers.kernel_limits import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.gpu.printing import parts_of
 from rnncells.backends.gpu.tasks import LoopTask

@@ -15,8 +15,7 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
-import standin
-
+from helpers import standin
 from rnncells.backends.cuda import driver
 
 LIBRARY = """

@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 import torch
-from isolated import isolated, linux_only, spare_memory
-from support import assert_close, on_target, train_once
 
 import rnncells
+from helpers.isolated import isolated, linux_only, spare_memory
+from helpers.support import assert_close, on_target, train_once
 from rnncells.backends.cpu import recycle
 
 pytestmark = linux_only

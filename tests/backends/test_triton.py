@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gpu_checks import (
+
+import rnncells
+from helpers.gpu_checks import (
     assert_a_graph_replays,
     assert_denormals_are_kept,
     assert_means,
@@ -18,8 +20,9 @@ from gpu_checks import (
     hard_operands,
     loop_results,
     only,
+    template_of,
 )
-from graphs import (
+from helpers.graphs import (
     Step,
     chained,
     elementwise,
@@ -31,9 +34,7 @@ from graphs import (
     stock,
     summed_state,
 )
-from support import assert_close, check, evaluate, on_target, random_state, tf32, twins
-
-import rnncells
+from helpers.support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 from rnncells.backends import triton as backend
 from rnncells.backends.gpu import tasks
 from rnncells.backends.walk import Walk
@@ -45,10 +46,6 @@ from rnncells.runtime import fused, routing
 pytest.importorskip("triton")
 
 from rnncells.backends.triton import launch
-
-
-def template_of(source):
-    return source.text.splitlines()[-1].split("(")[0].strip()
 
 
 @pytest.fixture

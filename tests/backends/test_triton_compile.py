@@ -5,32 +5,22 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from unittest import mock
 
-import graphs as steps
 import pytest
 import torch
 import triton
-from test_triton import template_of
 from torch.torch_version import TorchVersion
 
-from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED, Variant
+from helpers import graphs as steps
+from helpers.gpu_checks import template_of
+from helpers.kernel_limits import MAX_SPILL, SHARED_MEMORY, usage, usual_variant
+from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.triton import for_task, launch
 from rnncells.compiler.ir.graph import add_all, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.compiler.planning import plan
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one block
-MAX_SPILL = 64  # bytes for each thread
-DTYPES = {
-    "fp16": (torch.float16, "half"),
-    "bf16": (torch.bfloat16, "half"),
-    "tf32": (torch.float32, "tf32"),
-    "fp32": (torch.float32, "single"),
-    "fp64": (torch.float64, "double"),
-}
 INSTRUCTIONS = {
     "multiplies tf32": r"mma\S*\.tf32",
     "rounds to tf32": r"cvt\.rna\.tf32\.f32",
@@ -72,29 +62,6 @@ def cases(architecture):
         "operations fp32": (every_operation(), "fp32", 1, FULL, "all_tokens"),
         "operations fp64": (every_operation(), "fp64", 1, FULL, "all_tokens"),
     }
-
-
-def usual_variant(program, dtype, directions, ends, shared):
-    """A 16-bit call has its states and saved values in float32, as under autocast.
-
-    Where torch's flags can rule cuBLAS out, they do, so that those kernels are compiled too.
-    """
-    by_cublas = dtype in ("bf16", "fp64")
-    variant = Variant(torch.device("cuda"), *DTYPES[dtype], directions, ends, shared, by_cublas)
-    if variant.precision != "half":
-        return variant
-    arrays = [i for i, a in enumerate(program.arrays) if a.kind not in ("input", "output")]
-    vectors = [i for i, shape in enumerate(program.params) if len(shape) == 1]
-    return variant._replace(precise_arrays=frozenset(arrays), precise_params=frozenset(vectors))
-
-
-def usage(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, spill = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
-    return {"registers": registers, "spill": spill}
 
 
 def compile_case(case, architecture):

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu_checks import forced, loop_results
-from graphs import Step, chained, narrow, stock
-from isolated import isolated, linux_only
-from support import assert_close, on_target, tf32
 
 import rnncells
+from helpers.gpu_checks import forced, loop_results
+from helpers.graphs import Step, chained, narrow, stock
+from helpers.isolated import isolated, linux_only
+from helpers.support import assert_close, on_target, tf32
 from rnncells.backends.gpu import regimes
 from rnncells.backends.gpu.call import GpuCall
 from rnncells.backends.walk import Walk

@@ -6,16 +6,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close
-from test_capture import Changeable, Custom, compare, fresh_dynamo  # noqa: F401
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
-from tracing import Counter, gradients, python_loop
 
 import rnncells
+from helpers.support import assert_close
+from helpers.tracing import Counter, gradients, python_loop
+from helpers.user_cells import Changeable, Custom, compare
 from rnncells import scan
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 both_routes = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 

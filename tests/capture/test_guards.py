@@ -5,10 +5,10 @@ import types
 
 import pytest
 import torch
-from support import assert_close
-from tracing import python_loop
 
 import rnncells
+from helpers.support import assert_close
+from helpers.tracing import python_loop
 
 PROGRAM = """
 import collections, torch, rnncells

@@ -12,14 +12,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from isolated import isolated
-from support import assert_close
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
-from tracing import gradients, python_loop
 
 import rnncells
+from helpers.isolated import isolated
+from helpers.support import assert_close
+from helpers.tracing import gradients, python_loop
 from rnncells.capture import graphs
 from rnncells.compat import guarded
 
@@ -108,7 +108,7 @@ def test_the_warning_names_the_cause_and_the_line(cause):
     line = first + next((i for i, text in enumerate(lines) if "# here" in text), 0)
     cell = Ruled(CAUSES[cause])
     (message,) = slow_warnings(lambda: [cell.unroll(torch.randn(3, 2, 4)) for _ in range(3)])
-    assert cause in message and message.endswith(f"test_slow_loops.py:{line})")
+    assert cause in message and message.endswith(f"test_unfused_steps.py:{line})")
     assert "Dynamo" not in message
 
 
@@ -116,7 +116,7 @@ def test_the_warning_names_a_hook():
     def clipper(*_):
         return None
 
-    x, place = torch.randn(3, 2, 4), r"clipper \(.*test_slow_loops.py:\d+\)"
+    x, place = torch.randn(3, 2, 4), r"clipper \(.*test_unfused_steps.py:\d+\)"
     cell = Ruled()
     with nn.modules.module.register_module_forward_hook(clipper):
         assert re.search(
@@ -136,7 +136,7 @@ def test_the_warning_names_a_tensor():
 
     state = {"h": torch.zeros(2, 4), "count": torch.zeros(2, 1, dtype=torch.int64)}
     (message,) = slow_warnings(lambda: rnncells.scan(step, torch.ones(3, 2, 4), state))
-    assert re.search(r"state\['count'\] is torch.int64 \(.*test_slow_loops.py:\d+\)", message)
+    assert re.search(r"state\['count'\] is torch.int64 \(.*test_unfused_steps.py:\d+\)", message)
 
 
 def is_leaf(x):

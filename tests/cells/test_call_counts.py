@@ -6,12 +6,12 @@ import threading
 
 import pytest
 import torch
-from support import assert_close
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
-from tracing import Counter, gradients, python_loop
 
 import rnncells
+from helpers.support import assert_close
+from helpers.tracing import Counter, gradients, python_loop
 from rnncells import (
     BidirectionalCell,
     DropoutWrapper,

@@ -2,19 +2,11 @@
 
 import pytest
 import torch
-from support import MASKS, assert_close, check, evaluate, twins
 from torch.utils._pytree import tree_map
-from tracing import gradients, python_loop, unroll
 
 import rnncells
-
-CELLS = {
-    "tanh": lambda: rnncells.RNNCell(4, 7),
-    "relu": lambda: rnncells.RNNCell(4, 7, activation="relu"),
-    "gru": lambda: rnncells.GRUCell(4, 7),
-    "lstm": lambda: rnncells.LSTMCell(4, 7),
-    "lstmp": lambda: rnncells.LSTMPCell(4, 7, 3),
-}
+from helpers.support import CELLS, MASKS, assert_close, check, evaluate, twins
+from helpers.tracing import gradients, python_loop, unroll
 
 
 class Nested(rnncells.Cell):

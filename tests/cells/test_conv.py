@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import MASKS, assert_close, check, evaluate, on_target
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
-from tracing import check_compiled, python_loop, unroll
 
 import rnncells
+from helpers.support import MASKS, assert_close, check, evaluate, on_target
+from helpers.tracing import check_compiled, python_loop, unroll
 
 KINDS = [("RNN", {}), ("LSTM", {}), ("GRU", {}), ("GRU", {"reset_after": False, "bias": False})]
 

@@ -6,15 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
-from engine_calls import short_calls
-from support import assert_close, check, evaluate, on_target
-from test_cells import CELLS
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_map
-from tracing import check_compiled, python_loop, unroll
 
 import rnncells
+from helpers.engine_calls import short_calls
+from helpers.support import CELLS, assert_close, check, evaluate, on_target
+from helpers.tracing import check_compiled, python_loop, unroll
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell
 from rnncells.cells.equations import ACTIVATIONS
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import assert_close, check, evaluate, on_target
-from tracing import python_loop, unroll
 
 import rnncells
+from helpers.support import assert_close, check, evaluate, on_target
+from helpers.tracing import python_loop, unroll
 from rnncells import DropoutCell, DropoutWrapper, LSTMCell, LSTMState, ZoneoutCell
 from rnncells import StateHistoryCell as History
 from rnncells import VariationalDropoutCell as Variational

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from support import MASKS, assert_close, check, evaluate, on_target
 from torch.utils._pytree import tree_leaves, tree_map
-from tracing import check_compiled, python_loop, unroll
 
 import rnncells
+from helpers.support import MASKS, assert_close, check, evaluate, on_target
+from helpers.tracing import check_compiled, python_loop, unroll
 from rnncells import BidirectionalCell as Bi
 from rnncells import DeviceCell as Device
 from rnncells import DropoutCell, DropoutWrapper, GRUCell, LSTMCell, LSTMPCell, RNNCell

@@ -11,13 +11,13 @@ import re
 import sys
 import traceback
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from isolated import isolated, linux_only
 
-PACKAGE = Path(__file__).parents[1] / "rnncells"
+from helpers.isolated import isolated, linux_only
+from helpers.paths import PACKAGE
+
 PATH = re.compile(r"torch[\w.]*:[\w.]+")
 
 

@@ -4,8 +4,9 @@ import multiprocessing
 import os
 
 import pytest
-from isolated import isolated, linux_only
-from support import GPU_TARGETS
+
+from helpers.isolated import isolated, linux_only
+from helpers.support import GPU_TARGETS
 
 pytestmark = [linux_only, pytest.mark.skipif("triton" not in GPU_TARGETS, reason="needs Triton")]
 
@@ -15,9 +16,9 @@ def compile_into(folder):
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     import torch
-    from graphs import elementwise
     from triton.backends.compiler import GPUTarget
 
+    from helpers.graphs import elementwise
     from rnncells.backends.gpu.call import FULL, Variant
     from rnncells.backends.triton import for_task, launch
     from rnncells.compiler.planning import plan

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from isolated import isolated, linux_only
-from support import GPU_TARGETS
+
+from helpers.isolated import isolated, linux_only
+from helpers.support import GPU_TARGETS
 
 pytestmark = [linux_only, pytest.mark.skipif("triton" not in GPU_TARGETS, reason="needs Triton")]
 
@@ -53,8 +54,7 @@ def remove(path):
 
 def chosen_without(path, cache, is_renamed=False):
     """What "auto" takes in two calls on a card, and the warnings."""
-    from graphs import elementwise
-
+    from helpers.graphs import elementwise
     from rnncells.runtime import routing
 
     if "interpreter" in path:

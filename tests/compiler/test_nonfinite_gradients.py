@@ -6,9 +6,9 @@ import math
 
 import pytest
 import torch
-from support import TARGETS, on_target
 
 import rnncells
+from helpers.support import TARGETS, on_target
 from rnncells.backends.walk import Walk
 from rnncells.runtime.entrance import scan
 

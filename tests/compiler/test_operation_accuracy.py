@@ -10,10 +10,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU_TARGETS, on_target
-from test_operations import expressions
 from torch import Tensor
 
+from helpers.expressions import expressions
+from helpers.support import CPU_TARGETS, on_target
 from rnncells.backends.walk import Walk
 from rnncells.runtime.entrance import scan
 

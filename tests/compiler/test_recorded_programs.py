@@ -1,18 +1,17 @@
 """The planner's programs for the stock cells are the recorded ones.
 
 A change to them changes the layers' speed. After measuring that, record them anew by running this
-file as a script.
+file as a script, with ``PYTHONPATH=.:tests``.
 """
-
-from pathlib import Path
 
 import pytest
 
+from helpers.paths import DATA
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import trace
 
-RECORDED = Path(__file__).parent / "data" / "programs"
+RECORDED = DATA / "programs"
 CELLS = {
     "rnn_tanh": lambda: RNNCell(3, 5),
     "rnn_relu": lambda: RNNCell(3, 5, activation="relu", bias=False),

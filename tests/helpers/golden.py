@@ -1,13 +1,13 @@
 """Builds the module for a case recorded from MXNet, TensorFlow or Keras."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 
 import rnncells
+from helpers import paths
 
-DATA = Path(__file__).parent / "data" / "golden"
+DATA = paths.DATA / "golden"
 CASES = sorted(path.stem for path in DATA.glob("*.npz"))
 
 

@@ -4,10 +4,10 @@ import math
 from unittest import mock
 
 import torch
-from graphs import Step, sigmoid, tanh
-from support import assert_close, tf32
 
 import rnncells
+from helpers.graphs import Step, sigmoid, tanh
+from helpers.support import assert_close, tf32
 from rnncells.backends import interpreter
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
@@ -172,3 +172,8 @@ def assert_a_graph_replays(device, place):
         x.normal_()
         graph.replay()
         torch.testing.assert_close(found, layer(x, lengths=lengths), rtol=0, atol=0)
+
+
+def template_of(source):
+    """The name of the loop template that a Triton kernel's source calls."""
+    return source.text.splitlines()[-1].split("(")[0].strip()

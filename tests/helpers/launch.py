@@ -3,19 +3,19 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from helpers.paths import ROOT, TESTS
 
 
 def torchrun(script, *args):
     """What the processes print."""
     options = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
     command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    folders = [str(ROOT), str(TESTS), os.environ.get("PYTHONPATH")]
     settings = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
     }
     done = subprocess.run(
         [*command, "--local-addr=127.0.0.1", script, *args],

@@ -2,7 +2,7 @@
 
 A long run, of about seven cases for each example::
 
-    RNNCELLS_EXAMPLES=3000 RNNCELLS_SEED=1 pytest tests/test_random_*.py
+    RNNCELLS_EXAMPLES=3000 RNNCELLS_SEED=1 pytest tests/properties/test_random_*.py
 """
 
 import copy
@@ -13,8 +13,9 @@ from typing import NamedTuple
 import hypothesis
 import torch
 from hypothesis import strategies as st
-from support import CPU_TARGETS, assert_close, on_target, tensors, threads
 from torch.utils._pytree import tree_leaves, tree_map
+
+from helpers.support import CPU_TARGETS, assert_close, on_target, tensors, threads
 
 HOST_TARGETS = ["reference", "interpreter", *CPU_TARGETS * 2]
 

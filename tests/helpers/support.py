@@ -44,7 +44,7 @@ def on_target(name):
         if backend in ("triton", "cuda"):  # float32 is held to float32's tolerance
             stack.enter_context(tf32(False))
         if backend in STANDIN_TARGETS:
-            stack.enter_context(importlib.import_module("standin").installed())
+            stack.enter_context(importlib.import_module("helpers.standin").installed())
         stack.enter_context(rnncells.use_backend(backend))
         on_gpu = backend in ("triton", "cuda") and torch.cuda.is_available()
         yield torch.device("cuda" if on_gpu else "cpu")
@@ -155,3 +155,12 @@ def random_state(layer, *batch):
     entries = layer.num_layers * (1 + layer.bidirectional)
     h = torch.randn(entries, *batch, layer.proj_size or layer.hidden_size)
     return (h, torch.randn(entries, *batch, layer.hidden_size)) if layer.mode == "LSTM" else h
+
+
+CELLS = {
+    "tanh": lambda: rnncells.RNNCell(4, 7),
+    "relu": lambda: rnncells.RNNCell(4, 7, activation="relu"),
+    "gru": lambda: rnncells.GRUCell(4, 7),
+    "lstm": lambda: rnncells.LSTMCell(4, 7),
+    "lstmp": lambda: rnncells.LSTMPCell(4, 7, 3),
+}

@@ -1,8 +1,9 @@
 """What the tests of compiled and captured steps share."""
 
 import torch
-from support import assert_close
 from torch.utils._pytree import tree_leaves
+
+from helpers.support import assert_close
 
 
 def unroll(cell, *args, **kwargs):

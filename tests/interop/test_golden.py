@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from golden import CASES, Case
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import rnncells
+from helpers.golden import CASES, Case
 
 FUSED = [name for name in CASES if name.startswith("gluon_fused_")]
 

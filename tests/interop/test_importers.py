@@ -8,10 +8,10 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from golden import DATA, Case
 from torch.nn.utils import prune
 
 import rnncells
+from helpers.golden import DATA, Case
 from rnncells.interop import load_gluon, load_keras, load_tf1
 
 FUSED = Case("gluon_fused_lstm_l3_bi")

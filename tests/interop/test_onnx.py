@@ -4,11 +4,20 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from exported import Attending, Gated, Images, Masked, Scanned, arguments, free_sizes, wrapped
-from support import assert_close
 
 import rnncells
 from examples.gallery import SRU
+from helpers.exported import (
+    Attending,
+    Gated,
+    Images,
+    Masked,
+    Scanned,
+    arguments,
+    free_sizes,
+    wrapped,
+)
+from helpers.support import assert_close
 from rnncells import GRU, LSTM, RNN, Recurrent
 
 pytestmark = pytest.mark.filterwarnings("ignore")

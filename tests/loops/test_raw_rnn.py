@@ -5,11 +5,11 @@ import copy
 import numpy
 import pytest
 import torch
-from support import assert_close
 from torch.utils._pytree import tree_leaves
 
 import rnncells
 from examples.gallery import DreamerGRU
+from helpers.support import assert_close
 
 
 def test_raw_rnn_is_unroll_with_lengths():

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
-from tracing import Counter, gradients
 
 import rnncells
+from helpers.support import assert_close
+from helpers.tracing import Counter, gradients
 from rnncells import scan
 
 

@@ -5,11 +5,11 @@ import gc
 
 import pytest
 import torch
-from support import assert_close, evaluate
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import rnncells
+from helpers.support import assert_close, evaluate
 
 NAMES = ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"]
 

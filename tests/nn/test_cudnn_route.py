@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
+from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.backends.gpu import regimes
 from rnncells.compat import probes
 from rnncells.compat.trees import tree_leaves, tree_map

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import assert_close, check, evaluate
 
 import rnncells
+from helpers.support import assert_close, check, evaluate
 
 LENGTHS = [4, 1, 3]
 

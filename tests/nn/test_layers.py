@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import KINDS, assert_close, check, evaluate, random_state, twins
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnncells
+from helpers.support import KINDS, assert_close, check, evaluate, random_state, twins
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from engine_calls import short_calls
-from support import assert_close, check, evaluate
 
 import rnncells
+from helpers.engine_calls import short_calls
+from helpers.support import assert_close, check, evaluate
 
 every_cell = pytest.mark.parametrize(
     ("name", "options"),

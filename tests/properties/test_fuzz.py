@@ -14,13 +14,13 @@ import struct
 import numpy as np
 import pytest
 import torch
-from golden import DATA
-from isolated import isolated, linux_only, spare_memory
-from support import CPU_TARGETS, assert_close, on_target
-from test_capture import Custom
-from test_random_programs import Builder, with_gradients
 
 import rnncells
+from helpers.golden import DATA
+from helpers.isolated import isolated, linux_only, spare_memory
+from helpers.random_graphs import Builder, with_gradients
+from helpers.support import CPU_TARGETS, assert_close, on_target
+from helpers.user_cells import Custom
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import EFFECTS, ancestors

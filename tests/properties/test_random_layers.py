@@ -6,12 +6,12 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from support import GPU_TARGETS, KINDS, STANDIN_TARGETS
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
+from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
+from helpers.support import GPU_TARGETS, KINDS, STANDIN_TARGETS
 
 
 def equations(layer, suffix, x, state):

@@ -8,12 +8,12 @@ import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
-from properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from support import GPU_TARGETS, STANDIN_TARGETS
-from test_operations import ELEMENTWISE, expressions
 from torch.utils._pytree import tree_map
 
 import rnncells
+from helpers.expressions import ELEMENTWISE, expressions
+from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
+from helpers.support import GPU_TARGETS, STANDIN_TARGETS
 from rnncells.backends.walk import Walk
 from rnncells.runtime.entrance import scan
 from rnncells.runtime.routing import Refused

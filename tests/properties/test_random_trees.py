@@ -8,11 +8,11 @@ import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
-from properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from support import GPU_TARGETS
 from torch.utils._pytree import tree_map
 
 import rnncells
+from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
+from helpers.support import GPU_TARGETS
 from rnncells import BidirectionalCell, DropoutCell, ResidualCell, SequentialRNNCell
 from rnncells.cells import masks
 

@@ -6,12 +6,20 @@ from unittest import mock
 
 import pytest
 import torch
-from engine_calls import operand_types
-from support import CPU_TARGETS, GPU_TARGETS, MASKS, assert_close, evaluate, on_target, tensors
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rnncells
+from helpers.engine_calls import operand_types
+from helpers.support import (
+    CPU_TARGETS,
+    GPU_TARGETS,
+    MASKS,
+    assert_close,
+    evaluate,
+    on_target,
+    tensors,
+)
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
 from rnncells.runtime import report, routing

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import assert_close
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from tracing import gradients, python_loop
 
 import rnncells
+from helpers.support import assert_close
+from helpers.tracing import gradients, python_loop
 
 LINEAR, GRU = nn.Linear(4, 4), rnncells.GRUCell(4, 4)
 

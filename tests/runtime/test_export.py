@@ -12,22 +12,31 @@ import runpy
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from exported import Attending, Gated, Images, Masked, Scanned, arguments, free_sizes, wrapped
-from support import assert_close, evaluate
 from torch.utils._python_dispatch import TorchDispatchMode
-from tracing import python_loop
 
 import rnncells
 from examples import gallery
+from helpers.exported import (
+    Attending,
+    Gated,
+    Images,
+    Masked,
+    Scanned,
+    arguments,
+    free_sizes,
+    wrapped,
+)
+from helpers.paths import DATA
+from helpers.support import assert_close, evaluate
+from helpers.tracing import python_loop
 from rnncells import Recurrent
 from rnncells.compiler.ir import stored
 
-STORED = Path(__file__).parent / "data" / "stored"
+STORED = DATA / "stored"
 LOOP, SCAN = torch.ops.rnncells.loop.default, torch.ops.higher_order.scan
 
 

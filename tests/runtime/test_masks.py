@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import assert_close, check, evaluate, random_state, twins
 from torch.utils._pytree import tree_map
 
 import rnncells
+from helpers.support import assert_close, check, evaluate, random_state, twins
 
 LENGTHS = [3, 0, 5, 1, 5]
 RESETS = torch.tensor(

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import GPU_TARGETS, assert_close, on_target, random_state, tensors, twins
 from torch.nn.utils.rnn import PackedSequence
 
 import rnncells
+from helpers.support import GPU_TARGETS, assert_close, on_target, random_state, tensors, twins
 from rnncells.backends import cpu
 from rnncells.runtime import routing
 from rnncells.runtime.floor import operation

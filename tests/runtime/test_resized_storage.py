@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import CPU_TARGETS, GPU_TARGETS, assert_close, evaluate, on_target
-from test_capture import Changeable
 
 import rnncells
+from helpers.support import CPU_TARGETS, GPU_TARGETS, assert_close, evaluate, on_target
+from helpers.user_cells import Changeable
 
 TARGETS = [CPU_TARGETS[0], *GPU_TARGETS]
 

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_close, twins
 from torch.autograd import forward_ad
 
 import rnncells
+from helpers.support import assert_close, twins
 from rnncells.backends import cpu
 from rnncells.runtime import routing
 

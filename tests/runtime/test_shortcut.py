@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
-from engine_calls import short_calls
-from support import assert_close, evaluate, random_state, twins
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
+from helpers.engine_calls import short_calls
+from helpers.support import assert_close, evaluate, random_state, twins
 from rnncells.backends import cpu
 
 

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
-from support import KINDS, assert_close, evaluate, random_state, twins
 from torch.nn.utils.rnn import pack_padded_sequence
-from tracing import Counter, gradients
 
 import rnncells
+from helpers.support import KINDS, assert_close, evaluate, random_state, twins
+from helpers.tracing import Counter, gradients
 from rnncells.backends import cpu
 
 

@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
+from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.backends import cpu
 from rnncells.compat import probes
 from rnncells.runtime import derivatives, reference, routing

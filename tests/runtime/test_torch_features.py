@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
-from exported import Gated
-from support import assert_close, twins
 from torch import func, nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
-from tracing import gradients, python_loop
 
 import rnncells
+from helpers.exported import Gated
+from helpers.support import assert_close, twins
+from helpers.tracing import gradients, python_loop
 from rnncells.cells.gated import GatedCell
 
 MASKS = {"lengths": [5, 2, 4], "resets": torch.eye(5, 3)}

@@ -4,14 +4,12 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from examples import language_model
-
-ROOT = Path(__file__).parent.parent
+from helpers.paths import ROOT
 
 
 def python(*args):

@@ -4,12 +4,12 @@ import sys
 
 import torch
 import torch.distributed as dist
-from exported import Gated
-from launch import torchrun
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnncells
+from helpers.exported import Gated
+from helpers.launch import torchrun
 
 
 class Model(nn.Module):

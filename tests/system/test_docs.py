@@ -2,15 +2,14 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
 
 import rnncells
+from helpers.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.M | re.S)
 NEEDS_GPU = re.compile(r'"cuda"|\.cuda\(')

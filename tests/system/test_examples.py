@@ -5,8 +5,10 @@ import runpy
 import sys
 
 import pytest
-from launch import ROOT, torchrun
-from support import threads
+
+from helpers.launch import torchrun
+from helpers.paths import ROOT
+from helpers.support import threads
 
 EXAMPLES = ROOT / "examples"
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_close, check, evaluate
-from tracing import Counter, gradients, python_loop, unroll
 
 import rnncells
 from examples.gallery import CELLS
+from helpers.support import assert_close, check, evaluate
+from helpers.tracing import Counter, gradients, python_loop, unroll
 
 every_cell = pytest.mark.parametrize("kind", CELLS, ids=lambda kind: kind.__name__)
 

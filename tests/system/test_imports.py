@@ -1,9 +1,8 @@
 """The parts of the package import each other in one direction only."""
 
 import ast
-from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "rnncells"
+from helpers.paths import PACKAGE
 
 # Lowest first. A part may import those of earlier rows.
 ORDER = [

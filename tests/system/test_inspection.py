@@ -4,10 +4,10 @@ import types
 
 import pytest
 import torch
-from test_capture import PLAIN, Custom
 
 import rnncells
 from examples.gallery import RecurrentDropoutLSTM
+from helpers.user_cells import PLAIN, Custom
 from rnncells.backends import cpu
 
 

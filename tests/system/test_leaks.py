@@ -10,10 +10,10 @@ import sys
 import weakref
 
 import torch
-from isolated import isolated, linux_only, memory
-from test_capture import Custom
 
 import rnncells
+from helpers.isolated import isolated, linux_only, memory
+from helpers.user_cells import Custom
 
 pytestmark = linux_only
 CALLS = int(os.environ.get("RNNCELLS_EXAMPLES", "200"))

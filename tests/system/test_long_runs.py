@@ -6,10 +6,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU_TARGETS, TOLERANCE, on_target, threads, twins
-from test_capture import Custom
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from tracing import python_loop
+
+from helpers.support import CPU_TARGETS, TOLERANCE, on_target, threads, twins
+from helpers.tracing import python_loop
+from helpers.user_cells import Custom
 
 
 @pytest.fixture(autouse=True)

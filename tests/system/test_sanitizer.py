@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from support import CPU_TARGETS
+
+from helpers.support import CPU_TARGETS
 
 pytestmark = pytest.mark.skipif("RNNCELLS_SANITIZED" not in os.environ, reason="make sanitize")
 

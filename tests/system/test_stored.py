@@ -2,15 +2,15 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
-from support import assert_close
 
 import rnncells
+from helpers.paths import DATA
+from helpers.support import assert_close
 
-STORED = Path(__file__).parent / "data" / "stored"
+STORED = DATA / "stored"
 MAKER = runpy.run_path(str(STORED / "make_modules.py"))
 releases = pytest.mark.parametrize(
     "path", sorted(STORED.glob("modules-*.pt")), ids=lambda path: path.stem

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from isolated import isolated, linux_only
-from support import assert_close, on_target, threads, train_once
-from test_capture import Changeable, Custom
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import rnncells
+from helpers.isolated import isolated, linux_only
+from helpers.support import assert_close, on_target, threads, train_once
+from helpers.user_cells import Changeable, Custom
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import KINDS, MASKS, assert_close, check, evaluate, on_target, twins
 from torch.nn.utils import prune
 
 import rnncells
+from helpers.support import KINDS, MASKS, assert_close, check, evaluate, on_target, twins
 from rnncells import BidirectionalCell as Bi
 from rnncells import DropoutCell, GRUCell, LSTMCell
 from rnncells import SequentialRNNCell as Stack
