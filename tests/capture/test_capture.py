@@ -2,12 +2,14 @@
 
 import inspect
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 import rnncells
 from helpers import user_cells
@@ -21,6 +23,7 @@ from helpers.user_cells import (
     compare,
     stateful_cell,
 )
+from rnncells import scan
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -176,3 +179,36 @@ def test_masks_are_run_time_values_when_compiled():
         }
         assert_close(compiled(x, **masks), layer(x, **masks))
     assert counter.graphs == 1
+
+
+def test_a_hook_on_a_closed_over_module_after_compiling():
+    linear, xs = nn.Linear(2, 2), torch.randn(3, 4, 2)
+
+    def model(xs):
+        return scan(lambda x, h: (h, linear(h + x)), xs, xs[0])
+
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled(xs)
+    linear.register_forward_hook(lambda m, x, y: y * 3)
+    assert_close(compiled(xs), model(xs))
+
+
+def test_checkpointing_a_cells_first_call():
+    layer = rnncells.Recurrent(Custom(lambda cell, y, h: y * cell.h2h.bias.sigmoid()))
+    compare(layer, lambda x: checkpoint(layer, x, use_reentrant=False))
+
+
+def test_a_cell_with_a_lazy_module():
+    layer = rnncells.Recurrent(Custom(lambda cell, y, h: y))
+    layer.cell.i2h = nn.LazyLinear(6)
+    assert layer(torch.randn(2, 3, 4))[0].shape == (2, 3, 6)
+    compare(layer, layer)
+    assert "back end: cpu" in rnncells.explain(layer, torch.randn(2, 3, 4))
+
+
+def test_many_instances_do_not_use_up_each_others_graphs():
+    with mock.patch.object(rnncells.compat.guarded, "MOST_GRAPHS", 2), rnncells.use_backend("cpu"):
+        for alpha in (0.11, 0.12, 0.13, 0.14):
+            layer = rnncells.Recurrent(Changeable())
+            layer.cell.alpha = alpha
+            compare(layer, layer)

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_map
 
 import rnncells
 from helpers.support import CELLS, MASKS, assert_close, check, evaluate, twins
 from helpers.tracing import gradients, python_loop, unroll
+from helpers.user_cells import compare
 
 
 class Nested(rnncells.Cell):
@@ -168,3 +170,13 @@ def test_an_activation_may_work_in_place(name, backend):
         with rnncells.use_backend(backend):
             results.append([gradients(cell.unroll(x), x), gradients(python_loop(cell, x), x)])
     assert_close(*results)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_a_pruned_cell_is_fused_with_its_current_weight():
+    layer = rnncells.Recurrent(rnncells.GRUCell(4, 6))
+    prune.l1_unstructured(layer.cell, "h2h_weight", 0.5)
+    with rnncells.use_backend("cpu"):
+        for call in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+            layer.cell.h2h_weight_orig.data.mul_(1.5)
+            compare(layer, call)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
 from helpers.support import MASKS, assert_close, check, evaluate, on_target
-from helpers.tracing import check_compiled, python_loop, unroll
+from helpers.tracing import check_compiled, gradients, python_loop, unroll
 
 KINDS = [("RNN", {}), ("LSTM", {}), ("GRU", {}), ("GRU", {"reset_after": False, "bias": False})]
 
@@ -97,3 +97,11 @@ def test_autocast():
 def test_bad_arguments(options, shape, message):
     with pytest.raises(ValueError, match=message):
         make(2, "GRU", 2, 3, **{"i2h_kernel": 3, "h2h_kernel": 3} | options)(torch.zeros(shape))
+
+
+def test_a_kernel_with_any_stride_on_an_axis_of_one():
+    cell, x = rnncells.Conv1DRNNCell(2, 1, 3, 1).double(), torch.randn(2, 2, 2, 4).double()
+    weight = cell.i2h_weight
+    expected = gradients(python_loop(cell, x), weight)
+    weight.data = x.new_empty_strided((1, 2, 3), (2, 1, 2)).copy_(weight.data)
+    assert_close(gradients(cell.unroll(x), weight), expected)

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import rnncells
 from helpers.support import assert_close, check, evaluate, on_target
 from helpers.tracing import python_loop, unroll
+from helpers.user_cells import Custom
 from rnncells import DropoutCell, DropoutWrapper, LSTMCell, LSTMState, ZoneoutCell
 from rnncells import StateHistoryCell as History
 from rnncells import VariationalDropoutCell as Variational
@@ -180,3 +183,34 @@ def test_gradients_match_finite_differences(wrap):
 
     with on_target("cpu"):
         assert torch.autograd.gradcheck(seeded, torch.randn(4, 2, 2).double().requires_grad_())
+
+
+def noisy(activation=torch.tanh):
+    cell = Custom(lambda cell, y, h: F.dropout(activation(y), 0.5))
+    cell.i2h = nn.Linear(6, 6)
+    return cell
+
+
+def zoneout_stack(*cells):
+    return rnncells.ZoneoutCell(rnncells.SequentialRNNCell(*cells), 0.2, 0.5)
+
+
+OWN_DROPOUT = {
+    "variational": lambda: rnncells.VariationalDropoutCell(noisy(), 0.2, 0.5, 0.3),
+    "stack": lambda: zoneout_stack(noisy(), rnncells.DropoutCell(0.3), noisy()),
+    "partly fused": lambda: zoneout_stack(noisy(), noisy(lambda y: y.softmax(1)), noisy()),
+    "both ways": lambda: rnncells.BidirectionalCell(zoneout_stack(noisy()), zoneout_stack(noisy())),
+    "residual_fn": lambda: rnncells.ResidualCell(noisy(), lambda x, y: F.dropout(x, 0.5) + y),
+}
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize("name", OWN_DROPOUT)
+def test_a_wrapped_cell_with_its_own_dropout_draws_alike_everywhere(name):
+    cell, x, results = OWN_DROPOUT[name](), torch.randn(5, 3, 6), []
+    for backend in ("auto" if name == "partly fused" else "cpu", "reference"):
+        torch.manual_seed(1)
+        with rnncells.use_backend(backend):
+            results.append(cell.unroll(x))
+    assert_close(*results)

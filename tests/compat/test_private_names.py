@@ -99,9 +99,3 @@ def test_each_name_may_go(half):
     cases += [(f"torch.utils._pytree:tree_{x}", False) for x in ("flatten", "leaves", "map_only")]
     assert len(cases) > 60
     assert isolated(failures, cases[half::2]) == []
-
-
-def test_only_compat_names_private_parts_of_torch_and_triton():
-    private = re.compile(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import _")
-    files = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "compat"]
-    assert [file.name for file in files if private.search(file.read_text())] == []

@@ -149,3 +149,21 @@ def test_a_compiled_call_whose_final_state_is_not_in_the_loss():
     compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
     expected = gradients(functools.partial(plain, predicting), tensors, [0])
     assert_same(gradients(compiled, tensors, [0]), expected)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_results_that_the_loss_ignores_give_no_gradient(target, compiled):
+    used, unused = (torch.ones(2, device=target, requires_grad=True) for _ in range(2))
+
+    def step(x, state):
+        h, total = state
+        infinite = (h * 0).log() * unused
+        return infinite, (h + x * used, total + infinite)
+
+    def model(xs):
+        return rnncells.scan(step, xs, (xs[0], xs[0]))[1][0]
+
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    run(torch.ones(3, 4, 2, device=target)).sum().backward()
+    assert used.grad.tolist() == [12, 12] and unused.grad is None

@@ -169,3 +169,10 @@ def test_forget_bias():
     torch.testing.assert_close(layer.state_dict(), expected, rtol=0, atol=0)
     layer.reset_parameters()
     assert layer.bias_ih_l1_reverse[5:10].tolist() == [1.5] * 5
+
+
+@pytest.mark.parametrize("gradients_on", [False, True])
+def test_a_lazily_negated_input(gradients_on):
+    layer, x = rnncells.GRU(1, 3), torch.randn(4, 2, 1, dtype=torch.complex64).conj().imag
+    with torch.set_grad_enabled(gradients_on):
+        assert_close(layer(x), layer(x.resolve_neg()))

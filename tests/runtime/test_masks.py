@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_map
 
 import rnncells
 from helpers.support import assert_close, check, evaluate, random_state, twins
+from helpers.tracing import python_loop
+from helpers.user_cells import Custom
+from rnncells import scan
 
 LENGTHS = [3, 0, 5, 1, 5]
 RESETS = torch.tensor(
@@ -138,3 +141,50 @@ def test_masks_changed_after_forward_do_not_reach_backward():
     y, _ = layer(x, lengths=lengths, resets=resets)
     lengths.fill_(5), resets.zero_()
     assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
+fused_and_plain = pytest.mark.parametrize("backend", ["cpu", "reference"])
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@fused_and_plain
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_step_that_is_infinite_on_all_but_real_steps(backend, reverse):
+    gain, sign = torch.tensor(0.5, requires_grad=True), -1 if reverse else 1
+
+    def step(time, last):
+        return gain * torch.log(sign * (time - last)), time
+
+    times = torch.arange(1.0, 6)[:, None, None].expand(5, 3, 1) ** 2
+    with rnncells.use_backend(backend):
+        y, _ = scan(
+            step, times, torch.full((3, 1), -30.0 * sign), lengths=[2, 4, 0], reverse=reverse
+        )
+    assert_close(torch.autograd.grad(y.sum(), gain), y.sum() / gain)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("ignore:this step runs")
+def test_a_state_changed_in_place_stops_at_its_length():
+    _, h = scan(
+        lambda x, h: (h * 1, h.add_(x)),
+        torch.ones(5, 4, 1),
+        torch.zeros(4, 1),
+        lengths=[5, 2, 1, 0],
+    )
+    assert h[:, 0].tolist() == [5, 2, 1, 0]
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@fused_and_plain
+def test_an_initial_state_is_never_made_from_padding(backend):
+    class FromInput(Custom):
+        def initial_state(self, x):
+            return self.i2h(x)
+
+    cell, x = FromInput(lambda cell, y, h: y), torch.randn(4, 3, 4)
+    x[2:, 0], x[:, 1] = torch.nan, torch.nan
+    with rnncells.use_backend(backend):
+        y, h = cell.unroll(x, lengths=[2, 0, 4], reverse=True)
+    assert_close(y[:2, :1].flip(0), python_loop(cell, x[:2, :1].flip(0))[0])
+    assert h.isfinite().all()

@@ -1,11 +1,12 @@
-"""The parts of the package import each other in one direction only."""
+"""The package's parts import each other in one direction; only ``compat`` uses private names."""
 
 import ast
+import re
 
 from helpers.paths import PACKAGE
 
-# Lowest first. A part may import those of earlier rows.
-ORDER = [
+# Lowest first. A part may import those of earlier rows, and none of its own row.
+PACKAGE_ORDER = [
     "version",
     "compat",
     "compiler",
@@ -19,26 +20,47 @@ ORDER = [
     "__init__",
     "__main__",
 ]
-RANK = {part: rank for rank, row in enumerate(ORDER) for part in row.split()}
+COMPILER_ORDER = ["ir", "tracing planning", "__init__"]
 
 
-def imported_parts(path):
-    """Of every import in the file, those inside functions too."""
+def imported_names(path):
+    """The dotted name of all that the file imports, inside functions too."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                root, part, *_ = f"{prefix}{alias.name}.__init__".split(".")
-                if root == "rnncells":
-                    yield part if part in RANK else "__init__"
+            yield from (prefix + alias.name for alias in node.names)
 
 
-def test_imports_point_one_way():
-    edges = {
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), part, path.name)
-        for path in PACKAGE.rglob("*.py")
-        for part in imported_parts(path)
-    }
-    assert ("backends", "compiler", "interpreter.py") in edges
-    assert [(a, b, file) for a, b, file in edges if a != b and RANK[a] <= RANK[b]] == []
+def imports_between_parts(package):
+    """``(importer, imported, file name)``. A part is a module or a folder right in the package."""
+    folder = PACKAGE.parent.joinpath(*package.split("."))
+    files = {p: p.relative_to(folder).parts[0].removesuffix(".py") for p in folder.rglob("*.py")}
+    for path, importer in files.items():
+        for name in imported_names(path):
+            if f"{name}.".startswith(f"{package}."):
+                part = name.removeprefix(f"{package}.").partition(".")[0]
+                yield importer, part if part in files.values() else "__init__", path.name
+
+
+def against_the_order(imports, order):
+    rank = {part: i for i, row in enumerate(order) for part in row.split()}
+    return sorted((a, b, file) for a, b, file in imports if a != b and rank[a] <= rank[b])
+
+
+def test_the_packages_import_each_other_in_one_direction():
+    imports = set(imports_between_parts("rnncells"))
+    assert ("backends", "compiler", "interpreter.py") in imports
+    assert against_the_order(imports, PACKAGE_ORDER) == []
+
+
+def test_tracing_and_planning_import_the_ir_and_not_each_other():
+    imports = set(imports_between_parts("rnncells.compiler"))
+    assert ("planning", "ir", "plan.py") in imports
+    assert against_the_order(imports, COMPILER_ORDER) == []
+
+
+def test_only_compat_names_private_parts_of_torch_and_triton():
+    private = re.compile(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import _")
+    files = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "compat"]
+    assert [file.name for file in files if private.search(file.read_text())] == []

@@ -1,9 +1,11 @@
 """``explain`` and ``testing.check_cell``."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import rnncells
 from examples.gallery import RecurrentDropoutLSTM
@@ -61,3 +63,18 @@ def test_check_cell_finds_a_wrong_gradient(monkeypatch):
     monkeypatch.setattr(cpu, "run", faulty)
     with pytest.raises(AssertionError, match=r"gradient of h2h_bias on the cpu back end in .*64"):
         rnncells.testing.check_cell(rnncells.GRUCell(4, 6), torch.randn(4, 3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: rnncells.LSTMCell(32, 64, layer_norm=True),
+        lambda: rnncells.RNNCell(None, 64, activation="relu"),
+        lambda: prune.l1_unstructured(rnncells.GRUCell(32, 8), "h2h_weight", 0.5),
+    ],
+)
+def test_check_cell_passes_right_cells(make, monkeypatch):
+    monkeypatch.setattr(rnncells.testing, "os", mock.Mock(environ={}))
+    for _ in range(3):
+        rnncells.testing.check_cell(make(), torch.randn(30, 8, 32))

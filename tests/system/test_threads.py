@@ -155,3 +155,20 @@ def fork_during_first_calls():
 
 def test_a_fork_while_another_thread_makes_a_first_call():
     isolated(fork_during_first_calls)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_another_threads_compiling_changes_nothing():
+    cell, x = Changeable(), torch.randn(3, 2, 4)
+    expected = cell.unroll(x)
+
+    def fused():
+        with rnncells.use_backend("cpu"):
+            return cell.unroll(x)
+
+    def backend(graph, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            torch.testing.assert_close(pool.submit(fused).result(), expected, rtol=0, atol=0)
+        return graph
+
+    assert torch.compile(lambda y: y + 1, backend=backend, fullgraph=True)(x).shape == x.shape
