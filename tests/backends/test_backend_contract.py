@@ -1,4 +1,4 @@
-"""Ways in which a fast loop could be wrong with no sign, on every back end that can run."""
+"""What every back end must get right, in cases where a mistake would raise no error."""
 
 import itertools
 
@@ -78,7 +78,7 @@ def test_a_gpu_back_end_refuses_a_step_that_needs_the_plain_loop(backend):
             stateful_cell(name).to(device).unroll(torch.randn(3, 3, 4, device=device))
 
 
-def test_two_masks_in_a_step_are_fresh_and_those_of_the_reference(device):
+def test_two_dropout_masks_are_drawn_anew_each_step_and_match_the_reference(device):
     own = Custom(lambda cell, y, h: F.dropout(y * 0 + 1, 0.5) + F.dropout(y * 0 + 2, 0.5))
     cell, args = rnncells.DropoutWrapper(own, 0.3, 0.3), (torch.randn(4, 5, 4),)
     y, _ = cell.to(device).unroll(args[0].to(device))
@@ -92,7 +92,7 @@ def test_two_masks_in_a_step_are_fresh_and_those_of_the_reference(device):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
 @pytest.mark.parametrize("kind", ["lstm", "gru", "relu"])
-def test_nan_and_infinity_go_where_they_go_in_torch(device, kind):
+def test_nan_and_infinity_spread_as_in_torch(device, kind):
     ours, theirs = twins(kind, 4, 6)
     x = torch.randn(3, 4, 4)
     x[1, 0, 2], x[1, 1, 0], x[2, 2, 3] = torch.nan, torch.inf, -torch.inf
@@ -109,7 +109,7 @@ def test_tanh_keeps_its_relative_accuracy_near_zero(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_16_bit_types_keep_the_state_and_the_sums_in_float32(device, dtype):
-    """From ``big`` on the type has only even numbers, so adding ones to it would change nothing."""
+    """From ``big`` upward the type holds only even numbers, so adding 1 in it would be lost."""
     if routing.setting.name == "reference":
         pytest.skip("it is PyTorch's own arithmetic")
     big, options = 2 / torch.finfo(dtype).eps, {"device": device, "dtype": dtype}
@@ -168,7 +168,7 @@ def test_nothing_is_planned_for_a_new_length_or_batch(device):
 
 
 @pytest.mark.parametrize(("kind", "hidden"), [("gru", 20), ("lstm", 40), ("tanh", 1150)])
-def test_common_sizes_that_fill_no_vector(device, kind, hidden):
+def test_sizes_that_are_no_multiple_of_the_vector_width(device, kind, hidden):
     if hidden > 1000 and routing.setting.name == "triton" and device.type == "cpu":
         pytest.skip("too slow in Triton's interpreter")
     ours, theirs = twins(kind, 3, hidden)

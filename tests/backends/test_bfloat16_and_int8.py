@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import rnncells
 from examples.gallery import LEM, IndRNN
-from helpers.engine_calls import operand_types, short_calls
+from helpers.engine_calls import operand_types, shortcut_calls
 from helpers.support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
 from helpers.tracing import python_loop
 from rnncells.backends import cpu
@@ -62,7 +62,7 @@ def test_bfloat16_reaches_the_engine_where_the_processor_has_it(compiled, autoca
         with torch.autocast("cpu", enabled=autocast):
             return (torch.compile(layer, fullgraph=True) if compiled else layer)(x)
 
-    with operand_types() as seen, short_calls() as taken:
+    with operand_types() as seen, shortcut_calls() as taken:
         assert_close(evaluate(layer, (x,), dtype=given, call=call), expected, torch.bfloat16)
         with torch.no_grad():
             assert_close(call(layer.to(given), x.to(given)), expected[0], torch.bfloat16)
@@ -182,7 +182,7 @@ def test_saving_loading_and_copying():
         original.load_state_dict(state)
 
 
-def test_other_routes_use_the_rounded_weights():
+def test_int8_weights_are_used_in_training_compiled_and_in_float64():
     layer, x = rnncells.quantize(rnncells.GRU(8, 20)), torch.randn(3, 2, 8, requires_grad=True)
     twin = torch.nn.GRU(8, 20)
     twin.load_state_dict({name: p * 1 for name, p in layer.named_parameters()})

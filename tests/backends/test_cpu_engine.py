@@ -44,7 +44,7 @@ def build(request):
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])
-def test_every_division_of_the_work(kind, sizes, steps, batch, options, masked):
+def test_results_hold_for_every_size_and_thread_count(kind, sizes, steps, batch, options, masked):
     layer, _ = twins(kind, *sizes, **options)
     args, masks = (torch.randn(steps, batch, sizes[0]),), {}
     if masked:

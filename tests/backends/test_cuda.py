@@ -65,7 +65,7 @@ def regime(request):
 
 
 def check_in(name, graph, walk, device):
-    """TF32 has the ten bits of float16."""
+    """TF32 is held to float16's tolerance, since both have ten bits of mantissa."""
     expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
     with tf32(name == "tf32"):
         found = loop_results(graph, walk, device, DTYPES[name], fused.run)
@@ -198,7 +198,7 @@ def test_a_16_bit_call_does_not_round_its_float32_tensors(device, regime, dtype,
     gpu_checks.check_float32_beside(DTYPES[dtype], WALKS[walk], device)
 
 
-def test_wild_lengths_and_a_row_of_nan_change_no_bit_of_the_others(device, regime):
+def test_out_of_range_lengths_and_a_row_of_nan_leave_other_rows_unchanged(device, regime):
     layer = rnncells.LSTM(3, 40, bidirectional=True, device=device, dtype=torch.float16)
     x = torch.randn(3, 4, 3, device=device, dtype=torch.float16)
     with torch.no_grad(), mock.patch("rnncells.runtime.masks.whole_lengths", lambda n, _: n):
@@ -234,7 +234,7 @@ def test_it_refuses_cpu_tensors():
         rnncells.GRU(4, 6)(torch.randn(3, 2, 4))
 
 
-def test_auto_takes_a_regime_only_where_it_has_won(device, monkeypatch):
+def test_auto_takes_a_regime_only_in_the_precisions_listed_as_faster(device, monkeypatch):
     place = torch.empty(0, device=device).device
 
     def chosen(hidden, dtype):

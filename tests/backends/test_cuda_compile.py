@@ -34,7 +34,7 @@ def every_operation():
 
 
 def cases(architecture):
-    """Name: the graph, the dtype, the directions, how rows end, and the regime."""
+    """Maps a name to the graph, dtype, directions, how rows end, and the expected regime."""
     found = {}
     for i, dtype in enumerate(DTYPES):
         sizes = {"fp64": (48, 200), "fp32": (100, 768)}.get(dtype, (128, 1024))

@@ -33,7 +33,7 @@ LAUNCH = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_int64)))
 
 
 def fake_driver(notes):
-    """Name: the types of its arguments, and what it does. A result is a status."""
+    """Maps each function's name to its argument types and its body, which returns a status."""
 
     def give(out, value):
         out[0] = value

@@ -37,7 +37,7 @@ def every_operation():
 
 
 def cases(architecture):
-    """Name: the graph, the dtype, the directions, how rows end, and the template of the loop."""
+    """Maps a name to the graph, dtype, directions, how rows end, and the expected template."""
     found = {}
     for i, (dtype, size) in enumerate(LARGEST_RESIDENT.items()):
         crashes = dtype == "fp32" and TorchVersion(triton.__version__) >= "3.9"  # if resident

@@ -44,7 +44,7 @@ patch.setattr(user_cells, 'GAIN', 2.0)
 
 @pytest.mark.parametrize("change", CHANGES.strip().replace("\n", "; ").split("; "))
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_nothing_is_stale(change, compiled, monkeypatch):
+def test_a_change_to_the_cell_takes_effect_at_the_next_call(change, compiled, monkeypatch):
     layer = rnncells.Recurrent(Changeable())
     call = torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
     names = {"cell": layer.cell, "patch": monkeypatch}

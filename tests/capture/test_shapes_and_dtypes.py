@@ -26,7 +26,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_steps_that_fuse(name):
+def test_einsums_and_sizes_read_from_the_batch_fuse(name):
     layer, counter = rnncells.Recurrent(Custom(RULES[name])), Counter()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
     with rnncells.use_backend("cpu"):
@@ -57,14 +57,14 @@ def test_a_float64_step_with_a_number_beyond_float32():
         assert torch.equal(scan(lambda x, h: (x.nan_to_num(), h), xs, ())[0], xs.nan_to_num())
 
 
-def test_an_output_that_happens_to_be_three_long():
+def test_an_output_of_length_three_is_not_taken_for_a_batch():
     three = torch.arange(3.0)
     y, _ = scan(lambda x, h: ((three * 1, torch.randn(3)), h + x), torch.ones(6, 5), torch.ones(5))
     assert y[0].tolist() == [[0, 1, 2]] * 6 and y[1].shape == (6, 3)
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")
-def test_precision_that_a_step_asks_for():
+def test_a_step_keeps_the_precision_of_its_own_dtypes():
     epoch, xs = torch.full((1,), 1.7e9, dtype=torch.float64), torch.full((2, 3, 1), 1000.25)
     assert scan(lambda x, h: (((epoch + x) - epoch).float(), h), xs, ())[0].unique() == 1000.25
     with torch.autocast("cpu"):

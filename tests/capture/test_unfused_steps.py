@@ -163,7 +163,7 @@ FIRST.is_first = True
 
 @pytest.mark.filterwarnings("ignore:this step runs")
 @pytest.mark.parametrize("name", ASKING)
-def test_a_step_that_asks_how_it_runs_gets_its_loops_answers(name):
+def test_a_step_that_inspects_its_tensors_or_modes_matches_the_plain_loop(name):
     gain, x = torch.tensor(2.0, requires_grad=True), torch.randn(4, 4, 2).mT
 
     def step(x, h):
@@ -173,7 +173,7 @@ def test_a_step_that_asks_how_it_runs_gets_its_loops_answers(name):
     assert_close(*(gradients(f(step, x, FIRST), gain) for f in (rnncells.scan, python_loop)))
 
 
-def test_names_that_only_look_like_such_questions_fuse():
+def test_names_that_only_resemble_such_inspection_do_not_stop_fusing():
     class Optional(Ruled):
         def forward(self, x, h, scale=None):
             gain = self.options.stride * (scale is None) * self.linear.weight.requires_grad
@@ -316,7 +316,7 @@ def test_capture_leaves_distributions_and_a_later_compile_as_they_were(validates
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")
-def test_a_step_that_keeps_being_refused_is_looked_at_now_and_then(monkeypatch):
+def test_capture_of_a_refused_step_is_retried_only_now_and_then(monkeypatch):
     looks, own = [], graphs.find
     monkeypatch.setattr(graphs, "find", lambda *args: looks.append(1) or own(*args))
     cell = Ruled(noting)

@@ -186,7 +186,7 @@ def test_episodes_give_what_each_gives_alone(name, kind, reverse):
         assert_close([leaf[row : row + 1] for leaf in tree_leaves(final)], last)
 
 
-def test_a_row_with_no_steps_keeps_an_initial_state_that_was_made_late():
+def test_an_empty_row_keeps_an_initial_state_made_at_the_first_step():
     cell = StateHistoryCell(SequentialRNNCell(Busy(), Busy()))
     _, state = cell.unroll(torch.randn(3, 2, 4), lengths=[2, 0])
     assert [h[1].tolist() for h in state] == [[1] * 4] * 2
@@ -220,7 +220,7 @@ def test_a_stacks_initial_state_has_none_for_what_needs_a_first_step():
     assert_close(cell.unroll(x[None], state), hand_loop(cell, x[None]))
 
 
-def test_a_built_in_cell_has_its_initial_state_above_any_other():
+def test_a_built_in_cell_above_a_users_cell_needs_no_step_for_its_initial_state():
     cell, x = SequentialRNNCell(Busy(), ResidualCell(GRUCell(4, 4))), torch.randn(3, 2, 4)
     assert [h.shape for h in cell.initial_state(x[0])] == [(2, 4), (2, 4)]
     assert not cell[0].calls["forward"]
@@ -355,7 +355,7 @@ class Soft(Mean):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_plain_loop_is_left_out_of_the_graph_if_that_may_break(fullgraph, monkeypatch):
+def test_a_plain_loop_is_compiled_only_under_fullgraph(fullgraph, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(reference, "MOST_UNROLLED", 2)
     layer, counter, graphs = rnncells.Recurrent(Soft(BLIND["learned"])), Counter(), []

@@ -99,7 +99,7 @@ def test_bad_arguments(options, shape, message):
         make(2, "GRU", 2, 3, **{"i2h_kernel": 3, "h2h_kernel": 3} | options)(torch.zeros(shape))
 
 
-def test_a_kernel_with_any_stride_on_an_axis_of_one():
+def test_a_weight_with_any_stride_on_an_axis_of_size_one():
     cell, x = rnncells.Conv1DRNNCell(2, 1, 3, 1).double(), torch.randn(2, 2, 2, 4).double()
     weight = cell.i2h_weight
     expected = gradients(python_loop(cell, x), weight)

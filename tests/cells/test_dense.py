@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_map
 
 import rnncells
-from helpers.engine_calls import short_calls
+from helpers.engine_calls import shortcut_calls
 from helpers.support import CELLS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, python_loop, unroll
 from rnncells import GRUCell, LSTMCell, LSTMPCell, RNNCell
@@ -50,7 +50,7 @@ def test_inference_by_hand_runs_on_the_engine(name):
     cell, x = randomized((OPTIONS | CELLS)[name]()), torch.randn(3, 2, 4)
     expected = evaluate(cell, (x,), call=python_loop)[0]
     general = mock.patch.object(cell, "_params", side_effect=AssertionError("the general route"))
-    with torch.no_grad(), general, short_calls() as taken:
+    with torch.no_grad(), general, shortcut_calls() as taken:
         assert_close(python_loop(cell, x), expected, torch.float32)
         assert_close(cell.unroll(x), expected, torch.float32)
     assert taken == [True] * 4

@@ -94,7 +94,7 @@ def failures(cases):
 
 @linux_only
 @pytest.mark.parametrize("half", [0, 1])
-def test_each_name_may_go(half):
+def test_results_are_right_without_any_one_private_name(half):
     cases = [(path, False) for path in probed_paths()] + [(path, True) for path in DELETED]
     cases += [(f"torch.utils._pytree:tree_{x}", False) for x in ("flatten", "leaves", "map_only")]
     assert len(cases) > 60

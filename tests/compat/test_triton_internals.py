@@ -120,5 +120,5 @@ def outlives_its_owners(cache):
 
 
 def test_a_loaded_kernel_is_never_freed(cache):
-    """Triton would unload it: under a CUDA graph's feet, or at exit with a traceback."""
+    """Triton would unload it, while a CUDA graph still uses it or with a traceback at exit."""
     assert isolated(outlives_its_owners, cache)

@@ -1,6 +1,6 @@
-"""Each rewritten formula gives torch's values and gradients where a shortcut would not.
+"""The compiler's formulas give torch's values and gradients where a naive formula would not.
 
-That is at constant rows, multiples, sentinels, ties and the ends of the range.
+The operands are constant rows, exact multiples, sentinel values, ties and the ends of the range.
 """
 
 import functools

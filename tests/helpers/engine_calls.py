@@ -21,8 +21,8 @@ def _watching(name, note):
         yield seen
 
 
-def short_calls():
-    """Gives a list that says, for each try of the short way, whether the engine took it."""
+def shortcut_calls():
+    """Gives a list that says, for each try of the shortcut, whether the engine took the call."""
     return _watching("run_stack", lambda args, result: result is not None)
 
 

@@ -71,7 +71,7 @@ def assert_state_is_float32(device):
 
 
 def assert_tf32_rounds_both_operands(device):
-    """Cut off, or left as it is, either operand would leave the state under 1."""
+    """If either operand were truncated or not rounded at all, the state would stay under 1."""
     step = Step((1,), (20,))
     graph = step.graph((), (step.linear(step.leaves[1], 20),))
     nearly_one = 1 - 2**-13

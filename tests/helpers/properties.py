@@ -40,7 +40,7 @@ def _seeding_torch(rng):
 
 
 class Call(NamedTuple):
-    """All about a call but its floating-point tensors. ``resets`` is time-major."""
+    """A call's sizes, options and masks. ``resets`` is time-major."""
 
     steps: int
     batch: int
@@ -85,7 +85,7 @@ class Call(NamedTuple):
 
 
 def plain_loop(step, inputs, state, call, fresh):
-    """The meaning of a call. Each step sees only the rows that have it, so never the padding."""
+    """The expected result of a call. Each step gets only the rows still running, never padding."""
 
     def put(rows, old, new):
         return tree_map(lambda a, b: a.index_copy(0, rows, b), old, new)

@@ -52,7 +52,7 @@ def on_target(name):
 
 @contextlib.contextmanager
 def tf32(allowed):
-    """Sets the flag of the stock layers, and that of every other step."""
+    """Sets both TF32 flags: cuDNN's, which stock layers follow, and matmul's, for other steps."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision
     cudnn.allow_tf32 = matmul.allow_tf32 = allowed

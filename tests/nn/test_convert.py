@@ -30,7 +30,7 @@ def assert_classes(model, namespace):
 
 
 @pytest.mark.filterwarnings("error")
-def test_all_six_go_there_and_back():
+def test_every_layer_and_cell_converts_and_reverts():
     model, args = Model().eval(), (torch.randn(3, 4),)
     model.parts["LSTM"].train()
     expected, params = evaluate(model, args), list(model.parameters())

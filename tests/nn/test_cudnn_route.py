@@ -1,4 +1,4 @@
-"""When "auto" leaves a layer to torch's own operation. With no card, the CPU's plays cuDNN."""
+"""When "auto" sends a layer to cuDNN. With no card, torch's CPU operation stands in for it."""
 
 from unittest import mock
 
@@ -33,7 +33,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", ["padded", "packed", "unbatched"])
-def test_it_gives_torchs_results(calls, kind, form):
+def test_the_cudnn_route_gives_torchs_results(calls, kind, form):
     ours, theirs = twins(kind, 4, 6, 2, bidirectional=True, batch_first=True)
     x = torch.randn(3, 5, 4)
     args = {
@@ -60,7 +60,7 @@ def test_dropout_draws_our_masks_and_survives_checkpointing(calls):
         assert_close(actual, through(lambda layer, x: layer(x)))
 
 
-def test_explain_names_it(calls):
+def test_explain_names_the_route(calls):
     layer = rnncells.GRU(4, 6, device=DEVICE)
     assert "back end: cuDNN" in rnncells.explain(layer, torch.randn(5, 3, 4, device=DEVICE))
 
@@ -73,7 +73,7 @@ def test_results_may_be_viewed_and_changed_in_place(calls):
     assert calls.called
 
 
-def test_second_derivatives_do_not_need_the_operations_own(calls, monkeypatch):
+def test_second_derivatives_work_though_cudnn_has_none(calls, monkeypatch):
     class Once(torch.autograd.Function):
         forward = staticmethod(lambda ctx, y: y.clone())
         backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, g: g))
@@ -169,7 +169,7 @@ def test_autocast_is_off_in_the_operation(calls, monkeypatch):
     assert seen == [False] and h.item() == 2**21
 
 
-def test_the_route_says_why_not(calls, monkeypatch):
+def test_the_route_gives_its_reason_for_refusing_cudnn(calls, monkeypatch):
     layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
 
     def refusal(x, **masks):

@@ -172,7 +172,7 @@ def test_forget_bias():
 
 
 @pytest.mark.parametrize("gradients_on", [False, True])
-def test_a_lazily_negated_input(gradients_on):
+def test_an_input_with_the_negative_bit_set(gradients_on):
     layer, x = rnncells.GRU(1, 3), torch.randn(4, 2, 1, dtype=torch.complex64).conj().imag
     with torch.set_grad_enabled(gradients_on):
         assert_close(layer(x), layer(x.resolve_neg()))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rnncells
-from helpers.engine_calls import short_calls
+from helpers.engine_calls import shortcut_calls
 from helpers.support import assert_close, check, evaluate
 
 every_cell = pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_matches_torch(name, options, batch):
 def test_inference_runs_on_the_engine(name, options):
     ours, theirs = twins(name, options)
     args = (torch.randn(3, 5), state(name, 3))
-    with torch.no_grad(), short_calls() as accepted:
+    with torch.no_grad(), shortcut_calls() as accepted:
         assert_close(ours(*args), theirs(*args))
         assert_close(torch.compile(ours, fullgraph=True, backend="eager")(*args), theirs(*args))
     assert accepted == [True]

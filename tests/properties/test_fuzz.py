@@ -245,7 +245,7 @@ def with_nodes(*nodes):
     ],
     ids=lambda x: x[-20:],
 )
-def test_graphs_that_no_step_gives(text, message):
+def test_invalid_stored_graphs_are_refused(text, message):
     with pytest.raises(ValueError, match=message):
         stored.loads(text)
 

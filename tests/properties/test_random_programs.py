@@ -42,6 +42,6 @@ def test_random_graphs(rng):
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"version": 2}', "[" * 100_000], ids=len)
-def test_other_text_is_refused(text):
+def test_text_that_is_no_stored_graph_is_refused(text):
     with pytest.raises(ValueError, match="cannot read the stored step graph"):
         stored.loads(text)

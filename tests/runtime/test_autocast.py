@@ -74,7 +74,7 @@ def test_a_streamed_lstm_matches_its_whole_run(route, dtype):
 @pytest.mark.parametrize("masks", [{}, {"lengths": MASKS["lengths"]}, MASKS], ids=len)
 @pytest.mark.parametrize("given", [F32, BF16], ids=str)
 @pytest.mark.parametrize("route", ROUTES)
-def test_training(route, given, masks):
+def test_training_matches_float64_and_keeps_the_state_in_float32(route, given, masks):
     layer = rnncells.LSTM(4, 5, 2, bidirectional=True)
     args = (torch.randn(4, 3, 4), torch.randn(4, 3, 5), torch.randn(4, 3, 5))
     masks = {name: torch.tensor(mask) for name, mask in masks.items()}

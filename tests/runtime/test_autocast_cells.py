@@ -44,7 +44,7 @@ def test_a_fused_step_has_its_loops_dtypes(name, narrow):
 
 
 @pytest.mark.parametrize("name", ["a float32 state", "a 16-bit state", "a built-in cell inside"])
-def test_compiled(name):
+def test_a_compiled_step_has_its_loops_dtypes(name):
     x, h = torch.randn(4, 3, 4), torch.randn(3, 4)
     torch.compiler.reset()
     compiled = torch.compile(rnncells.scan, fullgraph=True, backend="aot_eager")

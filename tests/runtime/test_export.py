@@ -378,14 +378,14 @@ def test_a_wrapper_around_a_cell_that_does_not_fuse_takes_any_length(wrapper):
     assert_close(torch.export.export(model, (x[:4],), dynamic_shapes=free).module()(x), model(x))
 
 
-def test_a_side_effect_that_cannot_count_as_a_step_raises():
+def test_a_side_effect_in_a_wrapped_cell_raises():
     model = Recurrent(rnncells.ZoneoutCell(Counting(), zoneout_outputs=0.5)).eval()
     with pytest.raises(RuntimeError, match="because it changes calls"):
         torch.export.export(model, arguments(5, 3, 0))
 
 
 @pytest.mark.parametrize("method", ["initial_state", "forward"])
-def test_len_of_a_free_batch_raises_and_python_is_left_alone(method):
+def test_len_of_a_dynamic_batch_raises_and_the_builtin_is_not_patched(method):
     own = builtins.len
 
     def measured(self, x, *state):

@@ -149,7 +149,7 @@ fused_and_plain = pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.usefixtures("fresh_dynamo")
 @fused_and_plain
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_step_that_is_infinite_on_all_but_real_steps(backend, reverse):
+def test_a_step_that_is_infinite_on_padding_has_finite_gradients(backend, reverse):
     gain, sign = torch.tensor(0.5, requires_grad=True), -1 if reverse else 1
 
     def step(time, last):

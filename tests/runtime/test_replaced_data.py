@@ -61,7 +61,7 @@ def gradients(route, kind, replaces, order=1, computed=False, packed=None):
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize("route", ROUTES)
-def test_every_route(route, kind, order, computed):
+def test_gradients_are_unchanged_on_every_route(route, kind, order, computed):
     expected = gradients("reference", kind, False, order)
     assert_close(gradients(route, kind, True, order, computed), expected)
 

@@ -1,4 +1,4 @@
-"""Tensors that were changed behind autograd's back, as FSDP and offloading do, raise."""
+"""A tensor whose storage was freed or resized, as FSDP and offloading do, raises an error."""
 
 import pytest
 import torch
@@ -95,7 +95,7 @@ def test_a_storage_changed_before_the_backward_pass(name, change):
     ],
 )
 @torch.no_grad()
-def test_every_route_to_the_engine(make, shape, dtype, change):
+def test_a_changed_weight_raises_on_every_route_to_the_engine(make, shape, dtype, change):
     module, x = make().to(dtype), torch.randn(shape, dtype=dtype)
     expected = module(x)
     weight = next(p for p in module.parameters() if p.dim() == 2)

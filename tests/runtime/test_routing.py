@@ -1,4 +1,4 @@
-"""use_backend, and the calls that only the reference loop can take."""
+"""``use_backend``, and the calls that only the reference loop can take."""
 
 from concurrent.futures import ThreadPoolExecutor
 

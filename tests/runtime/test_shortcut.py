@@ -1,4 +1,4 @@
-"""The way to the CPU engine that skips Python's checks: what it takes, and what it must not."""
+"""The shortcut to the CPU engine, which skips Python's checks: the calls it takes and refuses."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
-from helpers.engine_calls import short_calls
+from helpers.engine_calls import shortcut_calls
 from helpers.support import assert_close, evaluate, random_state, twins
 from rnncells.backends import cpu
 
@@ -33,7 +33,7 @@ def test_a_whole_stack_is_one_call(kind, levels, form):
     state = tree_map(torch.randn_like, layer(x)[1])
     for args in ((x,), (x, state)):
         expected = plainly(evaluate, layer, args, **masks)
-        with short_calls() as taken:
+        with shortcut_calls() as taken:
             assert_close(evaluate(layer, args, dtype=torch.float32, **masks), expected)
             with torch.no_grad():
                 assert_close(layer(*args, **masks), expected[0])
@@ -51,7 +51,7 @@ def test_the_gradient_of_one_result(which):
 
 @pytest.mark.parametrize("pair", [list, rnncells.LSTMState._make])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_any_pair_is_a_state_to_train(pair, dtype):
+def test_a_list_or_a_named_tuple_serves_as_the_state_in_training(pair, dtype):
     ours, theirs = twins("lstm", 4, 6, 2)
     args = (torch.randn(3, 2, 4), random_state(ours, 2))
 
@@ -138,7 +138,7 @@ def test_results_are_ordinary_tensors(mode):
         (torch.zeros(1, 2, 4), torch.zeros(2, 2, 6).double()),
     ],
 )
-def test_what_only_looks_right_is_refused(args, grad):
+def test_wrong_shapes_and_dtypes_raise(args, grad):
     layer = rnncells.GRU(4, 6, bidirectional=True)
     with torch.set_grad_enabled(grad), pytest.raises((RuntimeError, TypeError, ValueError)):
         layer(*args)

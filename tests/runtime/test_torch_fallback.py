@@ -215,7 +215,7 @@ def penalty(layer, x, state, **given):
 @pytest.mark.parametrize("route", ["short", "general", "watched"])
 @pytest.mark.parametrize("form", ["plain", "lengths", "lengths, resets"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_second_derivatives_recompute_with_it(monkeypatch, kind, form, route):
+def test_second_derivatives_recompute_with_torchs_operation(monkeypatch, kind, form, route):
     layer = twins(kind, 4, 6, 2, bidirectional=True, bias=form != "plain")[0]
     x, given = masked(form)
     args = (x, random_state(layer, 4))
@@ -253,7 +253,7 @@ def test_a_penalty_on_the_gradient_of_a_computed_input(monkeypatch, route):
 @pytest.mark.parametrize("form", ["plain", "lengths", "resets"])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize("name", ["grad", "jacrev", "jacfwd", "hessian", "vmap", "batched"])
-def test_transforms_take_it_where_it_works(kind, name, form):
+def test_function_transforms_use_torchs_operation_where_it_supports_them(kind, name, form):
     layer, (x, given) = twins(kind, 4, 3)[0], masked(form)
 
     def loss(x):
@@ -300,7 +300,7 @@ def test_one_compiled_graph_serves_all_sizes_with_one_forward_pass(no_engine, ki
 
 
 @pytest.mark.parametrize("form", ["plain", "lengths, resets", "packed"])
-def test_a_layer_leaves_a_graph_that_may_break(no_engine, form):
+def test_without_fullgraph_a_layer_runs_outside_the_compiled_graph(no_engine, form):
     layer, (x, given), graphs = rnncells.LSTM(4, 6), masked(form), []
     x = pack_padded_sequence(x, [9, 7, 4, 4]) if form == "packed" else x
 
