@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rnncells.backends.precision import precise, widened, without_autocast
 from rnncells.backends.walk import Walk, select
-from rnncells.compiler.ir.evaluate import block_view, compute, vector_view
+from rnncells.compiler.ir.evaluate import compute
 from rnncells.compiler.ir.graph import Node
+from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program, Stage
 
 
@@ -56,15 +57,13 @@ class _Direction:
         self._at_once(program.once + program.before)
         self._step_by_step(program.loop, reverse)
         self._at_once(program.after)
-        for x in program.nodes("store", "total", "outer"):
-            args = [select(self.valid, self.values[arg], None) for arg in x.args]
-            if x.op == "store":
-                self._columns(x).copy_(self._layout(x).restore(args[0]))
-            elif x.op == "total":
-                vector_view(self.params, x).add_(args[0].sum((0, 1)))
-            else:
-                left, right = (arg.flatten(0, 1) for arg in args)
-                block_view(self.params, x.blocks[0], left.shape[1], x.width).add_(left.t() @ right)
+        for x in program.nodes():
+            if has(x, "effect") and not has(x, "state"):
+                args = [select(self.valid, self.values[arg], None) for arg in x.args]
+                if has(x, "param"):
+                    compute(x, args, self.params, self.like)
+                else:
+                    self._columns(x).copy_(self._layout(x).restore(args[0]))
 
     def _layout(self, x: Node) -> Walk:
         is_saved = self.program.arrays[x.blocks[0].array].kind == "saved"
@@ -75,8 +74,8 @@ class _Direction:
 
     @staticmethod
     def _computed(stages: Sequence[Stage]) -> list[Node]:
-        skipped = ("load", "store", "next", "total", "outer")
-        return [x for stage in stages for x in stage.nodes if x.op not in skipped]
+        nodes = (x for stage in stages for x in stage.nodes)
+        return [x for x in nodes if not has(x, "array") and not has(x, "effect")]
 
     def _at_once(self, stages: Sequence[Stage]) -> None:
         for x in self._computed(stages):

@@ -23,8 +23,8 @@ from helpers.support import CPU_TARGETS, assert_close, on_target
 from helpers.user_cells import Custom
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import EFFECTS, ancestors
-from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.ir.graph import ancestors
+from rnncells.compiler.ir.operations import ELEMENTWISE, OPERATIONS
 from rnncells.interop import files, load_gluon
 from rnncells.runtime import fused
 
@@ -123,7 +123,6 @@ def test_damaged_weight_files(tmp_path):
 
 
 TEXT = '"); import os; /* #include'
-OPS = [*ELEMENTWISE, *EFFECTS, "const", "load", "state", "vector", "dot", "sum", "spread", "slice"]
 ODD = [None, True, 1.5, -0.0, 1e300, math.inf, math.nan, "1", TEXT, [], [0], [[]], {}, {"0": 0}]
 
 
@@ -137,7 +136,7 @@ def damage_a_field(rng, fields):
     elif kind < 0.2 and isinstance(old, list):
         holder[key] = old + old[-1:]
     elif kind < 0.8 and isinstance(old, bool | int | float | str):
-        near = [*OPS, "cat"] if isinstance(old, str) else [old - 1, old + 1, -old, *EDGES]
+        near = list(OPERATIONS) if isinstance(old, str) else [old - 1, old + 1, -old, *EDGES]
         holder[key] = type(old)(rng.choice(near))
     else:
         holder[key] = rng.choice(ODD)
@@ -217,7 +216,7 @@ def graph_case(rng):
 def assert_holds_no_text(graph):
     """Kernels are printed from the graph alone, so this is all that can reach their source."""
     fields = json.loads(stored.dumps(graph))
-    assert all(op in [*OPS, "cat"] for op, *_ in fields["nodes"])
+    assert all(op in list(OPERATIONS) for op, *_ in fields["nodes"])
     rest = [[x[1:] for x in fields["nodes"]], graph.inputs, graph.states, graph.params]
     assert {type(x) for x in torch.utils._pytree.tree_leaves(rest)} <= {int, bool, float}
 

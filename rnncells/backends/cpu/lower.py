@@ -12,19 +12,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rnncells.compiler.ir.graph import EFFECTS, Block, Node, ancestors, descendants, users
+from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants, users
+from rnncells.compiler.ir.operations import has, whole_row_args
 from rnncells.compiler.ir.program import SECTIONS, Program, Stage
+
+# The engine takes the operations that ``program.h`` has an instruction for, and these.
+WITHOUT_INSTRUCTION = ("state", "next", "total", "dot", "sum", "outer")
 
 _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")
 _NONE = -1
 _NOWHERE = Block(0)
-
-# These turn a tiny change of an argument into a tiny change of the result, in both passes.
-_SMOOTH = """load state vector dot sum spread copy add sub neg sigmoid tanh sigmoid_grad
-    tanh_grad""".split()  # noqa: SIM905
 _TINY, _HUGE = 1e-30, 1e8  # constants beyond these guard against zero, or scale tiny numbers up
-_ARITHMETIC = ("add", "sub", "mul", "neg", "copy", "spread")
 
 
 class Scope(enum.IntEnum):
@@ -53,7 +52,7 @@ def may_flush(program: Program) -> bool:
     nodes = ancestors(program.nodes())
     is_backward = any(array.kind == "saved" for array in program.arrays[:-1])
     gradients = descendants(nodes, lambda x: is_backward and x.op == "state")
-    arithmetic = (x for x in nodes if x.op in ("load", *_ARITHMETIC))
+    arithmetic = (x for x in nodes if x.op == "load" or has(x, "arithmetic"))
     given = descendants(arithmetic, lambda x: x.op == "load" and not is_backward)
     moderate: set[Node] = set()
     for x in nodes:
@@ -71,7 +70,7 @@ def may_flush(program: Program) -> bool:
             case "where", (flag, _, _):  # the engine tests its bits
                 is_safe = (flag.args[0] if flag.op == "spread" else flag).op == "load"
             case _:
-                is_safe = x.op in _SMOOTH or x.op in EFFECTS
+                is_safe = has(x, "smooth")
         if not is_safe:
             return False
     return True
@@ -83,11 +82,9 @@ def _is_moderate(x: Node, moderate: set[Node], program: Program) -> bool:
             return abs(x.value) <= 1
         case "load":
             return program.arrays[x.blocks[0].array].kind == "saved"
-        case op if op in _ARITHMETIC:
-            return moderate.issuperset(x.args)
         case "where":
             return moderate.issuperset(x.args[1:])
-    return x.op in ("sigmoid", "tanh")
+    return has(x, "bounded") or (has(x, "arithmetic") and moderate.issuperset(x.args))
 
 
 def _flatten(item: Any) -> Iterator[int]:
@@ -287,6 +284,4 @@ def _split_outers(stage: Stage) -> Iterable[Stage]:
 
 def _read_across(stage: Stage) -> list[Node]:
     """The values of which a stage reads columns other than those that it writes."""
-    if stage.kind == "dot":
-        return list(stage.nodes[0].factors)
-    return [arg for x in stage.nodes if x.op in ("spread", "sum", "outer") for arg in x.args]
+    return [a for x in stage.nodes for a in (x.args if x.op == "spread" else whole_row_args(x))]

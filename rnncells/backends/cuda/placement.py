@@ -12,6 +12,7 @@ from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.printing import StepParts, Term
 from rnncells.compiler.ir.graph import Node
+from rnncells.compiler.ir.operations import has, whole_row_args
 
 TILE = 16  # units
 GROUP = 4  # rows
@@ -100,8 +101,8 @@ def _meetings(nodes: list[Node]) -> tuple[list[Meeting], dict[Node, int]]:
     levels: dict[Node, int] = {}
     for x in nodes:
         levels[x] = max((levels[arg] for arg in x.args), default=0)
-        if x.op in ("dot", "sum"):
-            index = max(levels[arg] for arg in (x.factors or x.args))
+        if has(x, "whole_row"):
+            index = max(levels[arg] for arg in whole_row_args(x))
             if index == len(meetings):
                 meetings.append(Meeting([], []))
             (meetings[index].dots if x.op == "dot" else meetings[index].sums).append(x)

@@ -12,10 +12,15 @@ from typing import NamedTuple
 import torch
 
 from rnncells.backends.cuda.placement import TILE, Meeting, Placement
+from rnncells.backends.gpu import printing
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
-from rnncells.backends.gpu.printing import SPELLINGS, Names, StepParts, Term, plus
+from rnncells.backends.gpu.printing import Names, Shapes, StepParts, Term, plus
 from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants
+
+_FUNCTIONS = """neg abs maximum minimum lt le eq where floor sqrt exp expm1 log log1p pow fmod
+    sin cos atan erf"""  # those of values.cuh
+SPELLINGS = printing.SPELLINGS | {name: name + "({args})" for name in _FUNCTIONS.split()}
 
 ENTRY = "rnncells_loop"
 _FORMATS = ("half", "bfloat", "tf32", "single", "double")  # as in values.cuh
@@ -74,19 +79,17 @@ def _literal(value: float) -> str:
     return "not_a_number()" if math.isnan(value) else "-" * (value < 0) + "infinity()"
 
 
-class Printer:
+class Printer(Names):
     def __init__(
         self,
         parts: StepParts,
         placement: Placement,
         variant: Variant,
         buffers: Sequence[Buffer],
-        shapes: Sequence[tuple[int, ...]],
+        shapes: Shapes,
     ) -> None:
-        self.parts, self.placement, self.variant = parts, placement, variant
-        self.buffers, self.shapes, self.name = buffers, shapes, Names()
-        self.arrays: dict[int, str] = {}
-        self.params: dict[int, str] = {}
+        super().__init__(variant, buffers, shapes)
+        self.parts, self.placement = parts, placement
         self.lines: list[str] = []  # of the function being printed
         self.known: set[Node] = set()  # what needs no statement there
         self.rounded = descendants(parts.nodes, self._is_16_bit_product)
@@ -161,13 +164,8 @@ class Printer:
         return "Real" if param in self.variant.precise_params else "Stored"
 
     def _row(self, block: Block) -> str:
-        buffer = self.buffers[block.array]
-        name = self.arrays.setdefault(block.array, f"{buffer.kind}{block.array}")
-        return plus(f"{name} + at.token * {buffer.stride(self.variant.directions)}", block.column)
-
-    def _corner(self, block: Block) -> str:
-        name = self.params.setdefault(block.array, f"param{block.array}")
-        return plus(name, block.row * self.shapes[block.array][-1] + block.column)
+        stride = self.buffers[block.array].stride(self.variant.directions)
+        return plus(f"{self.array_name(block.array)} + at.token * {stride}", block.column)
 
     def _form(self, block: Block, width: int) -> str:
         is_even = (self.buffers[block.array].width | block.column | width) % 2 == 0
@@ -191,7 +189,7 @@ class Printer:
         stride = self.shapes[block.array][-1]
         is_paired = self.variant.precision == "half" and (stride | block.column | depth) % 2 == 0
         shape = f"1, {stride}, 0" if block.transposed else f"{stride}, 1, {int(is_paired)}"
-        return f"{self.name(term, 'w')}.load<{shape}>({self._corner(block)});"
+        return f"{self.name(term, 'w')}.load<{shape}>({self.param(block)});"
 
     def _advance(self) -> list[str]:
         parts, name = self.parts, self.name
@@ -264,7 +262,7 @@ class Printer:
                 return _literal(x.value)
             case "vector":
                 form = f"Apart<{self._param_type(x.blocks[0].array)}>"
-                return f"load_now<{x.width}, {form}>({self._corner(x.blocks[0])})"
+                return f"load_now<{x.width}, {form}>({self.param(x.blocks[0])})"
             case "load":
                 return f"widen(inputs.{self.name(x)})"
             case "sum":
@@ -273,6 +271,4 @@ class Printer:
                 return f"tanh_of_16_bits({args[0]})"
             case "dot":
                 return " + ".join([self.name(x, "p"), *args[len(x.blocks) :]])
-        if x.op in SPELLINGS:
-            return SPELLINGS[x.op].format(*args)
-        return f"{x.op}({', '.join(args)})"  # a function of values.cuh
+        return SPELLINGS[x.op].format(*args, args=", ".join(args))

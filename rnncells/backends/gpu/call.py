@@ -15,7 +15,7 @@ from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Span, Task, T
 from rnncells.backends.precision import without_autocast
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
-from rnncells.compiler.ir.evaluate import block_view
+from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program
 
 FULL, LENGTHS, PACKED = range(3)  # how rows end
@@ -76,11 +76,10 @@ def variant_of(
 def _read_params(program: Program) -> tuple[set[int], set[int]]:
     """Those that products read, and all that are read. The others are gradients."""
     if (found := program.compiled.get(_read_params)) is None:
-        weights, vectors = (
-            {block.array for x in program.nodes(op) for block in x.blocks}
-            for op in ("dot", "vector")
-        )
-        found = program.compiled[_read_params] = weights, weights | vectors
+        readers = [x for x in program.nodes() if has(x, "param") and not has(x, "effect")]
+        weights = {block.array for x in program.nodes("dot") for block in x.blocks}
+        read = {block.array for x in readers for block in x.blocks}
+        found = program.compiled[_read_params] = weights, read
     return found
 
 
@@ -192,14 +191,14 @@ class GpuCall:
                         self._gradient(task, d, sums)
 
     def _matrix(self, span: Span, d: int) -> Tensor:
-        buffer, tensor = self.work.buffers[span.array], self.buffers[span.array]
-        start = tensor.storage_offset() + span.column + (0 if buffer.shared else d * buffer.width)
+        buffer, tensor = self.work.buffers[span.start.array], self.buffers[span.start.array]
+        start = tensor.storage_offset() + span.start.column + d * buffer.width * (not buffer.shared)
         return tensor.as_strided((self.tokens, span.width), (tensor.shape[-1], 1), start)
 
     def _product(self, task: ProductTask, d: int) -> None:
         result = self._matrix(task.result, d)
         for i, (span, block) in enumerate(task.terms):
-            weight = block_view(self.params[d], block, task.result.width, span.width).t()
+            weight = block.matrix(self.params[d], task.result.width, span.width).t()
             if i:
                 result.addmm_(self._matrix(span, d), weight)
             else:
@@ -210,10 +209,10 @@ class GpuCall:
         if task.right is None:
             if (task.left, d) not in sums:
                 sums[task.left, d] = left.sum(0, dtype=precise)
-            block_view(self.params[d], task.block, 1, task.left.width).add_(sums[task.left, d])
+            task.block.matrix(self.params[d], 1, task.left.width).add_(sums[task.left, d])
             return
         right = self._matrix(task.right, d)
-        target = block_view(self.params[d], task.block, task.left.width, task.right.width)
+        target = task.block.matrix(self.params[d], task.left.width, task.right.width)
         if left.dtype != precise and left.is_cuda:  # only cuBLAS has results wider than operands
             target.add_(torch.mm(left.t(), right, out_dtype=precise))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from rnncells.compiler.ir.graph import Block, Node, ancestors, node, substitute
+from rnncells.compiler.ir.graph import Block, Node, ancestors, node, store, substitute
 
 # In elements. Every buffer starts on 16 bytes, so what starts here can be read 16 bytes at a time.
 ALIGNMENT = 8
@@ -53,11 +53,6 @@ class Scratch:
         return loads
 
 
-def store(x: Node, place: Node) -> Node:
-    """The effect that puts ``x`` where the load ``place`` finds it."""
-    return node("store", x.width, [x], place.blocks)
-
-
 def cut(
     effects: Mapping[Phase, Sequence[Node]], home: Mapping[Node, Phase], scratch: Scratch
 ) -> dict[Phase, tuple[Node, ...]]:
@@ -79,6 +74,6 @@ def cut(
         for x in foreign:
             if x not in places:
                 (places[x],) = scratch.place([x])
-                roots[home[x]].append(store(x, places[x]))
+                roots[home[x]].append(store(x, places[x].blocks[0]))
         done[phase] = tuple(substitute(roots[phase], {x: places[x] for x in foreign}))
     return {phase: done[phase] for phase in roots if done[phase]}

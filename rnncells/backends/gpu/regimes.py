@@ -11,6 +11,7 @@ import torch
 
 from rnncells.compat import flags
 from rnncells.compiler.ir.graph import Node, ancestors
+from rnncells.compiler.ir.operations import has
 
 # How products are computed: from 16-bit operands, as TF32, in full float32, or in float64.
 Precision = Literal["half", "tf32", "single", "double"]
@@ -52,7 +53,7 @@ def footprint(widths: Iterable[int], blocks: Iterable[tuple[int, int]]) -> Footp
 
 def footprint_of(effects: Sequence[Node]) -> Footprint:
     nodes = ancestors(effects)
-    if not any(x.op in ("dot", "sum") for x in nodes):
+    if not any(has(x, "whole_row") for x in nodes):
         return Footprint(0, 0)
     blocks = [(x.width, factor.width) for x in nodes if x.op == "dot" for factor in x.factors]
     return footprint((x.width for x in nodes), blocks)

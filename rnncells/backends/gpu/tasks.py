@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rnncells.backends.gpu import merge
-from rnncells.backends.gpu.memory import Buffer, Scratch, cut, store
-from rnncells.compiler.ir.graph import Block, Node, node
+from rnncells.backends.gpu.memory import Buffer, Scratch, cut
+from rnncells.compiler.ir.graph import Block, Node, node, store
+from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import SECTIONS, Program
 
 Phase = tuple[int, int]  # a section, and a level in it: even ones are kernels, odd ones cuBLAS
@@ -20,8 +21,7 @@ _AFTER: Phase = (SECTIONS.index("after"), 0)
 class Span(NamedTuple):
     """Columns of a buffer, over all tokens."""
 
-    array: int
-    column: int
+    start: Block
     width: int
 
 
@@ -76,8 +76,7 @@ def list_tasks(
 
 
 def _span(loads: Sequence[Node]) -> Span:
-    array, column, *_ = loads[0].blocks[0]
-    return Span(array, column, sum(x.width for x in loads))
+    return Span(loads[0].blocks[0], sum(x.width for x in loads))
 
 
 class _TaskBuilder:
@@ -131,7 +130,7 @@ class _TaskBuilder:
             if x in results:
                 bias = x.addend
                 self.new[x] = results[x] if bias is None else results[x] + self.new[bias]
-            elif x.op not in ("outer", "total"):
+            elif not (has(x, "effect") and has(x, "param")):
                 self._rebuild(x)
         for phase, run in runs:
             terms = [(self._operand(xs, start, "dot"), block) for xs, block in merge.terms(run[0])]
@@ -157,7 +156,7 @@ class _TaskBuilder:
         args, phase = tuple(self.new[arg] for arg in x.args), self.ready[x]
         # A distinct object, since equal nodes of two sections have different homes.
         new = self.new[x] = dataclasses.replace(x, args=args) if args else x.with_args(())
-        if x.op in ("store", "next"):
+        if has(x, "effect"):
             if (args[0].op, args[0].blocks) != ("load", x.blocks):
                 self.effects[phase].append(new)
         elif args and phase[0] != SECTIONS.index("once"):
@@ -178,7 +177,7 @@ class _TaskBuilder:
             self.operands[new] = _span(places)
             for old, x, place in zip(nodes, new, places, strict=True):
                 phase = self.home.get(x) or self._earliest([old], start)
-                self.effects[phase].append(store(x, place))
+                self.effects[phase].append(store(x, place.blocks[0]))
         return self.operands[new]
 
     def _gradient(self, run: Sequence[Node]) -> GradientTask:

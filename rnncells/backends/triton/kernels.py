@@ -19,6 +19,7 @@ from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
 from rnncells.backends.triton.templates import SLOTS
 from rnncells.compiler.ir.graph import Block, Node, ancestors
+from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program
 
 # A product's depth at a time: four products, three tiles deep, stay within 99 KB of shared memory.
@@ -64,8 +65,8 @@ def _run_whole(kernel: Kernel, regime: regimes.Regime, call: GpuCall) -> None:
     kernel.bind(call, call.walk.batch)(0)
 
 
-def _has(effects: Sequence[Node], *ops: str) -> bool:
-    return any(x.op in ops for x in ancestors(effects))
+def _holds(effects: Sequence[Node], op: str) -> bool:
+    return any(x.op == op for x in ancestors(effects))
 
 
 def _loop_tile(effects: Sequence[Node], regime: str, width: int, precision: Precision) -> Tile:
@@ -79,7 +80,7 @@ def _plain_tile(effects: Sequence[Node], precision: Precision) -> Tile:
     """For a kernel with no product: 16 bytes of a buffer to a thread, until rows outgrow that."""
     elements = 128 * {"half": 8, "double": 2}.get(precision, 4)
     width = tile_width(max(x.width for x in ancestors(effects)))
-    if _has(effects, "sum"):
+    if _holds(effects, "sum"):
         return Tile(max(1, elements // width), None, min(16, 4 * max(1, width // elements)))
     columns = min(width, 128)
     return Tile(elements // columns, columns, 4)
@@ -88,7 +89,7 @@ def _plain_tile(effects: Sequence[Node], precision: Precision) -> Tile:
 def _phase_tile(parts: Sequence[Sequence[Node]], precision: Precision) -> Tile:
     """Narrow for products: a small batch spreads over many SMs, and 32 columns would spill."""
     effects = [x for part in parts for x in part]
-    if _has(effects, "dot"):
+    if _holds(effects, "dot"):
         return Tile(32, 16, 4, _DEPTH[precision])
     return _plain_tile(effects, precision)
 
@@ -102,7 +103,8 @@ class _Stepped:
         self.step, self.regime = step, regime
         launches = [[effects] for effects in step.effects]
         # An elementwise opening shares the launch that closes the step before it.
-        self.overlaps = len(launches) > 1 and not _has(step.effects[0], "dot", "sum")
+        needs_whole_rows = any(has(x, "whole_row") for x in ancestors(step.effects[0]))
+        self.overlaps = len(launches) > 1 and not needs_whole_rows
         if self.overlaps:
             launches[0].insert(0, launches.pop()[0])
         self.kernels = []

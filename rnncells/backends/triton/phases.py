@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnncells.backends.gpu.memory import Buffer, Scratch, cut, store
-from rnncells.compiler.ir.graph import Block, Node, ancestors, node
+from rnncells.backends.gpu.memory import Buffer, Scratch, cut
+from rnncells.compiler.ir.graph import Block, Node, ancestors, node, store
 
 
 class Carried(NamedTuple):
@@ -89,7 +89,7 @@ class _PhaseBuilder:
 
     def _in_memory(self, factor: Node) -> Node:
         if factor not in self.places and (factor.op != "load" or factor in self.to_copy):
-            (self.places[factor],) = self.factors.place([factor])
+            place = self.places[factor] = self.factors.place([factor])[0]
             if factor.op != "load":
-                self.roots[self.home.get(factor, 0)].append(store(factor, self.places[factor]))
+                self.roots[self.home.get(factor, 0)].append(store(factor, place.blocks[0]))
         return self.places.get(factor, factor)

@@ -16,8 +16,10 @@ import torch
 from rnncells.backends.gpu import printing
 from rnncells.backends.gpu.call import Variant
 from rnncells.backends.gpu.memory import Buffer
+from rnncells.backends.gpu.printing import Names, Shapes, plus
 from rnncells.backends.gpu.regimes import MIN_TILE, tile_width
 from rnncells.compiler.ir.graph import Block, Node, ancestors
+from rnncells.compiler.ir.operations import has
 
 SPELLINGS = printing.SPELLINGS | {
     "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of zero
@@ -55,30 +57,17 @@ class Tile(NamedTuple):
     products: int = 4
 
 
-class Scope:
-    """What the functions of one kernel share: names, and the memory that they were found to use."""
+class Scope(Names):
+    """What the functions of one kernel share: its names and its tile."""
 
-    def __init__(
-        self,
-        variant: Variant,
-        buffers: Sequence[Buffer],
-        shapes: Sequence[tuple[int, ...]],
-        tile: Tile,
-    ) -> None:
-        self.variant, self.buffers, self.shapes, self.tile = variant, buffers, shapes, tile
+    def __init__(self, variant: Variant, buffers: Sequence[Buffer], shapes: Shapes, tile: Tile):
+        super().__init__(variant, buffers, shapes)
+        self.tile = tile
         self.real = "tl.float64" if variant.dtype == torch.float64 else "tl.float32"
         self.precision = '"tf32"' if variant.precision == "tf32" else '"ieee"'  # for tl.dot
-        self.arrays: dict[int, str] = {}
-        self.params: dict[int, str] = {}
-        self.name = printing.Names()
 
     def array(self, block: Block) -> str:
-        name = self.arrays.setdefault(block.array, f"{self.buffers[block.array].kind}{block.array}")
-        return printing.plus(name, block.column)
-
-    def param(self, block: Block) -> str:
-        name = self.params.setdefault(block.array, f"param{block.array}")
-        return printing.plus(name, block.row * self.shapes[block.array][-1] + block.column)
+        return plus(self.array_name(block.array), block.column)
 
 
 def _range(size: int) -> str:
@@ -117,7 +106,7 @@ class Body:
         if self.tile.depth:
             self._streamed_products([x for x in nodes if x.op == "dot"])
         for x in nodes:
-            if x.op in ("store", "next"):
+            if has(x, "effect"):
                 self._effect(x)
             elif x.args:
                 self.assign(x, self._value(x))

@@ -9,14 +9,13 @@ import functools
 from collections.abc import Callable
 
 from rnncells.backends.gpu.call import GpuCall, Variant
-from rnncells.backends.gpu.memory import Buffer, divide_up, store
+from rnncells.backends.gpu.memory import Buffer, divide_up
 from rnncells.backends.gpu.regimes import Precision, tile_width
-from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Span, TaskList
+from rnncells.backends.gpu.tasks import GradientTask, ProductTask, TaskList
 from rnncells.backends.triton import source
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
-from rnncells.compiler.ir.evaluate import block_view
-from rnncells.compiler.ir.graph import Block, Node, node
+from rnncells.compiler.ir.graph import Block, Node, node, store
 
 # Three deep, these stay within 99 KB of shared memory. They come from compiling, not from timings.
 _TILES: dict[Precision, Tile] = {
@@ -33,14 +32,10 @@ _LEAST_SHARE = 256  # tokens
 
 def as_effects(task: ProductTask, precision: Precision) -> tuple[list[Node], Tile]:
     """The product as a pass over all tokens."""
-    spans, blocks = zip(*task.terms, strict=True)
-    dot = node("dot", task.result.width, [_load(span) for span in spans], blocks)
+    factors = [node("load", span.width, blocks=[span.start]) for span, _ in task.terms]
+    dot = node("dot", task.result.width, factors, [block for _, block in task.terms])
     tile = _TILES[precision]
-    return [store(dot, _load(task.result))], _narrowed(tile, tile.rows, dot.width)
-
-
-def _load(span: Span) -> Node:
-    return node("load", span.width, blocks=[Block(span.array, span.column)])
+    return [store(dot, task.result.start)], _narrowed(tile, tile.rows, dot.width)
 
 
 def _narrowed(tile: Tile, rows: int, columns: int) -> Tile:
@@ -71,4 +66,4 @@ def _add_gradient(
     sums = call.allocate(shares, parts)
     kernel.bind(call, shares * tile.rows, [sums])(share)
     for own, total in zip(call.params, sums.sum(0).view(directions, *shape), strict=True):
-        block_view(own, block, *shape).add_(total)
+        block.matrix(own, *shape).add_(total)

@@ -87,7 +87,7 @@ def for_gradient(scope: Scope, left: Span, right: Span) -> Source:
     tile = scope.tile
     assert tile.columns is not None
     given: list[object] = []
-    for block in (Block(*left[:2]), Block(*right[:2]), Block(len(scope.buffers) - 1)):
+    for block in (left.start, right.start, Block(len(scope.buffers) - 1)):
         given += [scope.array(block), scope.buffers[block.array].stride(scope.variant.directions)]
     blocks = divide_up(left.width, tile.rows) * divide_up(right.width, tile.columns)
     sizes = (left.width, right.width, scope.precision, tile.depth, tile.columns)

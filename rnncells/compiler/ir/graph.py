@@ -1,28 +1,7 @@
 """The step graph: what one step of a cell computes for one batch row.
 
-Every value is a row of ``width`` numbers; truth values are 0 and 1. The operations are:
-
-=========  ===================================================================================
-const      ``value`` in every column
-load       columns of a sequence array, at the current step
-state      columns of a state array, as the previous step left them
-vector     columns of one row of a parameter
-dot        ``sum(args[i] times blocks[i])``, plus one more argument if there is one
-sum        the sum along its argument's row; width 1
-spread     its width-1 argument, repeated
-slice      columns of its argument, from ``value`` on (gone from a program)
-cat        its arguments side by side (gone from a program)
-others     elementwise on arguments of equal width: see ``ops.ELEMENTWISE``
-=========  ===================================================================================
-
-A program also holds effects, which have no value:
-
-=========  ===================================================================================
-store      writes its argument to a sequence array
-next       sets the state ``blocks[0]`` for the next step; the last one goes to ``blocks[1]``
-total      adds its argument, summed over steps and rows, to one row of a parameter array
-outer      adds ``args[0].T @ args[1]``, over steps and rows, to a block of a parameter array
-=========  ===================================================================================
+Every value is a row of ``width`` numbers; truth values are 0 and 1. ``operations.py`` lists the
+kinds of node. A program also holds effects, which write to memory and have no value.
 """
 
 from __future__ import annotations
@@ -32,11 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rnncells.compat.forks import new_lock
 
 CACHE_SIZE = 256  # entries in each cache of graphs or programs
-
-EFFECTS = ("store", "next", "total", "outer")
 
 
 class Unfusable(Exception):
@@ -46,7 +25,7 @@ class Unfusable(Exception):
 class Block(NamedTuple):
     """A corner in an array; the node that holds it gives the extent.
 
-    ``array`` counts parameters for vector, dot, total and outer, and the other arrays elsewhere.
+    ``array`` numbers the parameters or the loop's arrays, as the operation's traits say.
     A 1-D parameter is one row. A dot with ``n`` results from ``k`` columns reads ``n`` rows and
     ``k`` columns from here, as ``F.linear`` does; if ``transposed``, ``k`` rows and ``n`` columns.
     """
@@ -60,6 +39,27 @@ class Block(NamedTuple):
         """The part of a dot's block that starts at this result and this operand column."""
         rows, columns = (operands, results) if self.transposed else (results, operands)
         return self._replace(row=self.row + rows, column=self.column + columns)
+
+    def flipped(self) -> Block:
+        return self._replace(transposed=not self.transposed)
+
+    def matrix(self, params: Sequence[Tensor], results: int, operands: int) -> Tensor:
+        """A dot's or an outer's block, as a ``(results, operands)`` view."""
+        rows, columns = (operands, results) if self.transposed else (results, operands)
+        whole = params[self.array]
+        view = narrow(whole if whole.dim() == 2 else whole[None], 0, self.row, rows)
+        view = narrow(view, 1, self.column, columns)
+        return view.t() if self.transposed else view
+
+    def vector(self, params: Sequence[Tensor], width: int) -> Tensor:
+        """The part of a parameter that a vector reads or a total writes."""
+        whole = params[self.array]
+        return narrow(whole if whole.dim() == 1 else whole[self.row], 0, self.column, width)
+
+
+def narrow(x: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """Skips ``Tensor.narrow`` for a whole axis, where its backward pass would copy for nothing."""
+    return x if x.shape[axis] == size else x.narrow(axis, start, size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,6 +137,10 @@ def node(
     new = Node(op, width, tuple(args), tuple(blocks), float(value))
     with _nodes_lock:
         return _nodes.setdefault((op, width, new.args, new.blocks, new.value.hex()), new)
+
+
+def store(x: Node, block: Block) -> Node:
+    return node("store", x.width, [x], [block])
 
 
 def const(value: float, width: int) -> Node:

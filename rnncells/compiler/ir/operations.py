@@ -1,26 +1,74 @@
-"""The elementwise operations: what each means, and its derivative.
+"""The table of operations: one row for each kind of node, with all that the compiler knows of it.
 
-The set is small because every back end spells each entry. ``aten.py`` builds torch's other
+The set is small because every back end spells each row. ``tracing/`` builds torch's other
 operations from these, choosing forms whose gradients agree with torch's at the kinks too.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rnncells.compiler.ir.graph import Node, Operand, apply
+from rnncells.compiler.ir.graph import Graph, Node, Operand, add_all, apply, node, row_sum, spread
+
+Trait = Literal[
+    "effect",  # it writes to memory and has no value
+    "array",  # its blocks address the loop's sequences or states
+    "param",  # its blocks address parameters
+    "state",  # it reads or sets the state
+    "value",  # it uses ``Node.value``
+    "varies",  # it is computed for each row and step, even if its arguments are constant
+    "whole_row",  # it reads all columns of an argument, so it has a stage of its own, not a map
+    "fans_out",  # one column of an argument reaches every column of the result
+    "broadcast",  # it repeats a few numbers over rows or columns, so any piece is free to make
+    "not_recomputed",  # the backward pass cannot, or should not, compute it again
+    "keeps_zeros",  # a zero gradient gives its arguments zeros, even where they are NaN
+    "smooth",  # flushing a denormal argument changes it only a little, forward and backward
+    "arithmetic",  # it is of moderate size if its arguments are
+    "bounded",  # it lies between -1 and 1
+    "truth",  # it is 0 or 1
+    "graph_only",  # ``split.py`` removes it, so no back end sees it
+    "program_only",  # only the planner makes it, so a stored step may not hold it
+]
+Derivative = Callable[..., Sequence[Node | None]]
 
 
-class Op(NamedTuple):
-    arity: int
-    meaning: Callable[..., Tensor]
-    # (gradient, result, *arguments) -> a gradient or None per argument. None: no gradient flows.
-    derivative: Callable[..., Sequence[Node | None]] | None = None
+def _leaf_piece(x: Node, start: int, stop: int, splitter: Any) -> Node:
+    return node(x.op, stop - start, (), [block.shifted(0, start) for block in x.blocks], x.value)
+
+
+class Operation(NamedTuple):
+    """A row. In its functions ``x`` is the node."""
+
+    arity: int | None  # its arguments in a graph; None for any number
+    traits: Set[Trait]
+    # The shape rule, which a stored graph's nodes must pass after their arguments are counted.
+    fits: Callable[[Node, Graph], bool] = lambda x, graph: True
+    # (x, its arguments' values, params, a tensor of the dtype and device to use): it in PyTorch,
+    # before any broadcast. None if it addresses an array, whose layout only the caller knows.
+    meaning: Callable[[Node, Sequence[Tensor], Sequence[Tensor], Tensor], Tensor] | None = None
+    # (gradient, x, *arguments): a gradient or None for each argument. None: no gradient flows.
+    derivative: Derivative | None = None
+    # The column of x at which each argument starts, if their columns line up. Cuts travel along.
+    offsets: Callable[[Node], Iterable[int]] = lambda x: ()
+    # (x, start, stop, the ``Splitter``): those columns of x, made from pieces of its arguments.
+    piece: Callable[[Node, int, int, Any], Node] = _leaf_piece
+    # (x, its arguments' names, its blocks' names): its line in ``print(program)``.
+    text: Callable[[Node, list[str], list[str]], str] = lambda x, args, at: _call(x, args)
+
+
+def has(x: Node, trait: Trait) -> bool:
+    return trait in OPERATIONS[x.op].traits
+
+
+def whole_row_args(x: Node) -> Sequence[Node]:
+    """The arguments that must be complete, in all columns, before any column of ``x`` is."""
+    return x.factors if x.op == "dot" else x.args if has(x, "whole_row") else ()
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -36,8 +84,8 @@ def _share(g: Node, a: Node, b: Node) -> Node:
     return where(apply("lt", a, b), 0, where(apply("eq", a, b), g * 0.5, g))
 
 
-def _abs_derivative(g: Node, y: Node, a: Node) -> list[Node]:
-    return [g * (apply("lt", 0, a) - apply("lt", a, 0))]
+def _mul_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node | None]:
+    return [(g + g) * a, None] if a is b else [g * b, g * a]
 
 
 def _pow_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
@@ -48,43 +96,197 @@ def _pow_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
     ]
 
 
-def _erf_derivative(g: Node, y: Node, a: Node) -> list[Node]:
-    return [g * apply("exp", -(a * a)) * (2 / math.sqrt(math.pi))]
+class Elementwise(NamedTuple):
+    """The short form of a row, for an operation on arguments that are as wide as its result."""
+
+    arity: int
+    meaning: Callable[..., Tensor]  # of the arguments' values
+    derivative: Derivative | None = None
+    traits: Set[Trait] = frozenset()
+
+    def in_full(self) -> Operation:
+        return Operation(
+            self.arity,
+            self.traits,
+            fits=lambda x, graph: all(arg.width == x.width for arg in x.args),
+            meaning=lambda x, args, params, like: self.meaning(*args),
+            derivative=self.derivative,
+            offsets=lambda x: [0] * self.arity,
+            piece=lambda x, i, j, cut: node(x.op, j - i, [cut.piece(a, i, j) for a in x.args]),
+        )
 
 
-ELEMENTWISE: dict[str, Op] = {
-    "copy": Op(1, torch.Tensor.detach),
-    "add": Op(2, torch.add, lambda g, y, a, b: [g, g]),
-    "sub": Op(2, torch.sub, lambda g, y, a, b: [g, -g]),
-    "mul": Op(2, torch.mul, lambda g, y, a, b: [g * b, g * a]),
-    "div": Op(2, torch.div, lambda g, y, a, b: [g / b, -(g * (y / b))]),
-    "fmod": Op(2, torch.fmod, lambda g, y, a, b: [g, -(g * trunc(a / b))]),
-    "neg": Op(1, torch.neg, lambda g, y, a: [-g]),
-    "abs": Op(1, torch.abs, _abs_derivative),
-    "maximum": Op(2, torch.maximum, lambda g, y, a, b: [_share(g, a, b), _share(g, b, a)]),
-    "minimum": Op(2, torch.minimum, lambda g, y, a, b: [_share(g, b, a), _share(g, a, b)]),
-    "lt": Op(2, lambda a, b: (a < b).to(a.dtype)),
-    "le": Op(2, lambda a, b: (a <= b).to(a.dtype)),
-    "eq": Op(2, lambda a, b: (a == b).to(a.dtype)),
-    "where": Op(
+_E = Elementwise
+_LINEAR: Set[Trait] = {"smooth", "arithmetic", "keeps_zeros"}
+_GATE: Set[Trait] = {"smooth", "bounded"}
+
+ELEMENTWISE: dict[str, Elementwise] = {
+    "copy": _E(1, torch.Tensor.detach, None, {"smooth", "arithmetic"}),
+    "add": _E(2, torch.add, lambda g, y, a, b: [g, g], _LINEAR),
+    "sub": _E(2, torch.sub, lambda g, y, a, b: [g, -g], _LINEAR),
+    "mul": _E(2, torch.mul, _mul_derivative, {"arithmetic"}),
+    "div": _E(2, torch.div, lambda g, y, a, b: [g / b, -(g * (y / b))]),
+    "fmod": _E(2, torch.fmod, lambda g, y, a, b: [g, -(g * trunc(a / b))]),
+    "neg": _E(1, torch.neg, lambda g, y, a: [-g], _LINEAR),
+    "abs": _E(1, torch.abs, lambda g, y, a: [g * (apply("lt", 0, a) - apply("lt", a, 0))]),
+    "maximum": _E(2, torch.maximum, lambda g, y, a, b: [_share(g, a, b), _share(g, b, a)]),
+    "minimum": _E(2, torch.minimum, lambda g, y, a, b: [_share(g, b, a), _share(g, a, b)]),
+    "lt": _E(2, lambda a, b: (a < b).to(a.dtype), None, {"truth"}),
+    "le": _E(2, lambda a, b: (a <= b).to(a.dtype), None, {"truth"}),
+    "eq": _E(2, lambda a, b: (a == b).to(a.dtype), None, {"truth"}),
+    "where": _E(
         3,
         lambda c, a, b: torch.where(c != 0, a, b),
         lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)],
+        {"keeps_zeros"},
     ),
-    "floor": Op(1, torch.floor),
-    "sqrt": Op(1, torch.sqrt, lambda g, y, a: [g / (y + y)]),
-    "exp": Op(1, torch.exp, lambda g, y, a: [g * y]),
-    "expm1": Op(1, torch.expm1, lambda g, y, a: [g * (y + 1)]),
-    "log": Op(1, torch.log, lambda g, y, a: [g / a]),
-    "log1p": Op(1, torch.log1p, lambda g, y, a: [g / (a + 1)]),
-    "pow": Op(2, torch.pow, _pow_derivative),
-    "sin": Op(1, torch.sin, lambda g, y, a: [g * apply("cos", a)]),
-    "cos": Op(1, torch.cos, lambda g, y, a: [-(g * apply("sin", a))]),
-    "atan": Op(1, torch.atan, lambda g, y, a: [g / (a * a + 1)]),
-    "erf": Op(1, torch.erf, _erf_derivative),
-    "sigmoid": Op(1, torch.sigmoid, lambda g, y, a: [apply("sigmoid_grad", g, y)]),
-    "tanh": Op(1, torch.tanh, lambda g, y, a: [apply("tanh_grad", g, y)]),
-    # Only backward programs hold these two.
-    "sigmoid_grad": Op(2, lambda g, y: g * (1 - y) * y),
-    "tanh_grad": Op(2, lambda g, y: g * (1 - y * y)),
+    "floor": _E(1, torch.floor),
+    "sqrt": _E(1, torch.sqrt, lambda g, y, a: [g / (y + y)]),
+    "exp": _E(1, torch.exp, lambda g, y, a: [g * y]),
+    "expm1": _E(1, torch.expm1, lambda g, y, a: [g * (y + 1)]),
+    "log": _E(1, torch.log, lambda g, y, a: [g / a]),
+    "log1p": _E(1, torch.log1p, lambda g, y, a: [g / (a + 1)]),
+    "pow": _E(2, torch.pow, _pow_derivative),
+    "sin": _E(1, torch.sin, lambda g, y, a: [g * apply("cos", a)]),
+    "cos": _E(1, torch.cos, lambda g, y, a: [-(g * apply("sin", a))]),
+    "atan": _E(1, torch.atan, lambda g, y, a: [g / (a * a + 1)]),
+    "erf": _E(1, torch.erf, lambda g, y, a: [g * apply("exp", -(a * a)) * (2 / math.pi**0.5)]),
+    "sigmoid": _E(1, torch.sigmoid, lambda g, y, a: [apply("sigmoid_grad", g, y)], _GATE),
+    "tanh": _E(1, torch.tanh, lambda g, y, a: [apply("tanh_grad", g, y)], _GATE),
+    "sigmoid_grad": _E(2, lambda g, y: g * (1 - y) * y, None, {"smooth", "program_only"}),
+    "tanh_grad": _E(2, lambda g, y: g * (1 - y * y), None, {"smooth", "program_only"}),
+}
+
+
+def _call(x: Node, args: list[str]) -> str:
+    return f"{x.op}({', '.join(args)})"
+
+
+def _is_whole_array(x: Node, widths: Sequence[int], first: int) -> bool:
+    """Whether ``x`` reads all of one of these arrays, which are numbered from ``first``."""
+    array, *corner = x.blocks[0]
+    return not any(corner) and 0 <= array - first < len(widths) and x.width == widths[array - first]
+
+
+def _is_inside_param(x: Node, graph: Graph, results: int, operands: int) -> bool:
+    end = x.blocks[0].shifted(results, operands)
+    rows, columns = (1, *graph.params[end.array])[-2:]
+    return end.row <= rows and end.column <= columns
+
+
+def _dot(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
+    pairs = zip(args, x.blocks, strict=False)
+    terms = [arg @ block.matrix(params, x.width, arg.shape[-1]).t() for arg, block in pairs]
+    return sum([*terms[1:], *args[len(terms) :]], terms[0])
+
+
+def _dot_piece(x: Node, start: int, stop: int, splitter: Any) -> Node:
+    parts = [(part, x.blocks[0].shifted(start, at)) for at, part in splitter.pieces(x.args[0])]
+    return add_all([node("dot", stop - start, [part], [block]) for part, block in parts])
+
+
+def _dot_text(x: Node, args: list[str], at: list[str]) -> str:
+    terms = [f"{args[i]} @ {at[i]}" + ".T" * (not b.transposed) for i, b in enumerate(x.blocks)]
+    return " + ".join(terms + args[len(terms) :])
+
+
+def _cat_piece(x: Node, start: int, stop: int, splitter: Any) -> Node:
+    """A piece never spans two arguments, since there is a cut wherever they meet."""
+    starts = zip(x.args, OPERATIONS["cat"].offsets(x), strict=False)
+    arg, at = next((arg, at) for arg, at in starts if start < at + arg.width)
+    return splitter.piece(arg, start - at, stop - at)
+
+
+def _outer(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
+    left, right = (arg.flatten(0, 1) for arg in args)
+    return x.blocks[0].matrix(params, left.shape[1], x.width).add_(left.t() @ right)
+
+
+_EFFECT: Set[Trait] = {"effect", "program_only", "varies", "smooth"}
+
+OPERATIONS: dict[str, Operation] = {
+    **{name: row.in_full() for name, row in ELEMENTWISE.items()},
+    "const": Operation(  # ``value`` in every column
+        0,
+        {"value", "broadcast"},
+        meaning=lambda x, args, params, like: like.new_full((), x.value),
+        text=lambda x, args, at: repr(x.value),
+    ),
+    "load": Operation(  # columns of a sequence, at the current step
+        0,
+        {"array", "varies", "smooth"},
+        fits=lambda x, graph: _is_whole_array(x, graph.inputs, 0),
+        text=lambda x, args, at: at[0],
+    ),
+    "state": Operation(  # columns of a state, as the previous step left them
+        0,
+        {"array", "state", "varies", "not_recomputed", "smooth"},
+        fits=lambda x, graph: _is_whole_array(x, graph.states, len(graph.inputs)),
+        text=lambda x, args, at: at[0],
+    ),
+    "vector": Operation(  # columns of one row of a parameter
+        0,
+        {"param", "broadcast", "smooth"},
+        fits=lambda x, graph: not x.blocks[0].transposed and _is_inside_param(x, graph, 1, x.width),
+        meaning=lambda x, args, params, like: x.blocks[0].vector(params, x.width),
+        text=lambda x, args, at: at[0],
+    ),
+    "dot": Operation(  # args[0] times a weight; in a program, a sum of these and maybe an addend
+        1,
+        {"param", "varies", "whole_row", "fans_out", "not_recomputed", "smooth"},
+        fits=lambda x, graph: _is_inside_param(x, graph, x.width, x.args[0].width),
+        meaning=_dot,
+        derivative=lambda g, y, a: [node("dot", a.width, [g], [y.blocks[0].flipped()])],
+        piece=_dot_piece,
+        text=_dot_text,
+    ),
+    "sum": Operation(  # the sum along its argument's row
+        1,
+        {"varies", "whole_row", "not_recomputed", "keeps_zeros", "smooth"},
+        fits=lambda x, graph: x.width == 1,
+        meaning=lambda x, args, params, like: args[0].sum(-1, keepdim=True),
+        derivative=lambda g, y, a: [spread(g, a.width)],
+        piece=lambda x, i, j, cut: add_all([row_sum(part) for _, part in cut.pieces(x.args[0])]),
+    ),
+    "spread": Operation(  # its width-1 argument, repeated
+        1,
+        {"fans_out", "broadcast", *_LINEAR},
+        fits=lambda x, graph: x.args[0].width == 1,
+        meaning=lambda x, args, params, like: args[0],
+        derivative=lambda g, y, a: [-row_sum(g.args[0]) if g.op == "neg" else row_sum(g)],
+        piece=lambda x, i, j, cut: spread(cut.piece(x.args[0], 0, 1), j - i),
+    ),
+    "slice": Operation(  # columns of its argument, from ``value`` on
+        1,
+        {"value", "graph_only"},
+        fits=lambda x, graph: x.value.is_integer() and 0 <= x.value <= x.args[0].width - x.width,
+        meaning=lambda x, args, params, like: args[0].narrow(-1, int(x.value), x.width),
+        offsets=lambda x: [-int(x.value)],
+        piece=lambda x, i, j, cut: cut.piece(x.args[0], int(x.value) + i, int(x.value) + j),
+    ),
+    "cat": Operation(  # its arguments side by side
+        None,
+        {"graph_only"},
+        fits=lambda x, graph: sum(arg.width for arg in x.args) == x.width,
+        meaning=lambda x, args, params, like: torch.cat(list(args), -1),
+        offsets=lambda x: itertools.accumulate((arg.width for arg in x.args[:-1]), initial=0),
+        piece=_cat_piece,
+    ),
+    # Writes its argument to a sequence.
+    "store": Operation(1, {"array", *_EFFECT}, text=lambda x, args, at: f"{at[0]} <- {args[0]}"),
+    "next": Operation(  # sets the state ``blocks[0]``; after the last step, writes ``blocks[1]``
+        1, {"array", "state", *_EFFECT}, text=lambda x, args, at: f"{at[0]} <- {args[0]}"
+    ),
+    "total": Operation(  # adds its argument, summed over steps and rows, to a parameter's row
+        1,
+        {"param", *_EFFECT},
+        meaning=lambda x, args, ps, like: x.blocks[0].vector(ps, x.width).add_(args[0].sum((0, 1))),
+        text=lambda x, args, at: f"{at[0]} += {_call(x, args)}",
+    ),
+    "outer": Operation(  # adds ``args[0].T @ args[1]``, over steps and rows, to a parameter's block
+        2,
+        {"param", "whole_row", *_EFFECT},
+        meaning=_outer,
+        text=lambda x, args, at: f"{at[0]} += {_call(x, args)}",
+    ),
 }

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rnncells.compiler.ir.graph import EFFECTS, Node
+from rnncells.compiler.ir.graph import Block, Node
+from rnncells.compiler.ir.operations import OPERATIONS, has
 
 SECTIONS = ("once", "before", "loop", "after")
 
@@ -32,7 +33,7 @@ class Stage(NamedTuple):
     Only a map's nodes may read each other, and a spread's argument is from an earlier stage.
     """
 
-    kind: Literal["map", "dot", "sum", "outer"]
+    kind: str  # "map", or the name of a whole-row operation
     nodes: tuple[Node, ...]
 
 
@@ -71,30 +72,15 @@ class Program:
                 lines.append(f"{(section := name)}:")
             lines.append(f"  {stage.kind} [{stage.nodes[0].width}]")
             for x in stage.nodes:
-                target = "" if x.op in EFFECTS else names.setdefault(x, f"v{len(names)}") + " = "
-                lines.append(f"    {target}{self._describe(x, names)}")
+                target = "" if has(x, "effect") else names.setdefault(x, f"v{len(names)}") + " = "
+                args = [names.get(arg) or self._place(arg, arg.blocks[0]) for arg in x.args]
+                places = [self._place(x, block) for block in x.blocks]
+                lines.append(f"    {target}{OPERATIONS[x.op].text(x, args, places)}")
         return "\n".join(lines)
 
-    def _describe(self, x: Node, names: dict[Node, str]) -> str:
-        args = [names.get(arg) or self._place(arg) for arg in x.args]
-        match x.op:
-            case "const":
-                return repr(x.value)
-            case "load" | "vector":
-                return self._place(x)
-            case "dot":
-                terms = [f"{args[i]} @ {self._place(x, i)}" for i in range(len(x.blocks))]
-                return " + ".join(terms + args[len(terms) :])
-            case "store" | "next":
-                return f"{self._place(x)} <- {args[0]}"
-            case "total" | "outer":
-                return f"{self._place(x)} += {x.op}({', '.join(args)})"
-        return f"{x.op}({', '.join(args)})"
-
-    def _place(self, x: Node, term: int = 0) -> str:
-        array, column, row, transposed = x.blocks[term]
-        if x.op in ("dot", "outer", "vector", "total"):
+    def _place(self, x: Node, block: Block) -> str:
+        array, column, row, _ = block
+        if has(x, "param"):
             corner = f"{row}:, {column}:" if len(self.params[array]) == 2 else f"{column}:"
-            return f"param{array}[{corner}]" + (".T" if x.op == "dot" and not transposed else "")
-        kind = "state" if x.op in ("state", "next") else self.arrays[array].kind
-        return f"{kind}{array}[{column}:]"
+            return f"param{array}[{corner}]"
+        return f"{'state' if has(x, 'state') else self.arrays[array].kind}{array}[{column}:]"

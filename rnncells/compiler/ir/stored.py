@@ -13,7 +13,7 @@ import json
 from typing import Any
 
 from rnncells.compiler.ir.graph import CACHE_SIZE, Block, Graph, Node, Unfusable, ancestors, node
-from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.ir.operations import OPERATIONS, has
 from rnncells.compiler.ir.split import MAX_PIECES, Splitter
 from rnncells.version import __version__
 
@@ -21,7 +21,6 @@ VERSION = 1
 MAX_WIDTH = 2**30
 _FLAGS = ("is_layer", "float_outputs")
 _FREE_WIDTH = 2**16  # of a value, however small the tensors that the step is given
-_STEP_OPS = ELEMENTWISE.keys() - {"sigmoid_grad", "tanh_grad"}  # these two have no derivative
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -73,9 +72,8 @@ def _read(fields: dict[str, Any]) -> Graph:
     nodes: list[Node] = []
     for op, width, args, blocks, value in fields["nodes"]:
         places = [Block(_whole(a, 0), _whole(c, 0), _whole(r, 0), bool(t)) for a, c, r, t in blocks]
-        if type(value) is not float or (
-            op not in ("const", "slice") and value.hex() != (0.0).hex()
-        ):
+        has_value = op in OPERATIONS and "value" in OPERATIONS[op].traits
+        if type(value) is not float or (not has_value and value.hex() != (0.0).hex()):
             raise ValueError(f"node {len(nodes)} cannot have the value {value!r}")
         x = node(op, _whole(width), [nodes[_whole(i, 0)] for i in args], places, value)
         if not _is_valid(x, header):
@@ -102,30 +100,7 @@ def _check_widths(graph: Graph) -> None:
 
 
 def _is_valid(x: Node, graph: Graph) -> bool:
-    widths = [arg.width for arg in x.args]
-    match x.op, widths, x.blocks:
-        case "const", [], ():
-            return True
-        case (("load" | "state"), [], (Block(array, 0, 0, False),)):
-            is_input = array < len(graph.inputs)
-            whole = (graph.inputs + graph.states)[array]
-            return is_input == (x.op == "load") and x.width == whole
-        case "vector", [], (Block(transposed=False) as block,):
-            return _fits(block, 1, x.width, graph)
-        case "dot", [operands], (block,):
-            return _fits(block, x.width, operands, graph)
-        case "sum", [_], ():
-            return x.width == 1
-        case "spread", [1], ():
-            return True
-        case "slice", [whole], ():
-            return x.value.is_integer() and 0 <= x.value <= whole - x.width
-        case "cat", _, ():
-            return sum(widths) == x.width
-    return x.op in _STEP_OPS and widths == [x.width] * ELEMENTWISE[x.op].arity and not x.blocks
-
-
-def _fits(block: Block, results: int, operands: int, graph: Graph) -> bool:
-    end = block.shifted(results, operands)
-    rows, columns = (1, *graph.params[block.array])[-2:]
-    return end.row <= rows and end.column <= columns
+    if x.op not in OPERATIONS or has(x, "program_only"):
+        return False
+    row, blocks = OPERATIONS[x.op], 1 if has(x, "array") or has(x, "param") else 0
+    return row.arity in (None, len(x.args)) and len(x.blocks) == blocks and row.fits(x, graph)

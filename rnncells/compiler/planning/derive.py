@@ -8,32 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rnncells.compat.forks import delaying_forks
-from rnncells.compiler.ir.graph import (
-    Node,
-    add_all,
-    ancestors,
-    apply,
-    descendants,
-    node,
-    row_sum,
-    spread,
-)
-from rnncells.compiler.ir.operations import ELEMENTWISE, where
-
-
-def _argument_gradients(x: Node, g: Node) -> Sequence[Node | None]:
-    match x.op:
-        case "dot":
-            block = x.blocks[0]._replace(transposed=not x.blocks[0].transposed)
-            return [node("dot", x.args[0].width, [g], [block])]
-        case "sum":
-            return [spread(g, x.args[0].width)]
-        case "spread":
-            return [-row_sum(g.args[0]) if g.op == "neg" else row_sum(g)]
-        case "mul" if x.args[0] is x.args[1]:
-            return [(g + g) * x.args[0], None]
-    derivative = ELEMENTWISE[x.op].derivative if x.args else None
-    return derivative(g, x, *x.args) if derivative else [None] * len(x.args)
+from rnncells.compiler.ir.graph import Node, add_all, ancestors, apply, descendants, node, row_sum
+from rnncells.compiler.ir.operations import OPERATIONS, has, where
 
 
 def _total(terms: Sequence[Node]) -> Node:
@@ -63,22 +39,13 @@ class Gradient(NamedTuple):
         """``x`` where the gradient is there, and zero elsewhere."""
         if not self.signals:
             return x
-        sizes = self.signals if len(self.signals) == 1 else [*map(_size, self.signals)]
+        sizes = [apply("abs", s) if len(self.signals) > 1 else s for s in self.signals]
         return where(add_all(sizes), x, 0)
 
     def by_row(self) -> Gradient:
         """The same, taken to be there in the whole of a row if it is in any column."""
-        signals = (x if x.width == 1 else row_sum(_size(x)) for x in self.signals)
+        signals = (x if x.width == 1 else row_sum(apply("abs", x)) for x in self.signals)
         return self._replace(signals=tuple(signals))
-
-
-def _size(x: Node) -> Node:
-    return apply("abs", x)
-
-
-def _keeps_zeros(x: Node) -> bool:
-    """Whether a zero gradient for ``x`` gives its arguments zeros, whatever their values."""
-    return x.op in ("add", "sub", "neg", "where", "sum", "spread")
 
 
 def _joined(terms: Sequence[Gradient]) -> Gradient:
@@ -104,9 +71,11 @@ def backpropagate(seeds: Sequence[tuple[Node, Gradient]]) -> dict[Node, Gradient
     for x in reversed(ancestors(result for result, _ in seeds)):
         if terms[x]:
             g = _joined(terms[x])
-            gradients[x] = g = g.by_row() if x.op in ("dot", "spread") else g
-            is_clean = not g.signals or (g.is_clean and _keeps_zeros(x))
-            for arg, value in zip(x.args, _argument_gradients(x, g.value), strict=True):
+            gradients[x] = g = g.by_row() if has(x, "fans_out") else g
+            is_clean = not g.signals or (g.is_clean and has(x, "keeps_zeros"))
+            derivative = OPERATIONS[x.op].derivative
+            values = derivative(g.value, x, *x.args) if derivative else [None] * len(x.args)
+            for arg, value in zip(x.args, values, strict=True):
                 if value is not None:
                     terms[arg].append(Gradient(value, g.signals, is_clean))
     return gradients
@@ -116,7 +85,7 @@ def parameter_effects(gradients: dict[Node, Gradient], targets: dict[int, int]) 
     """The totals and outers that sum each parameter's gradient into its array in ``targets``."""
     effects = []
     for x, g in reversed(gradients.items()):
-        if x.op in ("vector", "dot") and x.blocks[0].array in targets:
+        if has(x, "param") and x.blocks[0].array in targets:
             block = x.blocks[0]._replace(array=targets[x.blocks[0].array], transposed=False)
             if x.op == "vector":
                 effects.append(node("total", x.width, [g.cleaned()], [block]))
@@ -145,7 +114,7 @@ def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node
     for x, i in number.items():
         if x not in late:
             flow.add_edge((i, "in"), (i, "out"), capacity=x.width)
-            if x.op in ("state", "dot", "sum"):
+            if has(x, "not_recomputed"):
                 flow.add_edge("source", (i, "in"))
                 continue
         reader = "sink" if x in late else (i, "in")

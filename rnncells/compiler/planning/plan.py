@@ -24,17 +24,13 @@ from rnncells.compiler.ir.graph import (
     ancestors,
     const,
     node,
+    store,
     substitute,
 )
-from rnncells.compiler.ir.operations import ELEMENTWISE, where
+from rnncells.compiler.ir.operations import OPERATIONS, has, where
 from rnncells.compiler.ir.program import Array, Program
 from rnncells.compiler.ir.split import Splitter, whole_arrays
-from rnncells.compiler.planning.derive import (
-    Gradient,
-    backpropagate,
-    choose_saved,
-    parameter_effects,
-)
+from rnncells.compiler.planning import derive
 from rnncells.compiler.planning.schedule import schedule
 
 
@@ -47,10 +43,6 @@ def _arrays(kind: str, widths: Iterable[int]) -> list[Array]:
     return [Array(kind, width) for width in widths]  # type: ignore[arg-type]
 
 
-def _store(x: Node, array: int, column: int) -> Node:
-    return node("store", x.width, [x], [Block(array, column)])
-
-
 def _next(x: Node, initial: int, final: int, column: int) -> Node:
     return node("next", x.width, [x], [Block(initial, column), Block(final, column)])
 
@@ -59,7 +51,7 @@ def _forward(graph: Graph, splitter: Splitter) -> tuple[list[Array], list[Node]]
     arrays = _arrays("input", graph.inputs) + _arrays("initial", graph.states)
     effects = []
     for output in graph.outputs:
-        effects += [_store(x, len(arrays), column) for column, x in splitter.pieces(output)]
+        effects += [store(x, Block(len(arrays), column)) for column, x in splitter.pieces(output)]
         arrays.append(Array("output", output.width))
     for state, update in zip(whole_arrays(graph)[1], graph.updates, strict=True):
         for column, old in splitter.pieces(state):
@@ -121,10 +113,10 @@ def training(
     results = tuple(effects)
     backward, seeds = _backward(graph, splitter, results, wanted, _all_fed(graph))
 
-    saved = choose_saved(backward, seeds)
+    saved = derive.choose_saved(backward, seeds)
     starts = list(itertools.accumulate((x.width for x in saved), initial=0))
     places = list(zip(saved, starts, strict=False))
-    effects += [_store(x, len(arrays), column) for x, column in places]
+    effects += [store(x, Block(len(arrays), column)) for x, column in places]
     loads = {x: node("load", x.width, blocks=[Block(given, column)]) for x, column in places}
     if live is not None:  # what fewer gradients need can be had from the same saved values
         backward, _ = _backward(graph, splitter, results, wanted, live)
@@ -158,7 +150,7 @@ def reach(graph: Graph, fed: tuple[bool, ...]) -> tuple[tuple[bool, ...] | None,
     for x in _differentiated(itertools.compress(graph.outputs + graph.updates, flow.live)):
         if x.op == "load":
             reached[x.blocks[0].array] = True
-        elif x.op in ("vector", "dot"):
+        elif has(x, "param"):
             reached[first + len(graph.states) + x.blocks[0].array] = True
     return None if flow == _flow(graph, _all_fed(graph)) else fed, tuple(reached)
 
@@ -209,7 +201,7 @@ def _differentiated(roots: Iterable[Node], through_resets: bool = True) -> set[N
         seen.add(x)
         if x.op == "where":
             waiting += [arg for arg in x.args[1:] if through_resets or arg.op != "state"]
-        elif x.op not in ELEMENTWISE or ELEMENTWISE[x.op].derivative:
+        elif OPERATIONS[x.op].derivative or has(x, "graph_only"):
             waiting += x.args
     return seen
 
@@ -229,8 +221,8 @@ def _backward(
         block = x.blocks[-1]._replace(array=x.blocks[-1].array + 1)
         seed = node("load" if x.op == "store" else "state", x.width, (), [block])
         if flow.live[result]:
-            seeds.append((x.args[0], Gradient(seed, () if flow.steady[result] else (seed,))))
-    gradients = backpropagate(seeds)
+            seeds.append((x.args[0], derive.Gradient(seed, () if flow.steady[result] else (seed,))))
+    gradients = derive.backpropagate(seeds)
 
     def pieces(whole: Node) -> Iterator[tuple[int, Node]]:
         return (
@@ -244,13 +236,13 @@ def _backward(
     effects = []
     for whole in itertools.compress(inputs, wanted):
         array = next(results)
-        effects += [_store(g, array, column) for column, g in pieces(whole)]
+        effects += [store(g, Block(array, column)) for column, g in pieces(whole)]
     for initial, whole in enumerate(states, first_state):
         array = next(results)
         effects += [_next(g, initial, array, column) for column, g in pieces(whole)]
     trained = itertools.compress(itertools.count(), wanted[len(inputs) :])
     targets = dict(zip(trained, itertools.count(len(graph.params)), strict=False))
-    return effects + parameter_effects(gradients, targets), {g.value for _, g in seeds}
+    return effects + derive.parameter_effects(gradients, targets), {g.value for _, g in seeds}
 
 
 @functools.lru_cache(CACHE_SIZE)

@@ -6,10 +6,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rnncells.compiler.ir.graph import EFFECTS, Node, add_all, ancestors, descendants, node, users
+from rnncells.compiler.ir.graph import Node, add_all, ancestors, descendants, node, users
+from rnncells.compiler.ir.operations import has, whole_row_args
 from rnncells.compiler.ir.program import SECTIONS, Stage
-
-_WHOLE_ROW = ("dot", "sum", "outer")  # these need all columns of an argument
 
 
 def schedule(effects: Sequence[Node], hoist: bool) -> list[tuple[Stage, ...]]:
@@ -21,8 +20,8 @@ def schedule(effects: Sequence[Node], hoist: bool) -> list[tuple[Stage, ...]]:
 
 def _dependence(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
     """The nodes that differ from row to row, and those that depend on the state."""
-    varying = descendants(nodes, lambda x: x.op in ("load", "state", "dot", "sum", *EFFECTS))
-    return varying, descendants(nodes, lambda x: x.op in ("state", "next"))
+    varying = descendants(nodes, lambda x: has(x, "varies"))
+    return varying, descendants(nodes, lambda x: has(x, "state"))
 
 
 def _merge_products(effects: Sequence[Node], hoist: bool) -> list[Node]:
@@ -87,7 +86,7 @@ def _choose_sections(nodes: Sequence[Node], hoist: bool) -> dict[Node, str]:
             section[x] = "after"
         elif x in awaited or x.op == "state" or not hoist:
             section[x] = "loop"
-        elif x.op in _WHOLE_ROW:
+        elif has(x, "whole_row"):
             section[x] = "after"
         else:
             section[x] = next((name for name in ("loop", "before") if name in sources), "after")
@@ -113,7 +112,7 @@ def _separate(section: dict[Node, str]) -> dict[str, list[Node]]:
 
     def argument(x: Node, i: int) -> Node:
         arg, name = x.args[i], section[x]
-        is_factor = x.op in _WHOLE_ROW and (x.op != "dot" or i < len(x.blocks))
+        is_factor = i < len(whole_row_args(x))
         if is_own_load(arg) or (is_factor and section[arg] == "once"):
             return stand_in(arg, name)
         return stand_in(arg, "loop") if arg.op == "state" and name != "loop" else new[arg]
@@ -130,25 +129,25 @@ def _levels(nodes: Sequence[Node]) -> dict[Node, int]:
     level: dict[Node, int] = {}
     for x in nodes:
         ready = max((level.get(arg, -1) for arg in x.args), default=-1)
-        level[x] = (ready + 1) | 1 if x.op in _WHOLE_ROW else (ready + 1) & ~1
+        level[x] = (ready + 1) | 1 if has(x, "whole_row") else (ready + 1) & ~1
     # An elementwise value waits for its first reader; an effect then follows its value.
     readers = users(nodes)
     for x in reversed(nodes):
-        later = [level[r] & ~1 for r in readers[x] if r.op not in EFFECTS or r.op == "outer"]
-        if later and x.op not in _WHOLE_ROW:
+        later = [level[r] & ~1 for r in readers[x] if has(r, "whole_row") or not has(r, "effect")]
+        if later and not has(x, "whole_row"):
             level[x] = min(later)
     for x in nodes:
-        if x.op not in _WHOLE_ROW:
+        if not has(x, "whole_row"):
             level[x] = max([level[x], *((level.get(arg, -1) + 1) & ~1 for arg in x.args)])
     return level
 
 
 def _stages(nodes: Sequence[Node]) -> tuple[Stage, ...]:
     level = _levels(nodes)
-    groups: dict[tuple[object, ...], list[Node]] = defaultdict(list)
-    for x in sorted(nodes, key=lambda x: x.blocks if x.op in _WHOLE_ROW else ()):
-        kind = x.op if x.op in _WHOLE_ROW else "map"
+    groups: dict[tuple[int, int, str, tuple[Node, ...]], list[Node]] = defaultdict(list)
+    for x in sorted(nodes, key=lambda x: x.blocks if has(x, "whole_row") else ()):
+        kind = x.op if has(x, "whole_row") else "map"
         groups[level[x], x.width, kind, x.factors if x.op == "dot" else ()].append(x)
     # Within a level narrow stages go first, so a spread finds its argument.
     ordered = sorted(groups.items(), key=lambda item: item[0][:2])
-    return tuple(Stage(key[2], tuple(members)) for key, members in ordered)  # type: ignore[arg-type]
+    return tuple(Stage(key[2], tuple(members)) for key, members in ordered)

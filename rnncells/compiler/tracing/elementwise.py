@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 
 from rnncells.compiler.ir.graph import Node, Operand, apply, const
-from rnncells.compiler.ir.operations import trunc, where
+from rnncells.compiler.ir.operations import has, trunc, where
 
 Rule = Callable[..., Node]
 
@@ -41,7 +41,7 @@ def _not(a: Node) -> Node:
 
 
 def _truth(a: Node) -> Node:
-    return a if a.op in ("lt", "le", "eq") else _not(_not(a))
+    return a if has(a, "truth") else _not(_not(a))
 
 
 def _ne(a: Node, b: Operand) -> Node:

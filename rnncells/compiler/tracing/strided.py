@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rnncells.compiler.ir.graph import Block, Node, const, node, spread
+from rnncells.compiler.ir.graph import Block, Node, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 
 
@@ -40,10 +40,8 @@ class Strider:
     def _columns(self, x: Node, start: int, step: int, count: int) -> Node | None:
         """None if they come from an input or a state, which have to be read as they lie."""
         match x.op:
-            case "const":
-                return const(x.value, count)
-            case "spread":
-                return spread(x.args[0], count)
+            case "const" | "spread":
+                return node(x.op, count, x.args, value=x.value)
             case "slice":
                 return self.columns(x.args[0], start + int(x.value), step, count)
             case "vector" | "dot":
