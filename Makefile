@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint sanitize package-check arm-check bench gpu-check engine
+.PHONY: demo test lint sanitize package-check arm-check ptx-check bench gpu-check engine
 
 demo: $(VENV)/.demo engine
 	$(RUN) examples/language_model.py $(if $(TEXT),"$(TEXT)")
@@ -25,6 +25,9 @@ package-check: $(VENV)/.release
 
 arm-check: $(VENV)/.release
 	$(RUN) -m tools.arm $(ARGS)
+
+ptx-check: $(VENV)/.dev
+	RNNCELLS_PTX_CHECK=1 $(RUN) -m pytest -q -n 2 tests/backends/test_ptx*.py $(ARGS)
 
 bench: $(VENV)/.bench engine
 	TORCH_CPP_LOG_LEVEL=ERROR $(RUN) -m bench.cpu

@@ -1,6 +1,5 @@
 """The CUDA kernels against the float64 reference: on a card, or else through ``standin``."""
 
-import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,13 +8,12 @@ import torch
 
 import rnncells
 from helpers import gpu_checks, graphs
-from helpers.gpu_checks import check_graph, loop_results
+from helpers.gpu_checks import DTYPES, check_graph, check_in, loop_results
 from helpers.graphs import Step, stock
-from helpers.support import assert_close, check, evaluate, on_target, random_state, tf32, twins
+from helpers.support import check, evaluate, on_target, random_state, tf32, twins
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
-from rnncells.compiler.ir.graph import apply, const, node
-from rnncells.compiler.ir.operations import ELEMENTWISE
+from rnncells.compiler.ir.graph import apply, const
 from rnncells.compiler.planning import plan
 from rnncells.runtime import fused, routing
 
@@ -30,13 +28,6 @@ HAS_CARD = torch.cuda.is_available()
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA card")
 needs_standin = pytest.mark.skipif(HAS_CARD, reason="needs the stand-in for a card")
 
-DTYPES = {
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "tf32": torch.float32,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-}
 BOTH = (False, True)
 WALKS = {
     "plain": Walk(3, 5),
@@ -62,14 +53,6 @@ def regime(request):
     with gpu_checks.only(request.param), regimes.collect_used() as found:
         yield request.param
     assert {regime.name for regime in found} == {request.param}
-
-
-def check_in(name, graph, walk, device):
-    """TF32 is held to float16's tolerance, since both have ten bits of mantissa."""
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
-    with tf32(name == "tf32"):
-        found = loop_results(graph, walk, device, DTYPES[name], fused.run)
-    assert_close(found, expected, torch.float16 if name == "tf32" else DTYPES[name])
 
 
 @pytest.mark.parametrize(
@@ -153,19 +136,7 @@ def test_teams_take_as_few_rows_as_the_fewest_launches_allow():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_elementwise_operations(device, dtype):
-    """Each operand is a state and each result a new state, which keeps them in the loop."""
-    operands = {op: gpu_checks.hard_operands(op, dtype) for op in ELEMENTWISE}
-    given = [x for args in operands.values() for x in args]
-    step, batch = Step((1,), (16,) * len(given)), max(x.shape[1] for x in given)
-    states, updates, places = iter(step.leaves[1:]), [], {}
-    for op, args in operands.items():
-        own, places[op] = list(itertools.islice(states, len(args))), len(updates)
-        updates += [node(op, 16, own), *own[1:]]
-    padded = [torch.nn.functional.pad(x, (0, 0, 0, batch - x.shape[1])) for x in given]
-    loop = fused.Loop(step.graph((), tuple(updates)), Walk(1, batch), "cuda", "cuda")
-    finals = fused.run(loop, [x.to(device) for x in (padded[0][..., :1], *padded)])
-    for op, args in operands.items():
-        gpu_checks.assert_means(op, args, finals[places[op]][:, : args[0].shape[1]])
+    gpu_checks.assert_operations_in_a_loop(device, dtype)
 
 
 def test_constants_keep_their_value(device):

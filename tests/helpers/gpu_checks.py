@@ -1,5 +1,6 @@
 """The checks that both GPU back ends must pass, on whichever is in use."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -11,10 +12,18 @@ from helpers.support import assert_close, tf32
 from rnncells.backends import interpreter
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
-from rnncells.compiler.ir.graph import apply
+from rnncells.compiler.ir.graph import apply, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.compiler.planning import plan
 from rnncells.runtime import fused, routing
+
+DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "tf32": torch.float32,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
 
 
 def only(name):
@@ -58,6 +67,14 @@ def loop_results(graph, walk, device, dtype, run):
 def check_graph(graph, walk, device, dtype=torch.float32):
     expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
     assert_close(loop_results(graph, walk, device, dtype, fused.run), expected, dtype)
+
+
+def check_in(name, graph, walk, device):
+    """TF32 is held to float16's tolerance, since both have ten bits of mantissa."""
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    with tf32(name == "tf32"):
+        found = loop_results(graph, walk, device, DTYPES[name], fused.run)
+    assert_close(found, expected, torch.float16 if name == "tf32" else DTYPES[name])
 
 
 def assert_state_is_float32(device):
@@ -160,6 +177,22 @@ def assert_means(op, args, actual):
     torch.testing.assert_close(
         actual.cpu(), expected, rtol=8 * info.eps, atol=2 * info.tiny, equal_nan=True
     )
+
+
+def assert_operations_in_a_loop(device, dtype):
+    """Each operand is a state and each result a new state, which keeps them in the loop."""
+    operands = {op: hard_operands(op, dtype) for op in ELEMENTWISE}
+    given = [x for args in operands.values() for x in args]
+    step, batch = Step((1,), (16,) * len(given)), max(x.shape[1] for x in given)
+    states, updates, places = iter(step.leaves[1:]), [], {}
+    for op, args in operands.items():
+        own, places[op] = list(itertools.islice(states, len(args))), len(updates)
+        updates += [node(op, 16, own), *own[1:]]
+    padded = [torch.nn.functional.pad(x, (0, 0, 0, batch - x.shape[1])) for x in given]
+    loop = forced(step.graph((), tuple(updates)), Walk(1, batch))
+    finals = fused.run(loop, [x.to(device) for x in (padded[0][..., :1], *padded)])
+    for op, args in operands.items():
+        assert_means(op, args, finals[places[op]][:, : args[0].shape[1]])
 
 
 def assert_a_graph_replays(device, place):
