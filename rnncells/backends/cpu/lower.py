@@ -26,7 +26,7 @@ _NOWHERE = Block(0)
 _TINY, _HUGE = 1e-30, 1e8  # constants beyond these guard against zero, or scale tiny numbers up
 
 
-class Scope(enum.IntEnum):
+class Lifetime(enum.IntEnum):
     """How long a buffer's rows live."""
 
     REGISTER = 0  # one tile of one map stage
@@ -105,7 +105,7 @@ class _Lowering:
         self.readers = users(program.nodes())
         self.place = {x: (name, stage) for name, stage in program.stages() for x in stage.nodes}
         self.squares = self._squares_left_to_sums()
-        self.buffers: list[tuple[Scope, int]] = []
+        self.buffers: list[tuple[Lifetime, int]] = []
         self.home: dict[Node, int] = {}
         self.states: dict[Block, int] = {}
         self.accumulators: dict[Node, int] = {}
@@ -114,8 +114,8 @@ class _Lowering:
     def tables(self) -> tuple[Any, ...]:
         carries = []
         for x in self.program.nodes("next"):
-            state = self.states[x.blocks[0]] = self._buffer(Scope.STATE, x.width)
-            self._buffer(Scope.NEXT, x.width)
+            state = self.states[x.blocks[0]] = self._buffer(Lifetime.STATE, x.width)
+            self._buffer(Lifetime.NEXT, x.width)
             carries.append((state, x.blocks[0].array, x.blocks[1].array, x.blocks[0].column))
         sections = tuple(self._section(name) for name in SECTIONS)
         across = [x for _, stage in self.program.stages() for x in _read_across(stage)]
@@ -143,8 +143,8 @@ class _Lowering:
                     found.add(x)
         return found
 
-    def _buffer(self, scope: Scope, width: int) -> int:
-        self.buffers.append((scope, width))
+    def _buffer(self, lifetime: Lifetime, width: int) -> int:
+        self.buffers.append((lifetime, width))
         return len(self.buffers) - 1
 
     def _read(self, x: Node | None) -> int:
@@ -159,15 +159,15 @@ class _Lowering:
         readers = self.readers[x]
         if free is not None and all(self.place[r][1] is stage for r in readers):
             if not free:
-                self.registers.append(self._buffer(Scope.REGISTER, 0))
+                self.registers.append(self._buffer(Lifetime.REGISTER, 0))
                 free.append(self.registers[-1])
             self.home[x] = free.pop()
         elif section == "once":
-            self.home[x] = self._buffer(Scope.ONCE, x.width)
+            self.home[x] = self._buffer(Lifetime.ONCE, x.width)
         elif section != "loop" or any(self.place[r][0] != "loop" for r in readers):
-            self.home[x] = self._buffer(Scope.CHUNK, x.width)
+            self.home[x] = self._buffer(Lifetime.CHUNK, x.width)
         else:
-            self.home[x] = self._buffer(Scope.STEP, x.width)
+            self.home[x] = self._buffer(Lifetime.STEP, x.width)
         return self.home[x]
 
     def _result(self, x: Node, free: list[int] | None = None) -> int:
@@ -233,7 +233,7 @@ class _Lowering:
             elif op == "total":
                 if args[0] in self.accumulators:
                     continue
-                op, target = "add", self._buffer(Scope.TOTAL, x.width)
+                op, target = "add", self._buffer(Lifetime.TOTAL, x.width)
                 self.accumulators[args[0]] = target
                 operands.append(target)
             else:

@@ -17,7 +17,7 @@
 namespace rnncells {
 namespace {
 
-// AddressSanitizer sees only whole blocks, so it is told which parts are in use. Those start as NaN.
+// AddressSanitizer sees only whole blocks, so it is told which parts are in use. New parts are filled with NaN.
 #ifdef RNNCELLS_SANITIZE
 constexpr Index kRedZoneBytes = 4096;
 inline void forbid(void* start, Index bytes) { __asan_poison_memory_region(start, bytes); }
@@ -55,7 +55,7 @@ class Arena {
     return memory;
   }
 
-  // Ends the call. Several blocks give way to one that would have held it all.
+  // Ends the call. If it took several blocks, they are freed, and the next call gets one of their total size.
   void reset() {
     wanted_ = taken_ <= kKeptBytes ? taken_ : 0;
     if (blocks_.size() > 1 || size_ > kKeptBytes) blocks_.clear();

@@ -104,13 +104,13 @@ class Params {
  private:
   bool add(Object tensor) { return views.emplace_back().read_rows(held_.emplace_back(std::move(tensor)).get()); }
 
-  std::vector<Object> held_;  // another thread may replace them in their module
+  std::vector<Object> held_;  // kept alive, since another thread may replace them in their module
 };
 
 class Arguments {
  public:
   // `arrays` has a view for each of the program's, and `params` one for each direction's parameters.
-  // The states may hold more entries than there are directions; those from `first` on are used.
+  // A state tensor may hold all levels of a layer; this call's directions start at index `first`.
   bool read(const Program& program, const Walk& walk, const View* arrays, const View* params, Index first) {
     call_ = walk.call;
     call_.program = &program;
@@ -154,10 +154,10 @@ class Arguments {
   const Call& call() const { return call_; }
 
  private:
-  // The first type that is seen is the one that the others must have.
+  // Whether `type` is the expected one. The first type seen sets the expectation.
   static bool agree(Type& expected, Type type) { return (expected = expected == kNone ? type : expected) == type; }
 
-  // A row that serves any of the program's arrays, in any type.
+  // A row of zeros, wide enough to stand in for any array that was given as None, in any type.
   void* zeros(const Program& program) {
     if (zeros_.empty())
       zeros_.resize(std::max_element(program.arrays.begin(), program.arrays.end(), [](Array a, Array b) {
@@ -192,7 +192,7 @@ class Arguments {
   Run engine_ = nullptr;
   std::vector<Tensor> tensors_;
   std::vector<double> zeros_;
-  Index entries_ = kNone;  // in each state tensor
+  Index entries_ = kNone;  // the length of each state tensor's first axis
 };
 
 }  // namespace

@@ -8,21 +8,30 @@
 namespace rnncells {
 namespace {
 
-// The work of one of `granted` threads, which may be fewer than were asked for.
-void work(const Call& call, Index thread, Index granted, bool is_last, const Worker** workers, std::atomic<bool>& failed) {
+// A call, with its costs and its division among at most `threads` threads.
+struct Job {
+  const Call& call;
+  Costs costs;
+  Division division;
+
+  Job(const Call& call, Index threads) : call(call), costs(*call.program), division(divide(call, costs, threads)) {}
+};
+
+// One thread's part of a job. All `granted` threads come here, even if the job needs fewer.
+void work(const Job& job, Index thread, Index granted, bool is_last, const Worker** workers, std::atomic<bool>& failed) {
   thread_local Arena arena;
   auto meet_all = [&] {
     if (granted > 1) {
 #pragma omp barrier
     }
   };
-  const Load load(*call.program);
-  const Division division = divide(call, load, granted);
-  const bool gathers = division.parts > 1 && (load.gradients || !call.program->totals.empty());
+  const Call& call = job.call;
+  const Division& division = job.division;
+  const bool gathers = division.parts > 1 && (job.costs.gradients || !call.program->totals.empty());
   const bool shares = gathers || division.exchanges(call);
   Worker* worker = nullptr;
   try {
-    if (thread < division.threads()) worker = new (arena.take<Worker>(1)) Worker(call, load, division, thread, arena);
+    if (thread < division.threads()) worker = new (arena.take<Worker>(1)) Worker(call, job.costs, division, thread, arena);
   } catch (const std::bad_alloc&) {
     failed = true;
   }
@@ -38,23 +47,38 @@ void work(const Call& call, Index thread, Index granted, bool is_last, const Wor
   arena.reset();
 }
 
+#ifdef _OPENMP
+// Runs `first`, and the calls that follow it up to `end`, in one parallel region.
+void run_in_parallel(const Job& first, const Call* end, std::atomic<bool>& failed) {
+  const Index asked = first.call.threads;
+  std::vector<const Worker*> workers(asked);
+  // Asking for all of torch's threads keeps OpenMP from ending and restarting the spare ones.
+#pragma omp parallel num_threads(asked)
+  for (const Call* call = &first.call; call < end; ++call) {
+    const Index granted = omp_get_num_threads();  // if fewer than asked, `first` has to be divided anew
+    const Job job = call == &first.call && granted == asked ? first : Job(*call, granted);
+    work(job, omp_get_thread_num(), granted, call + 1 == end, workers.data(), failed);
+  }
+}
+#endif
+
 }  // namespace
 
+// Calls run on the caller's thread, until one is worth waking the others for.
 void RNNCELLS_RUN(const Call* calls, Index count) {
   std::atomic<bool> failed{false};
-  auto work_all = [&](Index thread, Index granted, const Worker** workers) {
-    for (Index i = 0; i < count; ++i) work(calls[i], thread, granted, i + 1 == count, workers, failed);
-  };
+  for (const Call* call = calls; call < calls + count; ++call) {
 #ifdef _OPENMP
-  auto is_large = [](const Call& call) { return divide(call, Load(*call.program), call.threads).threads() > 1; };
-  if (std::any_of(calls, calls + count, is_large)) {
-    std::vector<const Worker*> workers(calls->threads);
-    // Asking for all of torch's threads keeps OpenMP from ending and restarting the spare ones.
-#pragma omp parallel num_threads(calls->threads)
-    work_all(omp_get_thread_num(), omp_get_num_threads(), workers.data());
-  } else
+    const Job job(*call, call->threads);
+    if (job.division.threads() > 1) {
+      run_in_parallel(job, calls + count, failed);
+      break;
+    }
+#else
+    const Job job(*call, 1);
 #endif
-    work_all(0, 1, nullptr);
+    work(job, 0, 1, true, nullptr, failed);
+  }
   if (failed) throw std::bad_alloc();
 }
 

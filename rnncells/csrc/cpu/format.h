@@ -33,7 +33,7 @@ RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
 }
 RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return a + b; }
 
-// Words whose terms come from two rows.
+// Interleaves two rows as bfloat16, so that each word holds one term of each.
 RNNCELLS_INLINE Vec pair(Vec first, Vec second) {
   const __m512i order = (__m512i)(kLaneNumbers * 0x10001 + (Integer(kLanes) << 16));
   return (Vec)_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh((__m512)second, (__m512)first));
@@ -44,7 +44,7 @@ RNNCELLS_INLINE Vec pair(Vec first, Vec second) {
 using Stored = Real;
 using Weight = std::int8_t;
 
-// The instructions want one side unsigned, so weights are read as w + 128; Scaling takes that out.
+// The int8 instructions need one unsigned side, so weights are read as w + 128. Scaling subtracts the excess.
 RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = kVectorBytes) {
   Bits words{};
 #if defined(__AVX512F__)
@@ -110,7 +110,7 @@ RNNCELLS_INLINE Vec fold(const Vec* x) {
   }
 }
 
-// What turns one row's integer sums into numbers.
+// Turns one row's integer sums from an int8 product into floats.
 struct Scaling {
   Real scale;
   Integer offset;
@@ -162,7 +162,7 @@ RowsOf<T> corner(const Tensor* params, const Block& block) {
   return {static_cast<T*>(param.data) + block.row * param.row + block.column, param.row};
 }
 
-// Calls `use` with an item of the tensor's type, which is usually T.
+// Calls `use` with a dummy value of the tensor's element type: T, or float in a bfloat16 call.
 template <class T, class Use>
 RNNCELLS_INLINE void with_type(const Tensor& tensor, Use use) {
   if constexpr (!std::is_same_v<Stored, Real>)
@@ -170,7 +170,7 @@ RNNCELLS_INLINE void with_type(const Tensor& tensor, Use use) {
   use(T{});
 }
 
-// Calls `use` with a block of a parameter that the engine reads.
+// Calls `use` with a parameter's block, as rows of its element type.
 template <class T, class Use>
 RNNCELLS_INLINE void with_corner(const Tensor* params, const Block& block, Use use) {
   with_type<T>(params[block.array], [&](auto item) __attribute__((always_inline)) { use(corner<decltype(item)>(params, block)); });
@@ -183,13 +183,13 @@ RNNCELLS_INLINE Vec column_words(RowsOf<T> x, Index row,
 #if defined(RNNCELLS_BFLOAT16)
   return pair(load(x.at(row), lanes), row + 1 < rows ? load(x.at(row + 1), lanes) : Vec{});
 #elif defined(RNNCELLS_INT8)
-  __builtin_trap();  // the binding admits only programs without them
+  __builtin_trap();  // never reached: Program::takes_int8 rules out transposed blocks and outers
 #else
   return load(x.at(row), lanes);
 #endif
 }
 
-// Between a tensor and a buffer, whose rows are padded to whole vectors.
+// Copies between a tensor and a buffer. Only a buffer's rows are padded to whole vectors.
 template <class T>
 RNNCELLS_INLINE void copy_in(Real* buffer, const T* from, Index count) {
   for (; count > kLanes; count -= kLanes, buffer += kLanes, from += kLanes) store(buffer, load(from));

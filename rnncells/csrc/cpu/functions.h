@@ -31,7 +31,7 @@ RNNCELLS_INLINE Vec truth(Mask x) { return x ? splat(1) : Vec{}; }
 RNNCELLS_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x << 1 >> 1); }
 RNNCELLS_INLINE Vec with_sign(Vec positive, Vec x) { return (Vec)((Bits)positive | ((Bits)x ^ (Bits)magnitude(x))); }
 
-// By the bits, so that a denormal number is true even where those are flushed.
+// Tests the bits, so that a denormal number is true even where those are flushed.
 RNNCELLS_INLINE Mask is_nonzero(Vec x) { return (Bits)x << 1 != 0; }
 
 template <std::size_t N>
@@ -59,7 +59,7 @@ struct Exponential {
   // 2^n times a power of two. The result has to be a normal number.
   RNNCELLS_INLINE Vec power(Vec times = splat(1)) const { return (Vec)(((Bits)rounded << kMantissa) + (Bits)times); }
 
-  // 2^n alone may overflow before the result does, or be denormal, so a part of it comes last.
+  // 2^n alone may overflow before the result does, or be denormal, so a factor of it is applied last.
   RNNCELLS_INLINE Vec value() const {
     const Mask is_large = rounded > kRounder;
     const Vec scale = power(is_large ? splat(0.5) : splat(kLift));
@@ -67,13 +67,13 @@ struct Exponential {
   }
 };
 
-// An underflow is slow, so what is sure to give zero is not computed.
+// An underflow is slow, so lanes that are sure to give zero compute exp(0) instead.
 RNNCELLS_INLINE Vec exp(Vec x) {
   const Mask is_zero = x < kExpLeast;
   return is_zero ? Vec{} : Exponential(is_zero ? Vec{} : clamp(x, kExpLeast, kExpMost)).value();
 }
 
-// Powers of two, which exp2 and log2 are made of, need no call for each lane.
+// Base 2, which the tracer uses for exp2 and log2, is vectorized. Any other calls libm for each lane.
 RNNCELLS_INLINE Vec pow(Vec x, Vec y) {
   if (any(x != 2)) return RNNCELLS_LANES(std::pow(x[i], y[i]));
   y = clamp(y, kExpLeast / kLn2 - 1, Limits::max_exponent);
@@ -122,8 +122,8 @@ RNNCELLS_INLINE Vec log1p(Vec x) {
   return log(u) + ((u > 0) & (u < Limits::infinity()) ? (x - (u - 1)) / u : Vec{});
 }
 
-// While the quotient is small enough to count in ones, rounding can only make it too large by one,
-// and a fused multiply-add then gives the rest exactly.
+// While the quotient's whole part is exactly representable, rounding can only make it too large by one,
+// and a fused multiply-add then gives the remainder exactly.
 RNNCELLS_INLINE Vec fmod(Vec x, Vec y) {
 #if defined(__FMA__) || defined(__aarch64__)
   constexpr Real kMostQuotient = Integer{1} << (kMantissa - 1);

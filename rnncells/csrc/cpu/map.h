@@ -1,5 +1,5 @@
-// Interprets map and sum stages. Each instruction runs over a tile that stays in L1, which makes
-// the cost of choosing it small.
+// Interprets map and sum stages. Each instruction runs over a tile that stays in L1, so the
+// cost of dispatching it is spread over many elements.
 #pragma once
 
 #include "functions.h"
@@ -10,13 +10,13 @@ namespace {
 
 constexpr Index kTileVectors = 32, kTile = kTileVectors * kLanes;
 
-// Rows per tile. Narrow rows that one thread owns whole lie end to end, and run as one.
+// Rows per tile. Narrow rows that are not split among threads are stored end to end, and run as one long row.
 inline Index tile_rows(Index width, const Member& member) {
   return member.size == 1 && vectors_in(width) < kTileVectors / 2 ? kTileVectors / vectors_in(width) : 1;
 }
 
 inline Index row_stride(Index width, const Member& member) {
-  return tile_rows(width, member) > 1 ? vectors_in(width) * kLanes : spread_stride(width);
+  return tile_rows(width, member) > 1 ? vectors_in(width) * kLanes : padded_stride(width);
 }
 
 struct Token {
@@ -29,7 +29,7 @@ struct Frame {
   const Tensor* arrays;  // of this direction
   const Tensor* params;  // of this direction
   const Token* tokens;   // one for each row of the buffers
-  Index lookahead;       // steps, with the sign of the direction
+  Index lookahead;       // how many steps ahead to prefetch; negative in reverse
 
   template <class T = Stored>
   T* at(const Block& block, Token token, Index column) const {
@@ -38,12 +38,12 @@ struct Frame {
   }
 };
 
-// A buffer's part of a tile. A register is the tile itself, and is marked by a negative stride.
+// Where a tile starts in a buffer. A negative stride marks a buffer that holds only the current tile.
 RNNCELLS_INLINE Real* locate(Rows buffer, Index row, Index column) {
   return buffer.stride < 0 ? buffer.data : buffer.at(row, column);
 }
 
-// Four vectors go through the function together, since one alone waits on its own results.
+// Several independent vectors go through the function together, which hides its latency.
 template <class Function>
 RNNCELLS_INLINE void apply(Real* to, const Real* a, const Real* b, const Real* c, Index size, Function function) {
   constexpr Index kTogether = kRegisters / 8;

@@ -1,4 +1,4 @@
-// The Python binding. Its callers are in backends/cpu and backends/stacked.py.
+// The Python binding. Its callers are in backends/cpu and runtime/shortcut.py.
 #include "tensors.h"  // Python.h has to come first
 
 #include <pthread.h>
@@ -24,19 +24,19 @@ void take_gil(PyThreadState* state) try {
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index most = PyLong_AsLongLong(threads);
   if (PyErr_Occurred()) throw Raised();
-  thread_local Index turns = 0;
-  const Index turn = ++turns;
+  thread_local Index entries = 0;
+  const Index number = ++entries;
   double work = 0;
   for (Call* call = calls; call < calls + count; ++call) {
-    call->threads = forked ? 1 : most, call->levels = count, call->turn = turn;
+    call->threads = forked ? 1 : most, call->levels = count, call->number = number;
     work += call->program->work * call->tokens * call->directions;
   }
-  // A few microseconds' work is less than another thread needs to wake up and take the GIL.
+  // Keep the GIL for a call of a few microseconds: handing it over would take longer than the call.
   const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr, take_gil);
   engine(calls, count);
 }
 
-// read(bytes): a program.
+// read(bytes from lower.py): a capsule that holds the Program.
 Object read(PyObject* const* args) {
   const char* words = PyBytes_AsString(args[0]);
   if (!words) throw Raised();
@@ -78,17 +78,17 @@ Object run_stack(PyObject* const* args) {
   return stack.results();
 }
 
-// accept(DLPack's exchange capsule, the fields of `host` up to `keep`, a tuple of its last three):
-// must precede the rest.
+// accept(DLPack's exchange capsule, the fields of `host` up to `empty_saved`, a tuple of its last three).
+// It fills in `host`, so it must be called before any other function.
 Object accept(PyObject* const* args) {
   host.exchange = static_cast<const DLExchange*>(PyCapsule_GetPointer(*args++, "dlpack_exchange_api"));
   if (!host.exchange) throw Raised();
   if (host.exchange->major != 1 || !host.exchange->view)
     return own(PyErr_Format(PyExc_ImportError, "torch offers DLPack %u; the engine needs 1", host.exchange->major));
   for (PyObject** field : {&host.tensor, &host.parameter, &host.int8_weight, &host.float32, &host.float64,
-                           &host.bfloat16, &host.empty, &host.keep})
+                           &host.bfloat16, &host.empty, &host.empty_saved})
     *field = Py_NewRef(*args++);
-  if (!PyArg_ParseTuple(*args, "KKL", &host.storage_bytes, &host.storage_offset, &host.place)) throw Raised();
+  if (!PyArg_ParseTuple(*args, "KKL", &host.storage_bytes, &host.storage_offset, &host.tensor_offset)) throw Raised();
   host.codes = own(PyUnicode_InternFromString("codes")).release();
   host.scales = own(PyUnicode_InternFromString("scales")).release();
   host.parameters = own(PyUnicode_InternFromString("_parameters")).release();

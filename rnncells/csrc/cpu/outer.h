@@ -12,10 +12,10 @@ class Outer {
  public:
   // `rows` is the most that a run will have.
   Outer(const Program& program, const Stage& stage, Index rows, Arena& arena) : program_(&program), stage_(&stage) {
-    if constexpr (kGroup > 1) {  // the results of a stage have left sides of one width
+    if constexpr (kGroup > 1) {  // lower.py gives all left sides of a stage the same width
       const Index widths[] = {program.buffers[stage.results[0].source].width, stage.width};
       for (int i : {0, 1}) {
-        const Index stride = spread_stride(widths[i]);
+        const Index stride = padded_stride(widths[i]);
         words_[i] = {arena.take<Real>(words_in(rows) * stride), stride};
       }
     }
@@ -26,7 +26,7 @@ class Outer {
     constexpr Index kVectors = tile_vectors(kMostRows);
     const Index width = stage_->width, depth = words_in(rows);
     const Parts panels(vectors_in(width), kVectors);
-    const Index per_block = std::max<Index>(1, kCacheBytes / 4 / (depth * kVectors * kVectorBytes));  // stay in L2
+    const Index per_block = std::max<Index>(1, kCacheBytes / 4 / (depth * kVectors * kVectorBytes));  // panels that fit in L2
     const Rows right = as_words(buffers[stage_->factors[0]], rows, {0, width}, words_[1]);
     for (const Result& result : stage_->results) {
       const Range own = member.columns(program_->buffers[result.source].width);

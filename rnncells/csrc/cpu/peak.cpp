@@ -18,7 +18,7 @@ extern "C" double multiply_add(int threads, Index rounds, Real factor) {
     Real total = 0;
     for (const Vec& sum : sums)
       for (Index lane = 0; lane < kLanes; ++lane) total += sum[lane];
-    operations += total == total ? 2.0 * kSums * kLanes * rounds : 0;  // so that the sums are needed
+    operations += total == total ? 2.0 * kSums * kLanes * rounds : 0;  // uses the sums, or they would be optimized away
   }
   return operations;
 }

@@ -1,4 +1,5 @@
-// One thread's share of a dot stage.
+// One thread's share of a dot stage. Its results are cut into vectors (`Column`), which are grouped
+// into panels as wide as a register tile. Its depth is cut into slabs that stay in L2.
 #pragma once
 
 #include "arena.h"
@@ -24,7 +25,7 @@ class Product {
     if constexpr (kGroup > 1) {
       scalings_ = arena.take<Scaling>(rows);
       for (Index i = 0; i < Index(stage.factors.size()); ++i) {
-        const Index stride = spread_stride(words_in(width(i)));
+        const Index stride = padded_stride(words_in(width(i)));
         factors_[i] = {arena.take<Real>(rows * stride), stride};
       }
     }
@@ -33,7 +34,7 @@ class Product {
     packed_ = arena.take<Real>(columns_.size * kLanes * cut_slabs(arena));
   }
 
-  // Takes one direction's weights. Nothing of them is kept from one call to the next.
+  // Packs one direction's weights. Every call packs anew, since the user may have changed them in place.
   void bind(const Tensor* params) {
     params_ = params;
     for (const Slab& slab : slabs_)
@@ -53,7 +54,7 @@ class Product {
 
   bool is_packed() const { return packed_; }
 
-  // Going through the weights `backward` every other time finds the last ones still in cache.
+  // `backward` reads the weights last to first. Alternating it starts each run on weights that are still cached.
   void run(const Rows* buffers, Index rows, bool backward) const {
     for (Index i = 0; i < Index(stage_->factors.size()); ++i) {
       const Rows factor = buffers[stage_->factors[i]];
@@ -81,7 +82,7 @@ class Product {
  private:
   static constexpr Index kSlabDepth = 1280;  // a panel this deep, and its factors, stay in L2
 
-  // One vector of one result, or else the last few columns of several, summed in `joint`.
+  // One vector of one result. If `joint` is set, it holds the leftover columns of several results, summed there.
   struct Column { const Result* result; Index first, lanes, results; Real* joint; };
   struct Term { Index factor, first, depth; };  // some words of one factor
   struct Slab { Term terms[kMostTerms]; Index count, depth, offset; };
@@ -96,7 +97,7 @@ class Product {
     return result.source == kNone ? Rows{zero_vector, 0} : buffers[result.source].from(first);
   }
 
-  // Four gates of 20 columns take 5 vectors of 16 lanes, not 8, if they `may_join`. Joint ones come last.
+  // With `may_join`, leftover columns share vectors, which come last: four gates of 20 take 5 vectors of 16, not 8.
   void cut_columns(Range columns, Index rows, bool may_join, Arena& arena) {
     const Index results = stage_->results.size(), rest = columns.size() % kLanes;
     const Index together = may_join && rest ? std::min(kLanes / rest, results) : 1;
@@ -110,6 +111,7 @@ class Product {
                                    arena.zeros((rows + 1) * kLanes)};
   }
 
+  // Moves a joint vector's sums to their own results.
   static void separate(const Column& column, const Rows* buffers, Index rows) {
     for (Index j = 0; j < column.results; ++j) {
       const Rows from = source(column.result[j], column.first, buffers);
@@ -119,7 +121,7 @@ class Product {
     }
   }
 
-  // Gives the depth of all slabs.
+  // Cuts the factors into slabs, and gives their total depth.
   Index cut_slabs(Arena& arena) {
     const Index factors = stage_->factors.size();
     slabs_ = {arena.take<Slab>(factors + program_->depth(*stage_) / kSlabDepth), 0};
@@ -140,8 +142,8 @@ class Product {
     return offset;
   }
 
-  // It reads runs that are too short for the processor to fetch ahead, so it asks for a later
-  // column's itself. That nearly halved the time to pack weights that come from memory.
+  // Copies a column's weights into tile order. Its reads are too short for the hardware to prefetch, so it
+  // prefetches a later column itself, which nearly halves the time for weights that are not in cache.
   template <class T>
   void pack(Rows to, RowsOf<T> from, const Column& column, const Term& term, Index lane) const {
     const Index end = width(term.factor);
@@ -188,7 +190,7 @@ class Product {
     }
   }
 
-  // For a few rows, packing would cost more than the product: the weights are read as they lie.
+  // For a few rows, packing would cost more than the product: the weights are read in place.
   void run_unpacked(const Column& column, const Rows* buffers, Index rows) const {
     constexpr Index kMost = kRegisters > 16 ? 4 : 2;
     if (rows == 1 && column.lanes == kLanes) return inner_products<1, true>(column, buffers, 0);  // a streaming step

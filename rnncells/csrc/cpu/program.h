@@ -9,7 +9,8 @@ namespace rnncells {
 using Index = std::int64_t;
 constexpr Index kNone = -1;
 
-// The elementwise operations of compiler/ops.py: name, and the result from vectors a, b and c.
+// The elementwise rows of compiler/ir/operations.py, and mul_add: name, arity, and the result from
+// vectors a, b and c. backends/cpu/lower.py lists the rows that need no instruction.
 #define RNNCELLS_ELEMENTWISE(X)                      \
   X(copy, 1, a)                                      \
   X(add, 2, a + b)                                   \
@@ -42,7 +43,7 @@ constexpr Index kNone = -1;
   X(sigmoid_grad, 2, a * ((1 - b) * b))              \
   X(tanh_grad, 2, a * (1 - b * b))
 
-// The last three read a value of width 1: alone, or as the second operand of sub or mul.
+// The other instructions. The last three broadcast a width-1 value: alone, or as sub's or mul's second operand.
 #define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(store) X(spread) X(sub_spread) X(mul_spread)
 
 enum class Op : Index {
@@ -52,7 +53,7 @@ enum class Op : Index {
 };
 
 enum class ArrayKind : Index { input, output, saved, initial, final };
-enum class Scope : Index { tile, once, step, chunk, state, next, total };
+enum class Lifetime : Index { tile, once, step, chunk, state, next, total };  // explained in lower.py
 enum class StageKind : Index { map, dot, sum, outer };
 
 struct Array {
@@ -62,7 +63,7 @@ struct Array {
 };
 struct Param { Index axes, rows, columns; };
 struct Role { bool is_weight, is_vector, is_gradient; };
-struct Buffer { Scope scope; Index width, is_shared; };  // shared: some stage reads all its columns
+struct Buffer { Lifetime lifetime; Index width, is_shared; };  // shared: some stage reads all its columns
 struct Block { Index array, column, row, transposed; };
 struct Carry { Index buffer, initial, final, column; };  // a piece of the state, and its arrays
 struct Total { Index buffer; Block block; };             // a sum over rows, and where it is added
@@ -86,7 +87,7 @@ struct Result {
 struct Stage {
   StageKind kind;
   Index width;
-  bool meets;  // threads that split the columns must meet before it
+  bool meets;  // threads that split the columns need a barrier before it
   std::vector<Instruction> instructions;
   std::vector<Index> factors;
   std::vector<Result> results;
@@ -108,7 +109,7 @@ struct Program {
   bool flushes;  // denormal numbers count as zero
   std::vector<Role> roles;  // per parameter
   double work;              // per token, roughly, in multiply-adds
-  bool is_one_round;  // a step's products read only its inputs and its old state, and it sums no row
+  bool needs_no_barrier;  // a step's products read only its inputs and its old state, and it sums no row
   bool takes_int8;  // no product has a source, two factors or a transposed block
 
   Index count(ArrayKind kind) const {
@@ -129,7 +130,7 @@ struct Tensor {
   Index step;       // from one time step, or one packed token, to the next
   Index row;        // from one batch row, or one row of a parameter, to the next
   Index direction;  // from the first direction's part to the second's
-  bool is_float = false;  // among bfloat16 ones: the saved values, and perhaps a parameter
+  bool is_float = false;  // float32 in a bfloat16 call, as the saved values always are
 };
 
 struct Call {
@@ -137,8 +138,8 @@ struct Call {
   const Tensor* arrays;
   const Tensor* params;  // [directions, program->params.size()]
   Index steps, batch, tokens, directions, threads;
-  Index levels;  // the calls that run together, this one included
-  Index turn;    // counts this thread's calls of whole layers
+  Index levels;  // how many calls run back to back, this one included
+  Index number;  // counts the calling thread's entries into the engine
   bool reverse[2];
   // All three are null if every row has every step.
   const Index* order;    // [batch] the rows, longest first
@@ -146,12 +147,12 @@ struct Call {
   const Index* starts;   // [steps] each step's first token; null unless packed
 };
 
-// Each is engine.cpp, compiled for one format. It runs so many calls, one after another, and may
+// Each is engine.cpp, compiled for one format. It runs an array of calls, one after another, and may
 // throw std::bad_alloc.
 void run_float(const Call*, Index);
 void run_double(const Call*, Index);
 void run_int8(const Call*, Index);      // float, with int8 for the weights of all products
-void run_vnni(const Call*, Index);      // the same with AVX-512's instruction for it
+void run_vnni(const Call*, Index);      // the same, with AVX-512's int8 dot product
 void run_bfloat16(const Call*, Index);  // AVX-512 only; the gradients of parameters are float
 
 }  // namespace rnncells

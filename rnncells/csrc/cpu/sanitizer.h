@@ -1,7 +1,7 @@
-// Put before every source of the sanitized build, and of no other.
+// Included before every source file in the sanitized build only.
 //
 // GCC's AddressSanitizer does not check masked loads and stores, with which the engine ends every
-// row. Each of them first reads its last byte in the plain way here.
+// row. These macros first read the last byte of each with an ordinary, checked load.
 #pragma once
 
 #define RNNCELLS_SANITIZE

@@ -48,7 +48,7 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index vectors_in(Index width) { return ceil_div(width, kLanes); }
 
 // A row stride of an odd number of cache lines, which spreads a column over all cache sets.
-constexpr Index spread_stride(Index width) { return (ceil_div(width, kLine) | 1) * kLine; }
+constexpr Index padded_stride(Index width) { return (ceil_div(width, kLine) | 1) * kLine; }
 
 RNNCELLS_INLINE Vec splat(Real x) { return x - Vec{}; }
 RNNCELLS_INLINE Vec load(const Real* from) { return *reinterpret_cast<const Unaligned*>(from); }
@@ -112,7 +112,7 @@ RNNCELLS_INLINE bool any(Mask x) {
 }
 
 // Keeps the compiler from fusing a product into the sum that reads it. torch rounds each product,
-// so that a * b + a * -b is zero and 0.1 * 10 + -1 is not above it.
+// so that a * b + a * -b is exactly zero, as is 0.1 * 10 + -1.
 RNNCELLS_INLINE Vec unfused(Vec x) {
 #if defined(__SSE2__)
   asm("" : "+v"(x));
@@ -138,7 +138,7 @@ RNNCELLS_INLINE void transpose(Vec (&x)[kLanes]) {
   }
 }
 
-// Limits x; a NaN stays. x86's min and max give their second operand when either is NaN.
+// Limits x, and keeps NaN. x86's min and max give their second operand when either is NaN.
 RNNCELLS_INLINE Vec clamp(Vec x, Real least, Real most) {
   const Vec low = splat(least), high = splat(most);
 #if defined(__AVX512F__)

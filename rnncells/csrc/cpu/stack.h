@@ -1,7 +1,7 @@
 // A whole call of a layer or a cell: programs in levels, each reading the output of the one below.
 //
 // A streaming step takes a few microseconds, less than Python needs to check its tensors and make
-// its results. So both are done here; backends/stacked.py describes the arguments.
+// its results. So both are done here; runtime/shortcut.py describes the arguments.
 #pragma once
 
 #include <optional>
@@ -21,7 +21,7 @@ inline const Program& program_in(PyObject* capsule) {
 
 class Stack {
  public:
-  enum Form { kLayer, kUnroll, kStep };  // a cell's states have no axis for entries, and its step none for time
+  enum Form { kLayer, kUnroll, kStep };  // only a layer's states have a level axis; kStep has no time axis
 
   std::vector<Call> calls;  // one for each level
 
@@ -58,7 +58,7 @@ class Stack {
     return true;
   }
 
-  // For a step the new state; else the output and the final state, and in training what is kept.
+  // For kStep, the new state. Else the output, the final state and, in training, the tensors for backward.
   Object results() const {
     PyObject* state = PyTuple_Size(finals_.get()) == 1 ? PyTuple_GetItem(finals_.get(), 0) : finals_.get();
     return form_ == kStep ? share(state) : own(PyTuple_Pack(kept_ ? 3 : 2, output_.get(), state, kept_.get()));
@@ -81,7 +81,7 @@ class Stack {
     return walk_.read(x_.shape[time], x_.shape[1 - time], reverse, lengths, batch_sizes);
   }
 
-  // From a list, or by name from a module's __dict__ if they are all its own parameters.
+  // `weights` is a list, or with `names` a module's __dict__; then each must be a registered parameter.
   bool read_weights(PyObject* weights, PyObject* names, Index groups, bool may_mix) {
     const Object items = own(PySequence_Tuple(names == Py_None ? weights : names));
     const Index count = PyTuple_Size(items.get());
@@ -121,7 +121,7 @@ class Stack {
     return true;
   }
 
-  // In inference the levels write to two outputs in turn. Training keeps each, and the saved values.
+  // Allocates a level's results. Inference alternates between two outputs; training keeps them all for backward.
   void make_results(const Program& program, Index level, PyObject* x) {
     if (form_ == kStep) return;
     const bool trains = program.arrays.back().kind == ArrayKind::saved;
@@ -138,7 +138,7 @@ class Stack {
     const Index width = program.arrays.back().width * walk_.call.directions;
     const Index padded[] = {walk_.call.steps, walk_.call.batch, width}, packed[] = {x_.shape[0], width};
     const Object shape = tuple_of(x_.axes == 3 ? padded : packed, x_.axes, kNone);
-    Object saved = own(PyObject_CallFunctionObjArgs(host.keep, shape.get(), x, nullptr));
+    Object saved = own(PyObject_CallFunctionObjArgs(host.empty_saved, shape.get(), x, nullptr));
     if (!arrays_.back().read_new(saved.get())) throw std::bad_alloc();
     keep(std::move(saved));
   }
@@ -151,7 +151,7 @@ class Stack {
   std::vector<Arguments> levels_;
   Walk walk_;
   View x_;
-  int sequence_axis_ = kNone, state_axis_ = kNone;  // those that the caller's tensors lack
+  int sequence_axis_ = kNone, state_axis_ = kNone;  // axes of size 1 that the caller's tensors omit
   std::optional<Params> params_;
   std::vector<View> arrays_;  // of the level being read
   Index given_ = 0;

@@ -17,7 +17,7 @@ class Reader {
     each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
     expect(next_ == end_);
     classify(x);
-    x.is_one_round = is_one_round(x);
+    x.needs_no_barrier = needs_no_barrier(x);
   }
 
  private:
@@ -75,7 +75,7 @@ class Reader {
         if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;
   }
 
-  static bool is_one_round(const Program& program) {
+  static bool needs_no_barrier(const Program& program) {
     std::vector<bool> is_given(program.buffers.size());
     for (const Carry& carry : program.carries) is_given.at(carry.buffer) = true;
     bool found = program.before.stages.empty() && program.after.stages.empty() && program.totals.empty();

@@ -19,8 +19,8 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
-// Part `index` of `count` nearly equal ones.
-inline Range share(Index total, Index index, Index count) {
+// Cuts `total` into `count` nearly equal parts, and gives part `index`.
+inline Range nth_part(Index total, Index index, Index count) {
   return {total * index / count, total * (index + 1) / count};
 }
 
@@ -31,16 +31,16 @@ struct alignas(2 * kLineBytes) Counter {
 struct Member {
   Index rank = 0, size = 1;
   Counter* counters = nullptr;  // [size]; null if the members exchange nothing
-  Index meetings = 0;
+  Index meetings = 0;           // barriers passed so far
 
   // This member's columns. They start on a cache line, so that no two members write to one.
   Range columns(Index width) const {
     if (size == 1) return {0, width};
-    const Range lines = share(ceil_div(width, kLine), rank, size);
+    const Range lines = nth_part(ceil_div(width, kLine), rank, size);
     return {std::min(lines.begin * kLine, width), std::min(lines.end * kLine, width)};
   }
 
-  // Spins briefly and then yields, since the member that is awaited may have no core.
+  // The team's barrier. It spins briefly and then yields, in case the awaited thread has no core.
   void meet() {
     if (!counters) return;
     counters[rank].value.store(++meetings, std::memory_order_release);
@@ -55,15 +55,15 @@ struct Member {
 };
 
 // What one direction of a program costs, in vectors.
-struct Load {
+struct Costs {
   Index loop_weights = 0, other_weights = 0;  // multiplied per row, in and outside the loop
-  Index gradients = 0;                        // of the other weights, those that are outer products
+  Index gradients = 0;                        // the part of other_weights that is weight gradients
   Index elementwise = 0;                      // operations per row
-  Index meetings = 0;                         // per step
+  Index meetings = 0;                         // barriers per step
   Index exchanged = 0;                        // cache lines per row that all members read
   Index widest = 1;                           // columns
 
-  explicit Load(const Program& program) : meetings(program.loop.reads_states) {
+  explicit Costs(const Program& program) : meetings(program.loop.reads_states) {
     for (const Section* section : {&program.before, &program.loop, &program.after})
       for (const Stage& stage : section->stages) {
         const bool in_loop = section == &program.loop;
@@ -78,7 +78,7 @@ struct Load {
       }
     other_weights += gradients;
     for (const Buffer& buffer : program.buffers)
-      if (buffer.is_shared && buffer.scope != Scope::next) exchanged += ceil_div(buffer.width, kLine);
+      if (buffer.is_shared && buffer.lifetime != Lifetime::next) exchanged += ceil_div(buffer.width, kLine);
   }
 };
 
@@ -93,35 +93,36 @@ struct Division {
 
   Index threads() const { return members * directions * parts; }
 
-  // For a single round, each member reads all of the inputs and the state for itself.
-  bool exchanges(const Call& call) const { return members > 1 && !(call.steps == 1 && call.program->is_one_round); }
+  // Whether members read each other's columns. In a lone step they may each load the operands instead.
+  bool exchanges(const Call& call) const { return members > 1 && !(call.steps == 1 && call.program->needs_no_barrier); }
 
   // A rough count of cycles, with constants measured on Zen 5. Only the order of the counts matters.
-  double cycles(const Call& call, const Load& load) const {
-    const Index lines = ceil_div(load.widest, kLine);
+  double cycles(const Call& call, const Costs& costs) const {
+    const Index lines = ceil_div(costs.widest, kLine);
     const double fraction = double(ceil_div(lines, members)) / lines;
     const double rows = double(call.tokens) / (call.steps * call.batch) * ceil_div(call.batch, parts);
-    const double weights = load.loop_weights * fraction, all = weights + load.other_weights * fraction;
+    const double weights = costs.loop_weights * fraction, all = weights + costs.other_weights * fraction;
     const double fetch = (weights * kVectorBytes > kCacheBytes ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
     const double products = std::max(rows * 0.5, fetch) * weights + 0.25 * fetch * weights;
-    // As between cores that share no cache, which is the worse case and the common one on servers.
-    const double exchange = exchanges(call) ? 2000 * load.meetings + 22 * rows * load.exchanged : 0;
-    const double step = products + rows * fraction * (0.5 * load.other_weights + 2.5 * load.elementwise) + exchange;
-    const double setup = (call.tokens > 1 ? 5 * all : 0) + (parts > 1 ? 4.0 * load.gradients : 0);
+    // Priced for cores that share no cache: the slower case, and the common one on servers.
+    const double exchange = exchanges(call) ? 2000 * costs.meetings + 22 * rows * costs.exchanged : 0;
+    const double step = products + rows * fraction * (0.5 * costs.other_weights + 2.5 * costs.elementwise) + exchange;
+    const double setup = (call.tokens > 1 ? 5 * all : 0) + (parts > 1 ? 4.0 * costs.gradients : 0);
     return call.directions / directions * (call.steps * step + setup) + (threads() > 1 ? kStartCycles / call.levels + 300 * threads() : 0);
   }
 };
 
-inline Division divide(const Call& call, const Load& load, Index threads) {
+// The cheapest division among at most `threads` threads.
+inline Division divide(const Call& call, const Costs& costs, Index threads) {
   Division best;
   if (threads == 1) return best;
-  double least = best.cycles(call, load);
-  threads = std::min<double>(threads, (least - kStartCycles / call.levels) / 300);  // more would cost more than all the work
+  double least = best.cycles(call, costs);
+  threads = std::min<double>(threads, (least - kStartCycles / call.levels) / 300);  // more take longer to start than the work does
   for (Index directions = 1; directions <= std::min(call.directions, threads); ++directions)
-    for (Index members = 1; members * directions <= threads && members <= ceil_div(load.widest, kLine); ++members)
+    for (Index members = 1; members * directions <= threads && members <= ceil_div(costs.widest, kLine); ++members)
       for (Index parts = std::min(call.batch, threads / (members * directions)); parts > 0; parts /= 2) {
         const Division division{members, directions, parts};
-        const double cycles = division.cycles(call, load);
+        const double cycles = division.cycles(call, costs);
         if (cycles < least) least = cycles, best = division;
       }
   return best;

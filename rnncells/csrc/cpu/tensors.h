@@ -31,17 +31,17 @@ constexpr int kDLCpu = 1;
 using Type = int;  // DLPack's code, times 256, plus the bits
 constexpr Type kInt8 = 8, kInt64 = 64, kFloat = 2 * 256 + 32, kDouble = 2 * 256 + 64, kBfloat16 = 4 * 256 + 16;
 
-// What `accept` was given, which lives as long as the process.
+// What the engine needs from Python. `accept` sets it, and it lives as long as the process.
 struct {
   const DLExchange* exchange;
   PyObject *tensor, *parameter, *int8_weight;  // classes; other subclasses may keep their values elsewhere
   PyObject *float32, *float64, *bfloat16;
-  PyObject* empty;  // (shape, strides, dtype)
-  PyObject* keep;   // (shape, like), for saved values
+  PyObject* empty;        // makes a tensor from (shape, strides, dtype)
+  PyObject* empty_saved;  // makes one for saved values from (shape, like)
   PyObject *codes, *scales, *parameters;  // names of attributes
-  // DLPack does not tell a storage's size. These take the at::Tensor that lies `place` bytes into an object.
+  // DLPack omits a storage's size, so ask torch. These take the at::Tensor, `tensor_offset` bytes into an object.
   std::int32_t (*storage_bytes)(void*, Index*), (*storage_offset)(void*, Index*);
-  Index place;
+  Index tensor_offset;
 } host;
 
 struct Release {
@@ -69,7 +69,7 @@ struct View {
 
   bool read(PyObject* object) { return read_new(object) && is_stored(object); }
 
-  // As `read`, for a tensor that has just been made.
+  // As `read`, without the check of the storage, which a new tensor does not need.
   bool read_new(PyObject* object) {
     DLTensor x;
     if (!is_a(object, host.tensor) && !is_a(object, host.parameter)) return false;
@@ -81,24 +81,24 @@ struct View {
     return true;
   }
 
-  // FSDP and offloading shrink a storage, and leave its tensors' shapes as they were.
+  // Whether the storage covers the shape. FSDP and offloading shrink storages and leave shapes alone.
   bool is_stored(PyObject* object) const {
     Index last = 0, bytes, offset;
     for (int i = 0; i < axes; ++i) {
       if (shape[i] == 0) return true;
       last += (shape[i] - 1) * strides[i];
     }
-    void* tensor = reinterpret_cast<char*>(object) + host.place;
+    void* tensor = reinterpret_cast<char*>(object) + host.tensor_offset;
     if (!data || host.storage_bytes(tensor, &bytes) || host.storage_offset(tensor, &offset)) return false;
     return (offset + last + 1) * item_bytes() <= bytes;
   }
 
-  // As `read`, if the columns are adjacent.
+  // As `read`, but false unless the columns are adjacent.
   bool read_rows(PyObject* object) {
     if (!read(object)) return false;
     if (columns() > 1) return strides[axes - 1] == 1;
-    // DLPack does not tell of a lazy negation. The imaginary part of a conjugate has one, and its
-    // stride of 2 gives it away, unless it is a single column.
+    // DLPack omits torch's lazy negation, as in `z.conj().imag`. Such a view has stride 2 and fails the
+    // test above, unless it has a single column; so ask in that case.
     return own(PyObject_CallMethod(object, "is_neg", nullptr)).get() == Py_False;
   }
 
@@ -125,7 +125,7 @@ struct View {
   }
 };
 
-// The first `axes` of the values, without the one at `absent`.
+// A tuple of values[0..axes), leaving out values[absent].
 inline Object tuple_of(const Index* values, int axes, int absent) {
   Object tuple = own(PyTuple_New(axes - (absent != kNone)));
   for (int i = 0, to = 0; i < axes; ++i)
@@ -133,7 +133,7 @@ inline Object tuple_of(const Index* values, int axes, int absent) {
   return tuple;
 }
 
-// A new contiguous tensor of the view's type and shape, less the axis `absent`; the view is set to it.
+// A new contiguous tensor of the view's type and shape, without the axis `absent`. Points the view at it.
 inline Object allocate(View& x, int absent) {
   x.strides[x.axes - 1] = 1;
   for (int i = x.axes - 1; i > 0; --i)

@@ -14,7 +14,7 @@ constexpr int kMostRows = 8, kMostVectors = 4, kMostTerms = 8;
 constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1) / vectors - 1); }
 
 // sums[r][v] += a[r * a_row + k * a_step] * (vector v of b + k * b_step), for each k < depth, on words.
-// Each k also asks for the cache line at `ahead`, which advances by `ahead_step`.
+// Each k also prefetches the cache line at `ahead`, which advances by `ahead_step`.
 template <int R, int V>
 RNNCELLS_INLINE void accumulate(Vec (&sums)[R][V], const Real* a, Index a_row, Index a_step, const Real* b,
                                 Index b_step, Index depth, const char*& ahead, Index ahead_step) {

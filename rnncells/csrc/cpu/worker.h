@@ -1,6 +1,6 @@
-// One thread's walk through a call: its directions, its batch rows, its columns.
+// One thread's share of a call: its directions, its batch rows, its columns.
 //
-// Rows are sorted by length, so those that have a step are always the first few, and padding is
+// Rows are sorted by length, so the rows still running at a step come first, and padding is
 // never visited. Steps are taken in chunks: the `before` section runs on a chunk's tokens, then
 // the loop on each of its steps, then `after`.
 #pragma once
@@ -15,19 +15,19 @@ namespace {
 // What a team's members share. Its first member allocates it.
 struct Team {
   Counter* counters;
-  Real** gradients;  // per parameter, private sums; null in the team that adds to the real ones
+  Real** gradients;  // this team's sums for each parameter; null if it adds to the caller's tensors
 };
 
 class Worker {
  public:
-  // Allocates all that this thread will need, and may throw; nothing after it does.
-  Worker(const Call& call, const Load& load, const Division& division, Index thread, Arena& arena)
+  // Allocates all of this thread's memory, so that nothing can throw while others wait for it.
+  Worker(const Call& call, const Costs& costs, const Division& division, Index thread, Arena& arena)
       : call_(call), program_(*call.program), division_(division) {
     member_ = {thread % division.members, division.members};
     is_apart_ = division.members > 1 && !division.exchanges(call);
     part_ = thread / division.members % division.parts;
     direction_ = thread / division.members / division.parts;
-    choose_rows(load, arena);
+    choose_rows(costs, arena);
     buffers_ = arena.take<Rows>(program_.buffers.size());
     homes_ = arena.take<Rows>(program_.buffers.size());
     arrays_ = arena.take<Tensor>(program_.arrays.size());
@@ -36,9 +36,9 @@ class Worker {
     counts_ = arena.take<Index>(chunk_rows_);
     allocate_buffers(arena);
     const Index bytes = kVectorBytes / division.members;
-    const bool streamed = (load.loop_weights + load.other_weights) * bytes > kCacheBytes / 2;
+    const bool streamed = (costs.loop_weights + costs.other_weights) * bytes > kCacheBytes / 2;
     before_ = prepare(program_.before, chunk_rows_, streamed, arena);
-    loop_ = prepare(program_.loop, pass_rows_, load.loop_weights * bytes > kCacheBytes / 2, arena);
+    loop_ = prepare(program_.loop, pass_rows_, costs.loop_weights * bytes > kCacheBytes / 2, arena);
     after_ = prepare(program_.after, chunk_rows_, streamed, arena);
   }
 
@@ -58,7 +58,7 @@ class Worker {
     }
   }
 
-  // Adds other teams' private gradients to the real ones, in a fixed order. `workers` have all ended.
+  // Adds other teams' private gradients to the caller's, in a fixed order. Call it after all have run.
   void gather_gradients(const Worker* const* workers) const {
     const Index count = program_.params.size(), threads = division_.parts * division_.members;
     for (Index d = direction_; d < call_.directions; d += division_.directions)
@@ -66,7 +66,7 @@ class Worker {
         if (!program_.roles[i].is_gradient) continue;
         const Param& param = program_.params[i];
         const Rows to = corner<Real>(call_.params + d * count, {i, 0, 0, false});
-        const Range rows = share(param.rows, part_ * division_.members + member_.rank, threads);
+        const Range rows = nth_part(param.rows, part_ * division_.members + member_.rank, threads);
         for (Index part = 1; part < division_.parts; ++part) {
           const Real* from = workers[direction_ * threads + part * division_.members]->team_.gradients[d * count + i];
           for (Index row = rows.begin; row < rows.end; ++row) add_out(to.at(row), from + row * param.columns, param.columns);
@@ -86,29 +86,29 @@ class Worker {
   };
 
   bool is_shared(Index buffer) const {
-    return program_.buffers[buffer].is_shared && program_.buffers[buffer].scope != Scope::once;
+    return program_.buffers[buffer].is_shared && program_.buffers[buffer].lifetime != Lifetime::once;
   }
 
-  // Sorted rows are dealt out in turn, which evens the teams' work. A pass takes as many of them
-  // through all steps as keep one step's values in L1, or make each fetch of large weights pay.
-  void choose_rows(const Load& load, Arena& arena) {
-    const Range own = share(call_.batch, part_, division_.parts);
+  // Deals the sorted rows to the teams in turn, which evens their work. Rows go through time in groups
+  // called passes: small enough that a step's values stay in L1, or large enough to repay fetching big weights.
+  void choose_rows(const Costs& costs, Arena& arena) {
+    const Range own = nth_part(call_.batch, part_, division_.parts);
     rows_ = {arena.take<Row>(ceil_div(call_.batch, division_.parts)), 0};
     if (call_.order)
       for (Index i = part_; i < call_.batch; i += division_.parts) rows_[rows_.size++] = {call_.order[i], call_.lengths[i]};
     else
       for (Index i = own.begin; i < own.end; ++i) rows_[rows_.size++] = {i, call_.steps};
-    const Index bytes = (load.loop_weights + load.other_weights) * kVectorBytes / division_.members;
-    const Index target = bytes < kCacheBytes / 16 ? 32 : bytes < kCacheBytes ? 96 : load.gradients ? 256 : 128;
-    // Packing paid from this many tokens on; it costs most when the weights come from memory.
+    const Index bytes = (costs.loop_weights + costs.other_weights) * kVectorBytes / division_.members;
+    const Index target = bytes < kCacheBytes / 16 ? 32 : bytes < kCacheBytes ? 96 : costs.gradients ? 256 : 128;
+    // Measured: the tokens from which packing the weights pays. It takes more if they are not in cache.
     packs_ = call_.steps * rows_.size > (bytes < kCacheBytes / 2 ? 12 : bytes < 4 * kCacheBytes ? 24 : 56);
     passes_ = Parts(rows_.size, target);
     pass_rows_ = passes_.length(0);
-    chunk_rows_ = std::min(std::max(target, load.gradients ? Index{128} : 0), call_.steps * pass_rows_);
+    chunk_rows_ = std::min(std::max(target, costs.gradients ? Index{128} : 0), call_.steps * pass_rows_);
   }
 
-  // What only its owner reads lies apart, with just that member's columns. Side by side in one row,
-  // each core's prefetcher would keep taking its neighbour's lines.
+  // A buffer that no other member reads is private, and holds only this member's columns. If members
+  // shared a row, each core's prefetcher would keep stealing its neighbour's cache lines.
   void allocate_buffers(Arena& arena) {
     const bool leads = member_.rank == 0 || is_apart_;
     if (leads && division_.exchanges(call_)) {
@@ -117,20 +117,20 @@ class Worker {
     }
     if (leads && part_ > 0) allocate_gradients(arena);
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
-      const auto [scope, width, _] = program_.buffers[i];
-      if (scope == Scope::tile) homes_[i] = {arena.take<Real>(kTile), -1};
-      if (scope == Scope::tile || (is_shared(i) && !leads)) continue;
-      const Range own = is_shared(i) || scope == Scope::once ? Range{0, width} : member_.columns(width);
+      const auto [lifetime, width, _] = program_.buffers[i];
+      if (lifetime == Lifetime::tile) homes_[i] = {arena.take<Real>(kTile), -1};
+      if (lifetime == Lifetime::tile || (is_shared(i) && !leads)) continue;
+      const Range own = is_shared(i) || lifetime == Lifetime::once ? Range{0, width} : member_.columns(width);
       const Index stride = row_stride(own.size(), member_);
-      if (scope == Scope::once) homes_[i] = {arena.take<Real>(repeats(width) * stride), 0};
-      else if (scope == Scope::total) homes_[i] = {arena.zeros(repeats(width) * stride), 0};
-      else if (scope == Scope::chunk) homes_[i] = {arena.take<Real>(chunk_rows_ * stride), stride};
-      else homes_[i] = {arena.take<Real>((scope == Scope::step ? 2 : 1) * pass_rows_ * stride), stride};
+      if (lifetime == Lifetime::once) homes_[i] = {arena.take<Real>(repeats(width) * stride), 0};
+      else if (lifetime == Lifetime::total) homes_[i] = {arena.zeros(repeats(width) * stride), 0};
+      else if (lifetime == Lifetime::chunk) homes_[i] = {arena.take<Real>(chunk_rows_ * stride), stride};
+      else homes_[i] = {arena.take<Real>((lifetime == Lifetime::step ? 2 : 1) * pass_rows_ * stride), stride};
       homes_[i].data -= own.begin;
     }
   }
 
-  // The rows of a buffer that stands for one tile.
+  // The rows of a `once` or `total` buffer: one tile's worth, so that a map stage can treat it as any other.
   Index repeats(Index width) const { return std::min(tile_rows(width, member_), chunk_rows_); }
 
   void allocate_gradients(Arena& arena) {
@@ -172,12 +172,12 @@ class Worker {
     run_once();
   }
 
-  // Every member computes these for itself, and repeats them for each row of a tile.
+  // Every member runs the `once` section for itself, and copies the results to each row of a tile.
   void run_once() {
     for (const Stage& stage : program_.once.stages) run_map(stage, frame(0, 0), 1, {0, stage.width}, 1);
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
-      const auto [scope, width, _] = program_.buffers[i];
-      if (scope != Scope::once) continue;
+      const auto [lifetime, width, _] = program_.buffers[i];
+      if (lifetime != Lifetime::once) continue;
       const Index stride = row_stride(width, member_);
       for (Index row = 1; row < repeats(width); ++row)
         copy_in(buffers_[i].data + row * stride, buffers_[i].data, stride);
@@ -235,30 +235,30 @@ class Worker {
   // may start a step while another still reads the last, so values alternate between two places.
   void advance(Index first_token, bool stepped = true) {
     odd_step_ ^= stepped && member_.size > 1;
-    for (Index i = 0; i < Index(program_.buffers.size()); ++i) switch (program_.buffers[i].scope) {
-        case Scope::chunk: buffers_[i].data = homes_[i].at(first_token); break;
-        case Scope::step: buffers_[i].data = homes_[i].at(odd_step_ && is_shared(i) ? pass_rows_ : 0); break;
-        case Scope::state:
+    for (Index i = 0; i < Index(program_.buffers.size()); ++i) switch (program_.buffers[i].lifetime) {
+        case Lifetime::chunk: buffers_[i].data = homes_[i].at(first_token); break;
+        case Lifetime::step: buffers_[i].data = homes_[i].at(odd_step_ && is_shared(i) ? pass_rows_ : 0); break;
+        case Lifetime::state:
           if (stepped) std::swap(buffers_[i], buffers_[i + 1]);
           break;
         default: break;
       }
   }
 
-  // Odd turns go through the weights backward. Unpacked ones also turn from call to call, as their
-  // order changes no bit of the result.
-  void run_tasks(Span<Task> tasks, const Frame& frame, Index rows, Index turn) {
+  // Alternate the read direction each step, so that recent weights stay cached. Unpacked weights also
+  // alternate from call to call, which helps streaming; their order changes no bit of the result.
+  void run_tasks(Span<Task> tasks, const Frame& frame, Index rows, Index step) {
     for (const Task& task : tasks) {
       if (task.stage->meets) member_.meet();
       if (task.outer) task.outer->run(member_, buffers_, rows, params_);
       else if (task.columns.size() == 0) continue;
       else if (task.stage->kind == StageKind::map) run_map(*task.stage, frame, rows, task.columns, task.tile_rows);
       else if (task.stage->kind == StageKind::sum) run_sums(program_, *task.stage, buffers_, rows);
-      else task.product->run(buffers_, rows, turn != kNone && (turn + (task.product->is_packed() ? 0 : call_.turn)) % 2);
+      else task.product->run(buffers_, rows, step != kNone && (step + (task.product->is_packed() ? 0 : call_.number)) % 2);
     }
   }
 
-  // Rows that start take their initial state; rows that have ended leave their final one.
+  // Reads the initial state of rows that are `starting`, or else writes the final state of ended ones.
   void move_states(Span<Row> rows, Range which, bool starting) {
     if (which.size() <= 0) return;
     for (const Carry& carry : program_.carries) {
@@ -275,7 +275,7 @@ class Worker {
     }
   }
 
-  // Zeroes the row's padding in the outputs. With no steps at all, its state passes through.
+  // Zeroes the row's padding in the outputs. A row of length 0 keeps its initial state.
   void finish_row(Span<Row> rows, Index i) {
     if (rows[i].length == 0) move_states(rows, {i, i + 1}, true), move_states(rows, {i, i + 1}, false);
     if (call_.starts || rows[i].length == call_.steps) return;
@@ -289,7 +289,7 @@ class Worker {
     }
   }
 
-  // Moving the sums out now and then keeps their rounding error from growing with the sequence.
+  // Adds the running totals to the gradients and clears them. Done now and then, it bounds the rounding error.
   void flush_totals() {
     if (program_.totals.empty() || !std::exchange(unflushed_, 0)) return;
     for (const bool adding : {true, false})
@@ -301,7 +301,7 @@ class Worker {
           if (adding) add_out(corner<Real>(params_, total.block).data + own.begin, sums, own.size());
           else std::fill_n(sums, own.size(), Real{0});
         }
-        if (adding) member_.meet();  // the next total may overlap this one, with other owners
+        if (adding) member_.meet();  // the next total may cover the same memory, divided otherwise
       }
   }
 
@@ -320,7 +320,8 @@ class Worker {
   Token* tokens_;             // [chunk_rows_]
   Index* counts_;             // [chunk_rows_]
   Index unflushed_ = 0, steps_taken_ = 0;
-  bool odd_step_ = false, packs_, is_apart_;
+  bool odd_step_ = false, packs_;
+  bool is_apart_;  // one of several members that need no barrier, since each loads all the operands
 };
 
 }  // namespace

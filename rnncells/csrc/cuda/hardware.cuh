@@ -1,11 +1,11 @@
 // Everything that only a GPU can do. The other headers are plain C++ on top of this one, so with
-// tests/standin/hardware.cuh in its place a kernel runs on a CPU. Needs sm_80 and no CUDA header.
+// tests/helpers/standin/hardware.cuh in its place a kernel runs on a CPU. Needs sm_80, and no header.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 
-// A poll is a trip to L2, so this is several seconds. A clock would also run during preemption.
+// A barrier gives up after several seconds. It counts polls, since a clock also runs while preempted.
 DEVICE unsigned max_polls() { return 1u << 24; }
 DEVICE void fail() { __trap(); }
 

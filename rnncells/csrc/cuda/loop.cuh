@@ -28,7 +28,7 @@ class Clock {
     if (ENDS == LENGTHS && row < args.batch) length = read(args.bounds + row);
   }
 
-  // Past the last step nothing exists. A length is only compared, so it may be anything.
+  // Past the last step no token exists. A length is never used as an address, so a wrong one is safe.
   DEVICE Place at(Index i) const {
     const Index t = is_reversed ? args.steps - 1 - i : i;
     if (ENDS == PACKED) {

@@ -1,7 +1,7 @@
 // Products with weights that stay on chip. The weights are the 16 rows of an mma, and batch rows
 // its 8 columns.
 //
-// An mma does not care in which order it meets the depth, if both sides agree. So a lane takes 16
+// An mma may sum the depth in any order, if both sides use the same one. So a lane takes 16
 // adjacent bytes of a chunk from each side, and feeds two mmas with them.
 #pragma once
 
@@ -57,7 +57,7 @@ class Weights {
   }
 
  private:
-  // A 16-byte load would pin its words to adjacent registers, and cost a move each at every step.
+  // Loads word by word: a 16-byte load would pin them to adjacent registers, and cost moves at every step.
   template <int STRIDE, bool BY_WORDS>
   DEVICE static Piece gather(const Stored* at, bool wanted, int first) {
     Piece x = {};
@@ -111,7 +111,7 @@ struct TensorSums {
   DEVICE Pair of_group(int e) const { return {c[e], c[2 + e]}; }
 };
 
-// The same in full precision. A lane sums its quarter of the depth for all four rows.
+// The sums of one pass in full precision, without tensor cores. A lane sums its quarter of the depth for all four rows.
 struct ExactSums {
   struct Operand {
     Piece rows[4];
@@ -138,7 +138,7 @@ struct ExactSums {
     return trade(trade(rows[0], rows[2], 2), trade(rows[1], rows[3], 2), 1);
   }
 
-  // Of two lanes, the lower gets the total of `low` and the higher that of `high`.
+  // Sums over two lanes `mask` apart: the lower gets the total of `low`, the higher that of `high`.
   DEVICE static Pair trade(Pair low, Pair high, int mask) {
     const bool is_higher = lane() & mask;
     return select(is_higher, high, low) + shuffle_xor(select(is_higher, low, high), mask);
@@ -185,7 +185,7 @@ class Result {
     }
   }
 
-  // After `sync_results`.
+  // This thread's finished pair. Call `sync_results` first.
   DEVICE Pair collect(const Team& team) const {
     if (!COOPERATIVE) return own;
     Pair sum = 0;

@@ -1,8 +1,8 @@
-// How a team's threads show each other the factors of products and the parts of row sums.
+// How a team's threads exchange the factors of products and the partial sums of rows.
 //
-// They publish on a board, meet, and read. The board is in shared memory for a single block, and
-// in L2 otherwise. Steps take turns on two boards: nobody can write to one again before the next
-// step's meeting, and by then everybody has read it.
+// They write to a common buffer (the board), pass a barrier (a meeting), and read. The board is in
+// shared memory for a single block, and in L2 otherwise. Steps alternate between two boards, so a
+// board is rewritten only after the next step's barrier, when every thread has read it.
 #pragma once
 
 #include "tiles.cuh"
@@ -22,7 +22,7 @@ union alignas(16) Piece {
   Stored elements[CHUNK / 4];
 };
 
-// Over the lanes that hold one row. They all get the same bits.
+// Sums over the lanes that hold one row. They all get exactly the same result.
 DEVICE Real sum_over_tile(Real x) {
 #pragma unroll
   for (int mask = 4; mask < 32; mask *= 2) x += shuffle_xor(x, mask);
@@ -53,7 +53,7 @@ class Team {
     if (has_row() && has<WIDTH>(unit())) write(board<Joined<Stored>, OFFSET>(at), y);
   }
 
-  // From this warp's i-th chunk.
+  // This lane's piece of a row of the factor, in this warp's i-th chunk.
   template <int OFFSET>
   DEVICE Piece factor(int i, int row) const {
     const Piece* at = board<Piece, OFFSET>((own_chunk(0) * ROWS + row) * 64 + lane() % 4 * 16);
@@ -83,16 +83,16 @@ class Team {
     return sum_over_tile(sum);
   }
 
-  // A meeting has two halves, so that work which nobody waits for can go between them.
+  // The barrier is split into arrive and wait, so that independent work can run between them.
   DEVICE void arrive() {
     if (!COOPERATIVE) return;
     sync_block();  // so the release covers the whole block's writes
     expected += BLOCKS;
-    if (is_envoy()) increment_release(counter());
+    if (is_signaller()) increment_release(counter());
   }
 
   DEVICE void wait() const {
-    if (COOPERATIVE && is_envoy()) {
+    if (COOPERATIVE && is_signaller()) {
       for (unsigned polls = 0; int(read_acquire(counter()) - expected) < 0; ++polls) {
         if (polls > max_polls()) fail();
       }
@@ -101,11 +101,11 @@ class Team {
   }
 
  private:
-  // In the warp that is least likely to have rows, and so loads for its release to wait for.
-  DEVICE static bool is_envoy() { return thread_index() == THREADS - 32; }
+  // The thread that signals for its block. The last warp rarely has rows, so no loads delay its release.
+  DEVICE static bool is_signaller() { return thread_index() == THREADS - 32; }
   DEVICE unsigned* counter() const { return reinterpret_cast<unsigned*>(workspace); }
 
-  // Constants are added last, so that they become part of an instruction.
+  // The constant is added last, so that it becomes the instruction's immediate offset.
   template <class T, int OFFSET>
   DEVICE T* board(int bytes = 0) const {
     char* boards = COOPERATIVE ? workspace + COUNTER_BYTES : shared_memory();

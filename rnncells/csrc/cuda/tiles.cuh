@@ -1,8 +1,8 @@
 // Which thread holds what, and its loads and stores.
 //
 // A team takes a few batch rows of one direction through time. Values are cut into tiles of 16
-// units, and rows into groups of 4. A warp holds one tile of one group, and a lane two units of
-// one row: what an mma leaves in it. So all gates of a unit meet in one thread.
+// units (columns), and rows into groups of 4. A warp holds one tile of one group, and a lane two
+// units of one row, as an mma leaves them. So one thread has all gates of a unit.
 //
 //                 a team is          a warp holds        a product's depth is
 //   single block  a block            a tile of 4 rows    not divided
@@ -22,11 +22,11 @@ DEVICE int group() { return COOPERATIVE ? warp() : 0; }
 DEVICE int unit() { return 16 * tile() + lane() / 4 * 2; }  // the first of this thread's two
 DEVICE int team_row() { return 4 * group() + lane() % 4; }
 
-// Whether a value has this unit. It costs nothing for one that fills the tiles.
+// Whether `unit` is inside a value of this width. It folds to true if the value fills all tiles.
 template <int WIDTH>
 DEVICE bool has(int unit) { return WIDTH == 16 * TILES || unit < WIDTH; }
 
-// Units past the width hold anything, NaN too.
+// Zeroes the units past the width, which may hold anything, even NaN.
 template <int WIDTH>
 DEVICE Pair masked(Pair x) {
   return {has<WIDTH>(unit()) ? x.a : 0, has<WIDTH>(unit() + 1) ? x.b : 0};

@@ -21,8 +21,8 @@ struct Pair {
   DEVICE Pair(Real x) : a(x), b(x) {}
 };
 
-// A pair as memory holds it, moved by one access or by two. A load leaves it in this form, since
-// converting it would wait for the load.
+// A pair as memory holds it: Joined takes one access, Apart two. It is converted only when used,
+// since converting it at once would stall until the load arrives.
 template <class T> struct alignas(2 * sizeof(T)) Joined { T a, b; };
 template <> struct Joined<Short> { unsigned bits; };
 template <class T> struct Apart { T a, b; };
@@ -46,7 +46,7 @@ DEVICE void narrow(Apart<Short>& y, Pair x) {
   y = {Short(both.bits), Short(both.bits >> 16)};
 }
 
-// Tensor cores would cut the extra bits off, which biases every product.
+// Rounds to TF32. Tensor cores would truncate instead, which biases every product.
 DEVICE Real as_operand(Real x) { return FORMAT == TF32 ? round_to_tf32(x) : x; }
 
 DEVICE Real infinity() { return float_from_bits(0x7f800000u); }
@@ -55,14 +55,14 @@ DEVICE Real not_a_number() { return float_from_bits(0x7fc00000u); }
 constexpr float LOG2_E = 1.44269504089f;
 
 DEVICE double logistic(double x) { return 1 / (1 + exp(-x)); }
-// The reciprocal flushes denormals, so it is taken of a quarter: log(sigmoid(-88)) is finite.
+// Scaled by a quarter, since the fast reciprocal flushes denormal results: log(sigmoid(-88)) stays finite.
 DEVICE float logistic(float x) {
   return 0.25f * fast_reciprocal(0.25f + 0.25f * fast_exp2(-LOG2_E * x));
 }
 
 DEVICE double hyperbolic_tangent(double x) { return tanh(x); }
 
-// With no branch. Under 0.3 the series errs by less than 2e-9.
+// Branch-free. Under 0.3 the series errs by less than 2e-9.
 DEVICE float hyperbolic_tangent(float x) {
   const float s = x * x, e = fast_exp2(-2 * LOG2_E * fabs(x));
   const float tail = -17.f / 315 + s * (62.f / 2835 - s * (1382.f / 155925));
@@ -71,7 +71,7 @@ DEVICE float hyperbolic_tangent(float x) {
   return s < 0.09f ? near : far;
 }
 
-// One row for each operation of compiler/ops.py that gpu/step.py does not spell with the others.
+// The operators and functions that SPELLINGS in backends/cuda/source.py uses.
 #define UNARY(name, formula)                           \
   DEVICE Pair name(Pair p) {                           \
     auto f = [](Real x) -> Real { return formula; };   \
