@@ -1,7 +1,7 @@
 """Runs a program with PyTorch operations, on any device.
 
 This is what a back end's ``run`` must do. It serves where a compiled or exported graph has no
-faster back end, and it tells a fault of the planner from a fault of a kernel.
+faster back end, and in tests it shows whether a fault is in the planner or in a kernel.
 """
 
 from __future__ import annotations

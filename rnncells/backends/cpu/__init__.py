@@ -30,7 +30,7 @@ empty = tensors.empty_on_cpu
 def builds() -> tuple[str, ...]:
     """The engine builds that this processor can run, best first.
 
-    It follows torch, so ``ATEN_CPU_CAPABILITY=avx2`` holds both to the same instructions.
+    It follows torch, so ``ATEN_CPU_CAPABILITY=avx2`` limits the engine as it limits torch.
     """
     best = torch.backends.cpu.get_cpu_capability().lower()
     return _BUILDS[_BUILDS.index(best) if best in _BUILDS else -1 :]
@@ -85,12 +85,12 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
 
 
 def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], first: int = 0) -> None:
-    """As ``attempt``, but the tensors have to fit."""
+    """As ``attempt``, but it retries with contiguous copies, and raises if those do not fit."""
     if attempt(program, walk, arrays, params, first):
         return
     check_storage([x for x in arrays + params if x is not None])
-    # The engine wants plain tensors with adjacent columns. What it writes has such columns, so only
-    # what it reads is copied.
+    # The engine needs plain tensors with adjacent columns. Results are already contiguous, so this
+    # copies only what the engine reads.
     arrays, params = (
         [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in group]
         for group in (arrays, params)
@@ -105,8 +105,8 @@ def attempt(
 ) -> bool:
     """Runs the program, unless the engine finds that any tensor does not fit it.
 
-    An array that is only read may be None, for zeros. The states may hold more entries than there
-    are directions; those from ``first`` are used.
+    An array that is only read may be None, for zeros. A state tensor may hold all levels of a
+    layer; this call's directions start at index ``first``.
     """
     module = engine()
     assert module is not None
@@ -114,7 +114,7 @@ def attempt(
 
 
 def lowered(program: Program) -> object:
-    """The program as every build of the engine takes it."""
+    """The program in the engine's form, which is the same for every build."""
     if "cpu" not in program.compiled:
         module = engine()
         assert module is not None

@@ -23,19 +23,19 @@ _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")
 _NONE = -1
 _NOWHERE = Block(0)
-_TINY, _HUGE = 1e-30, 1e8  # constants beyond these guard against zero, or scale tiny numbers up
+_TINY, _HUGE = 1e-30, 1e8  # a constant outside this range suggests that tiny numbers matter
 
 
 class Lifetime(enum.IntEnum):
     """How long a buffer's rows live."""
 
-    REGISTER = 0  # one tile of one map stage
-    ONCE = 1
+    TILE = 0  # one tile of one map stage; called a register here
+    ONCE = 1  # the whole call; one row serves all tokens
     STEP = 2
     CHUNK = 3  # several steps, so that other sections can read it
     STATE = 4
     NEXT = 5  # follows its STATE buffer, and trades places with it after each step
-    TOTAL = 6
+    TOTAL = 6  # a running sum, added to a gradient now and then
 
 
 def lower(program: Program, operations: Sequence[str]) -> bytes:
@@ -47,7 +47,7 @@ def may_flush(program: Program) -> bool:
     """Whether denormal numbers, which are slow, can count as zero with no visible effect.
 
     Anything that divides, compares or takes a logarithm or a root could show it, and so could a
-    factor that may be huge. Weights, saved values and a gated state are taken not to be.
+    factor that may be huge. Weights, saved values and a gated state are assumed not to be huge.
     """
     nodes = ancestors(program.nodes())
     is_backward = any(array.kind == "saved" for array in program.arrays[:-1])
@@ -133,7 +133,7 @@ class _Lowering:
         )
 
     def _squares_left_to_sums(self) -> set[Node]:
-        """Squares that only a sum reads, in a stage that sums their roots too, as a norm does."""
+        """Each ``x * x`` that is only summed, beside ``x`` as in a norm. The sum computes it."""
         found = set()
         for _, stage in self.program.stages():
             summed = {x.args[0] for x in stage.nodes if x.op == "sum"}
@@ -159,7 +159,7 @@ class _Lowering:
         readers = self.readers[x]
         if free is not None and all(self.place[r][1] is stage for r in readers):
             if not free:
-                self.registers.append(self._buffer(Lifetime.REGISTER, 0))
+                self.registers.append(self._buffer(Lifetime.TILE, 0))
                 free.append(self.registers[-1])
             self.home[x] = free.pop()
         elif section == "once":
@@ -171,7 +171,7 @@ class _Lowering:
         return self.home[x]
 
     def _result(self, x: Node, free: list[int] | None = None) -> int:
-        """As ``_define``, but a new state that only the loop reads is computed in its place."""
+        """As ``_define``, but a new state that only the loop reads goes straight to its buffer."""
         readers = self.readers[x]
         if all(self.place[r][0] == "loop" for r in (x, *readers)):
             for reader in readers:
@@ -181,7 +181,7 @@ class _Lowering:
         return self._define(x, free)
 
     def _section(self, name: str) -> tuple[bool, list[Any]]:
-        """Threads that split the columns meet before a stage that reads another's columns."""
+        """A section's tables, with a barrier before each stage that reads others' columns."""
         stages = [part for stage in getattr(self.program, name) for part in _split_outers(stage)]
         wide = [_read_across(stage) for stage in stages]
         unseen: set[Node] = set()
@@ -247,7 +247,7 @@ class _Lowering:
     def _fuse(self, stage: Stage) -> list[tuple[Node, str, Sequence[Node]]]:
         """Each node, its instruction and its operands.
 
-        A lone product joins the sum after it, and a spread the differences and products after it.
+        A mul that only an add reads becomes part of it, and a spread part of a later sub or mul.
         """
         steps: dict[Node, tuple[str, Sequence[Node]]] = {}
         for x in stage.nodes:
@@ -272,7 +272,7 @@ class _Lowering:
 
 
 def _split_outers(stage: Stage) -> Iterable[Stage]:
-    """Outers share a stage if they share their right side and no two threads can meet in a row."""
+    """Groups outers with the same right side, and aligned rows so that threads never collide."""
     if stage.kind != "outer":
         return [stage]
     groups = defaultdict(list)

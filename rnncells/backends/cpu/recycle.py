@@ -30,16 +30,16 @@ def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     size = count * dtype.itemsize
     if not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
         return like.new_empty(shape, dtype=dtype)
-    if (block := _take(size)) is None:  # idle blocks may have used the memory up
+    if (block := _take(size)) is None:  # out of memory, perhaps because of the idle blocks
         _idle.clear()
         return like.new_empty(shape, dtype=dtype)
     lease = memoryview(block)  # lives as long as the tensor's storage
-    weakref.finalize(lease, _give_back, block).atexit = False  # it may still be in use then
+    weakref.finalize(lease, _give_back, block).atexit = False  # at exit it may still be in use
     return torch.frombuffer(lease, dtype=dtype, count=count).view(shape).detach()
 
 
 def _take(size: int) -> mmap.mmap | None:
-    capacity = 1 << (size - 1).bit_length()  # few sizes; pages that are never touched cost nothing
+    capacity = 1 << (size - 1).bit_length()  # few sizes reuse well; spare pages cost nothing
     for block in reversed(list(_idle)):
         if len(block) == capacity:
             with contextlib.suppress(ValueError):

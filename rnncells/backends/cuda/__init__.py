@@ -52,7 +52,7 @@ def _obstacle(device: torch.device) -> str | None:
 def _regimes(
     graph: Graph, device: torch.device, dtype: torch.dtype, precision: regimes.Precision
 ) -> list[regimes.Regime] | str:
-    """Those that take the graph's loops in training, or why none does. Nothing is compiled."""
+    """The regimes for the graph's two training loops, or why none fits. Nothing is compiled."""
     from rnncells.backends.cuda import driver, kernel
 
     found = []

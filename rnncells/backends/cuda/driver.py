@@ -49,7 +49,7 @@ def _context(device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def _current(device: torch.device) -> Iterator[None]:
-    """A thread that has made no CUDA call yet, such as autograd's, has no context."""
+    """Makes torch's context current, which it is not in a thread that has yet to call CUDA."""
     checked(driver.cuCtxPushCurrent, _context(device))
     try:
         yield

@@ -72,6 +72,6 @@ def addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
 
 
 def team_rows(batch: int, directions: int, at_once: int, most: int) -> int:
-    """As few launches as can be, since each takes all the steps; then as few rows as can be."""
+    """Rows per team: the fewest that give the fewest launches, as each launch runs all steps."""
     options = range(8, most + 1, 8)
     return min(options, key=lambda rows: divide_up(directions * divide_up(batch, rows), at_once))

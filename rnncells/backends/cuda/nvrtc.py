@@ -17,7 +17,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def checked(function: Any, *args: Any) -> Any:
-    """A function of ``cuda.bindings``, which gives a status and then its results."""
+    """Calls a function of ``cuda.bindings``, and raises if its first result is not success."""
     status, *results = function(*args)
     if status != 0:
         raise RuntimeError(f"{function.__name__} failed with {status.name}")
@@ -41,7 +41,7 @@ def cache_folder() -> Path:
 
 
 def cubin(text: str, architecture: int) -> bytes:
-    """A cache that is damaged or cannot be written costs only time."""
+    """The compiled kernel. If the cache is damaged or cannot be written, it is compiled again."""
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"-default-device"]
     key = repr((text, options, _headers(), checked(nvrtc.nvrtcVersion))).encode()
     path = cache_folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"

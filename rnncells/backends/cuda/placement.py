@@ -1,4 +1,4 @@
-"""Lays a step out on a card: its meetings, its threads, and where its weights stay.
+"""Places a step on a card: its barriers (meetings), its threads, and where its weights stay.
 
 ``csrc/cuda/tiles.cuh`` explains teams, tiles and groups, and ``team.cuh`` boards and chunks.
 """
@@ -53,7 +53,7 @@ class Placement(NamedTuple):
     warps: int
     groups: int
     meetings: list[Meeting]
-    levels: dict[Node, int]  # the meetings that each node has to wait for
+    levels: dict[Node, int]  # how many meetings each node has to wait for
     board: dict[tuple[str, Node], int]  # the offset of each "factor" and each "sum"
     board_bytes: int
     weight_slots: dict[Term, WeightSlot]
@@ -128,7 +128,7 @@ def _postings(
 def _spare_registers(
     parts: StepParts, variant: Variant, warps: int, meetings: list[Meeting]
 ) -> int:
-    """Those of a thread that weights may have. The estimate is fitted to what ptxas reports."""
+    """A thread's registers that are left for weights; an estimate fitted to ptxas's reports."""
     available = min(255, 512 // divide_up(warps, 4) // 8 * 8)  # a quarter of an SM has 512 a lane
     pair = variant.precise.itemsize // 2
     exact = variant.precision in ("single", "double")

@@ -95,7 +95,7 @@ class Printer(Names):
         self.rounded = descendants(parts.nodes, self._is_16_bit_product)
 
     def _is_16_bit_product(self, x: Node) -> bool:
-        """One in the loop, or the result of one before it."""
+        """Whether ``x`` is a 16-bit product, or loads one. Its tanh may then be approximate."""
         buffer = self.buffers[x.blocks[0].array] if x.op == "load" else None
         is_result = buffer is not None and buffer.kind == "scratch" and not buffer.precise
         return self.variant.precision == "half" and (x.op == "dot" or is_result)
@@ -144,12 +144,12 @@ class Printer(Names):
         return lines
 
     def _pointers(self) -> list[str]:
-        """Statements that point at this team's direction. The loop does so for the states."""
+        """Statements that point the tensors at this team's direction; loop.cuh handles states."""
         lines = []
         for at, (i, name) in enumerate(self.arrays.items()):
             buffer = self.buffers[i]
-            turn = f" + direction * {buffer.width}" if buffer.stride(2) != buffer.width else ""
-            lines.append(f"{name} = ({self._type(i)}*)args.tensors[{at}]{turn};")
+            shift = f" + direction * {buffer.width}" if buffer.stride(2) != buffer.width else ""
+            lines.append(f"{name} = ({self._type(i)}*)args.tensors[{at}]{shift};")
         for at, (i, name) in enumerate(self.params.items(), len(self.arrays)):
             second = at + (self.variant.directions - 1) * len(self.params)
             pointer = f"direction ? args.tensors[{second}] : args.tensors[{at}]"

@@ -18,11 +18,11 @@ from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program
 
-FULL, LENGTHS, PACKED = range(3)  # how rows end
+FULL, LENGTHS, PACKED = range(3)  # rows have all steps, are padded to them, or are packed
 
 
 class Variant(NamedTuple):
-    """All that a program's kernels may be specialized on. T and B are not here."""
+    """The facts about a call that its kernels are compiled for. T and B are never among them."""
 
     device: torch.device
     dtype: torch.dtype
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
 def variant_of(
     program: Program, walk: Walk, arrays: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Variant:
-    """The first array has the dtype of the products, and so must the weights."""
+    """The call's variant. Products take the first array's dtype, which the weights must have."""
     x, directions = arrays[0], len(walk.reverse)
     ends = PACKED if walk.batch_sizes is not None else FULL if walk.lengths is None else LENGTHS
     shared = tuple(
@@ -74,7 +74,7 @@ def variant_of(
 
 
 def _read_params(program: Program) -> tuple[set[int], set[int]]:
-    """Those that products read, and all that are read. The others are gradients."""
+    """The parameters that products read, and all that are read. The others are gradients."""
     if (found := program.compiled.get(_read_params)) is None:
         readers = [x for x in program.nodes() if has(x, "param") and not has(x, "effect")]
         weights = {block.array for x in program.nodes("dot") for block in x.blocks}
@@ -133,7 +133,7 @@ def _check(
 
 
 class GpuCall:
-    """Every tensor here is contiguous and starts on 16 bytes.
+    """One call's tensors, each contiguous and aligned to 16 bytes.
 
     Step t of row b is token ``t * time_stride + b * row_stride``; with ``LENGTHS`` it is padding
     unless ``t < bounds[b]``. With ``PACKED`` it is token ``bounds[t] + b``, if that is less than
@@ -162,12 +162,12 @@ class GpuCall:
             for d in range(variant.directions)
         ]
         for own, i in itertools.product(self.params, variant.precise_params):
-            own[i] = own[i].float()  # one kernel reads both directions', which may differ
+            own[i] = own[i].float()  # the directions' dtypes may differ, and a kernel takes one
 
     def tensors(
         self, arrays: Sequence[int], params: Sequence[int], rings: Sequence[Tensor] = ()
     ) -> list[Tensor]:
-        """These buffers, counting on into ``rings``, then these parameters of each direction."""
+        """The given buffers (``rings`` are numbered last), then each direction's params."""
         buffers = [*self.buffers, *rings]
         return [buffers[i] for i in arrays] + [own[i] for own in self.params for i in params]
 
@@ -220,7 +220,7 @@ class GpuCall:
 
 
 def _dense(x: Tensor) -> Tensor:
-    """What a program writes is already so, and is never copied."""
+    """Contiguous and aligned. A program's results already are, so they are never copied."""
     if x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg():
         return x
     return x.clone(memory_format=torch.contiguous_format)
@@ -233,7 +233,7 @@ def _bounds(walk: Walk, device: torch.device) -> Tensor | None:
     if values is None:
         return None
     if values.is_cpu and device.type == "cuda":
-        if torch.cuda.is_current_stream_capturing():  # a graph must not point into host memory
+        if torch.cuda.is_current_stream_capturing():  # a CUDA graph must not point into host memory
             return torch.cat([torch.full((1,), n, device=device) for n in values.tolist()])
         values = values.pin_memory()
     return _dense(values.to(device, torch.int64, non_blocking=device.type == "cuda"))

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from rnncells.compiler.ir.graph import Block, Node, ancestors, node, store, substitute
 
-# In elements. Every buffer starts on 16 bytes, so what starts here can be read 16 bytes at a time.
+# Scratch values start at a multiple of this many elements, so that 16-byte loads can read them.
 ALIGNMENT = 8
 
 Phase = TypeVar("Phase", bound=int | tuple[int, int])
@@ -56,9 +56,9 @@ class Scratch:
 def cut(
     effects: Mapping[Phase, Sequence[Node]], home: Mapping[Node, Phase], scratch: Scratch
 ) -> dict[Phase, tuple[Node, ...]]:
-    """The effects of each phase, in order, as graphs that share nothing but memory.
+    """The effects of each phase (one kernel), in order, as graphs that share nothing but memory.
 
-    A value with a ``home`` is computed there and reaches later phases through ``scratch``. Any
+    A value with a ``home`` phase is computed there and reaches later ones through ``scratch``. Any
     other is computed again by each phase that reads it.
     """
     roots = {phase: list(effects.get(phase, ())) for phase in sorted({*effects, *home.values()})}

@@ -31,14 +31,14 @@ def _runs(items: Iterable[_Item], follows: Callable[[_Item, _Item], bool]) -> li
 
 
 def terms(dot: Node) -> list[JoinedTerm]:
-    """A dot's products, as few as can be."""
+    """A dot's products, with those over neighbouring blocks of a weight joined."""
     pairs = sorted(zip(dot.blocks, dot.factors, strict=True), key=lambda pair: pair[0])
     runs = _runs(pairs, lambda a, b: a[0].shifted(0, a[1].width) == b[0])
     return [JoinedTerm(tuple(factor for _, factor in run), run[0][0]) for run in runs]
 
 
 def dots(nodes: Iterable[Node]) -> list[list[Node]]:
-    """Runs of dots whose results, side by side, are those of the first one made wider."""
+    """Runs of dots over the same factors and neighbouring weight rows: one wider product each."""
 
     def follows(a: Node, b: Node) -> bool:
         return [

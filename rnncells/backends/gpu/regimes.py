@@ -39,7 +39,7 @@ def tile_width(width: int) -> int:
 
 
 class Footprint(NamedTuple):
-    """What a block needs if it is to run a loop with no other block's help, in padded tiles."""
+    """What one thread block must hold on chip to run a loop alone, padded to whole tiles."""
 
     width: int  # of the widest value; 0 if no column depends on another
     weights: int  # elements
@@ -63,8 +63,8 @@ class Regime(NamedTuple):
     backend: str
     name: str
     limits: Mapping[Precision, tuple[float, float]]  # the largest footprint that it takes
-    # Where it has passed the tests and beaten cuDNN on a real card. Elsewhere, under "auto", the
-    # stock layers call cuDNN, and the cuda back end's regimes are passed over.
+    # The precisions in which it has passed the tests and beaten cuDNN on a real card. In the others
+    # "auto" gives stock layers to cuDNN, and skips the cuda back end's regimes.
     won: tuple[Precision, ...] = ()
 
 
@@ -132,7 +132,7 @@ def report_use(regime: Regime) -> None:
 
 @contextlib.contextmanager
 def collect_used() -> Iterator[list[Regime]]:
-    """The regime of each loop that any thread runs meanwhile; backward has its own thread."""
+    """Collects the regime of each loop that runs, in any thread, since autograd has its own."""
     used: list[Regime] = []
     _collectors.append(used)
     try:

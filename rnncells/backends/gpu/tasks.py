@@ -41,7 +41,7 @@ class GradientTask(NamedTuple):
 
 
 class PassTask(NamedTuple):
-    """Stores, for each token by itself, of elementwise nodes, sums and spreads.
+    """One kernel over all tokens, each by itself: elementwise nodes, sums, spreads and stores.
 
     The leaves are const, vector and load nodes. Every token is stored: the padding as zero.
     """
@@ -50,7 +50,7 @@ class PassTask(NamedTuple):
 
 
 class LoopTask(NamedTuple):
-    """One step: as a ``PassTask``, with dots, states and at least one ``next`` too."""
+    """The time loop. Its step is like a ``PassTask``, with dots, states and a ``next`` too."""
 
     effects: tuple[Node, ...]
 
@@ -82,8 +82,8 @@ def _span(loads: Sequence[Node]) -> Span:
 class _TaskBuilder:
     """Rebuilds the nodes so that each result of cuBLAS is a load, and each operand a store.
 
-    What is the same for all tokens, and the adding of a bias to such a result, has no home: each
-    kernel that needs it computes it, which saves a launch and a trip through memory.
+    Constants, and the adding of a bias to a cuBLAS result, have no ``home`` kernel: each kernel
+    that needs them computes them, which saves a launch and a trip through memory.
     """
 
     def __init__(self, program: Program, buffers: list[Buffer], padded: bool) -> None:
@@ -145,7 +145,7 @@ class _TaskBuilder:
         return max([start, *(self.ready.get(arg, start) for arg in args)])
 
     def _results(self, run: Sequence[Node]) -> list[Node]:
-        """Where cuBLAS puts these dots: if it can be, straight where the program stores them."""
+        """Where cuBLAS puts these dots: if possible, straight into the program's output."""
         if len(run) == 1 and run[0].addend is None and not self.padded:
             for x in self.program.nodes("store"):
                 if x.args[0] is run[0] and not self._is_precise(x):
@@ -165,8 +165,8 @@ class _TaskBuilder:
     def _operand(self, nodes: Sequence[Node], start: Phase, op: str) -> Span:
         """The nodes side by side in memory, for a dot, an outer or a total.
 
-        Where tokens are summed, the padding must be zero. A total is of unrounded values, unless
-        a product has them in memory already: then it is the gradient of that product's bias.
+        Outers and totals sum over tokens, so their padding must be zero. A total reads float32
+        values, unless a product has the rounded ones in memory already, as for its bias.
         """
         new = tuple(self.new[x] for x in nodes)
         is_in_place = merge.are_adjacent_loads(new) and (op == "dot" or not self.padded)

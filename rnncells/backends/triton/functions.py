@@ -16,7 +16,7 @@ INTERPRETED = tl.constexpr(is_interpreting())
 
 
 def device_function(function: Any) -> Any:
-    """``triton.jit``, which the interpreter does not need here and spends a millisecond on."""
+    """``triton.jit``, skipped under the interpreter, where it only costs a millisecond."""
     return function if INTERPRETED else triton.jit(function)
 
 
@@ -31,7 +31,7 @@ def _nearest_tf32(x: Tensor) -> Tensor:
 
 @device_function
 def to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores would cut the extra bits off, which shrinks the state a little at every step."""
+    """Rounds to TF32. Tensor cores would truncate, which shrinks the state at every step."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
@@ -58,7 +58,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Without libdevice's branch in float32. Under 0.3 the series errs by less than 2e-9."""
+    """Branch-free in float32, unlike libdevice's. Under 0.3 the series errs by under 2e-9."""
     if x.dtype == tl.float64:
         y = libdevice.tanh(x)
     else:

@@ -22,11 +22,11 @@ from rnncells.compiler.ir.graph import Block, Node, ancestors
 from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program
 
-# A product's depth at a time: four products, three tiles deep, stay within 99 KB of shared memory.
+# The operand columns read at a time: four products, three tiles each, fit 99 KB of shared memory.
 _DEPTH: dict[Precision, int] = {"half": 64, "tf32": 32, "single": 16, "double": 16}
 
 _VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
-# Its LLVM ends the process with an assertion on the resident loop in full float32 for sm_90.
+# Triton 3.9's LLVM aborts the process on the resident loop in full float32 for sm_90.
 _ABORTS_ON_EXACT_DOTS = not INTERPRETED and _VERSION >= (3, 9)
 
 
@@ -77,7 +77,7 @@ def _loop_tile(effects: Sequence[Node], regime: str, width: int, precision: Prec
 
 
 def _plain_tile(effects: Sequence[Node], precision: Precision) -> Tile:
-    """For a kernel with no product: 16 bytes of a buffer to a thread, until rows outgrow that."""
+    """The tile for a kernel with no product: 16 bytes per thread, or more if a row needs it."""
     elements = 128 * {"half": 8, "double": 2}.get(precision, 4)
     width = tile_width(max(x.width for x in ancestors(effects)))
     if _holds(effects, "sum"):
@@ -102,7 +102,7 @@ class _Stepped:
     ) -> None:
         self.step, self.regime = step, regime
         launches = [[effects] for effects in step.effects]
-        # An elementwise opening shares the launch that closes the step before it.
+        # To save a launch, an elementwise first phase runs with the previous step's last phase.
         needs_whole_rows = any(has(x, "whole_row") for x in ancestors(step.effects[0]))
         self.overlaps = len(launches) > 1 and not needs_whole_rows
         if self.overlaps:

@@ -28,7 +28,7 @@ _interpreter = new_lock()  # it patches triton.language while it runs
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why this device is none for kernels. It raises if Triton fails to make one for it."""
+    """Why kernels cannot run on this device. Raises if Triton cannot compile a test kernel."""
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
     if device.type != "cuda":
@@ -86,7 +86,7 @@ class Kernel:
         return self.compiled is None or _fits(self.compiled, self.device)
 
     def bind(self, call: GpuCall, rows: int, rings: Sequence[Tensor] = ()) -> Callable[[int], None]:
-        """A function that launches the kernel over so many rows, given the step."""
+        """A function of the step's number that launches the kernel over ``rows`` rows."""
         source, walk = self.source, call.walk
         tensors = call.tensors(source.arrays, source.params, rings)
         if call.bounds is not None:

@@ -36,14 +36,14 @@ def cut_step(effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool
 
 
 class _PhaseBuilder:
-    """Values that depend on no product or sum have no home: each phase computes them again."""
+    """A value that needs no product or sum has no ``home`` phase: each reader recomputes it."""
 
     def __init__(self, effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool) -> None:
         self.effects, self.buffers = effects, list(buffers)
         self.values = Scratch(self.buffers, "ring", precise=True)
         self.factors = Scratch(self.buffers, "ring", precise=False)
         self.states = {x.blocks[0]: self.values.place([x])[0] for x in effects if x.op == "next"}
-        # Every block of columns reads all of a factor, so a state is worth a narrower copy.
+        # Every block of columns reads all of a factor, so a 16-bit copy of a state pays.
         self.to_copy = set(self.states.values()) if is_16_bit else set()
         self.home: dict[Node, int] = {}
         self.places: dict[Node, Node] = {}

@@ -53,7 +53,7 @@ class Tile(NamedTuple):
     columns: int | None  # None: whole rows
     warps: int
     depth: int = 0  # of a product's operands, read at a time; 0 if they are on chip
-    # In one loop over that depth. Each has its tiles in shared memory, several deep.
+    # The most products in one loop over the depth; each keeps several tiles in shared memory.
     products: int = 4
 
 
@@ -121,7 +121,7 @@ class Body:
         return f"tl.load({address}, {mask}, 0.0)"
 
     def store(self, block: Block, width: int, value: str, ring_row: str = "slot") -> None:
-        """Each block of columns stores a width-1 value; they all have the same bits."""
+        """Every block of columns stores a width-1 value, which is safe since they all agree."""
         row, mask = (ring_row, "inside") if self._is_ring(block) else ("token", "exists")
         address, mask = self._access(block, width, row, mask)
         self.lines.append(f"tl.store({address}, {value}, {mask})")

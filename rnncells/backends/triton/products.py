@@ -17,15 +17,15 @@ from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
 from rnncells.compiler.ir.graph import Block, Node, node, store
 
-# Three deep, these stay within 99 KB of shared memory. They come from compiling, not from timings.
+# Three of each fit in 99 KB of shared memory. They come from compiling, not from timings.
 _TILES: dict[Precision, Tile] = {
     "half": Tile(128, 128, 8, 32, 1),
     "tf32": Tile(128, 128, 8, 32, 1),
     "single": Tile(128, 64, 8, 16, 1),
 }
 
-# A weight has few tiles, so its tokens are divided too: among about this many blocks in all, which
-# is two for each processor of a large card. It is fixed, so that the sums' order is.
+# A weight has too few tiles to fill a card, so the tokens are divided too, into about this many
+# blocks: two per processor of a large card. A constant keeps the order of sums the same on all.
 _BLOCKS = 256
 _LEAST_SHARE = 256  # tokens
 

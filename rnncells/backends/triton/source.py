@@ -44,7 +44,7 @@ class Source(NamedTuple):
     column_blocks: int
 
 
-# Never launched. That it compiles and loads shows that this Triton works on this card.
+# Never launched. If it compiles and loads, this Triton works on this card.
 SMOKE_TEST = Source(
     _HEADER.format(template="own_rows")
     + "@triton.jit\ndef kernel(x):\n    tl.store(x + own_rows(16), libdevice.exp(tl.load(x)))\n",
@@ -135,7 +135,7 @@ def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
 
 
 def _blocks(scope: Scope, effects: Sequence[Node]) -> int:
-    """Of columns."""
+    """The number of blocks across the columns."""
     columns = scope.tile.columns
     return divide_up(max(x.width for x in effects), columns) if columns else 1
 
@@ -167,7 +167,11 @@ def _assemble(
     signature = _signature(scope)
     clock = _tuple(["tokens" if variant.ends == FULL else "bounds", *_SIZES])  # FULL has no bounds
     given = [memory, "clock", *extra, *(f.name for f in functions), tile.rows, variant.ends]
-    lines = [*_turn(scope), f"clock = {clock}", f"{template}({', '.join(map(str, given))})"]
+    lines = [
+        *_select_direction(scope),
+        f"clock = {clock}",
+        f"{template}({', '.join(map(str, given))})",
+    ]
     parts.append(_define("triton.jit", "kernel", dict(signature), lines))
     text = "\n\n".join(parts)
     return Source(text, signature, tuple(scope.arrays), tuple(scope.params), tile, blocks)
@@ -185,8 +189,8 @@ def _signature(scope: Scope) -> tuple[tuple[str, str], ...]:
     return (*found, *((name, "i64") for name in (*_SIZES, "i")))
 
 
-def _turn(scope: Scope) -> list[str]:
-    """Statements that point at this block's direction. The template does so for the states."""
+def _select_direction(scope: Scope) -> list[str]:
+    """Statements that point the tensors at this block's direction; templates handle states."""
     if scope.variant.directions == 1:
         return []
     lines = ["direction = tl.program_id(2)"]

@@ -26,7 +26,7 @@ def own_rows(ROWS: tl.constexpr) -> tl.tensor:
 
 @device_function
 def row_lengths(clock: tl.tuple, rows: tl.tensor, ENDS: tl.constexpr) -> tl.tensor:
-    """Only ever compared with a step, so no value in ``bounds`` leads out of bounds."""
+    """Each row's length. It is never used as an address, so a wrong one is safe."""
     bounds, _, steps, batch, _, _, _ = clock
     if ENDS == LENGTHS:
         lengths = tl.load(bounds + rows, rows < batch, 0)
@@ -131,7 +131,7 @@ def all_steps(
     for i in range(steps):
         # The next step's inputs travel while this one computes.
         next_inputs = fetch(memory, locate(clock, i + 1, rows, lengths, ENDS))
-        # Located again: carrying the place from the last step spilled registers.
+        # Call locate again, since keeping its result from the previous step spills registers.
         state = step(memory, locate(clock, i, rows, lengths, ENDS), fixed, inputs, state)
         inputs = next_inputs
     finish(memory, at_state, state)

@@ -46,10 +46,10 @@ def step(
 
 @functools.lru_cache(32)
 def _in_order(graph: Graph) -> list[tuple[Node, Sequence[Node]]]:
-    """The nodes to compute, each with those that one operation of torch's computes along with it.
+    """The nodes to compute, each with any others that the same torch call computes.
 
-    A product takes its bias, and gates are split off together. Apart, they would make the backward
-    pass slower than that of the step as it was written.
+    A product and its bias are one ``linear``, and a row of gates is one ``split``. As separate
+    calls they would make the backward pass slower than that of the user's own step.
     """
     roots = graph.outputs + graph.updates
     nodes = ancestors(roots)

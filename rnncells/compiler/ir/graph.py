@@ -23,7 +23,7 @@ class Unfusable(Exception):
 
 
 class Block(NamedTuple):
-    """A corner in an array; the node that holds it gives the extent.
+    """Where a block of an array starts. Its size follows from the node that holds it.
 
     ``array`` numbers the parameters or the loop's arrays, as the operation's traits say.
     A 1-D parameter is one row. A dot with ``n`` results from ``k`` columns reads ``n`` rows and
@@ -133,7 +133,7 @@ _nodes_lock = new_lock()
 def node(
     op: str, width: int, args: Iterable[Node] = (), blocks: Iterable[Block] = (), value: float = 0.0
 ) -> Node:
-    """The one node with these fields, so that equal subexpressions are computed once."""
+    """Equal fields give the same object, so that equal subexpressions are computed once."""
     new = Node(op, width, tuple(args), tuple(blocks), float(value))
     with _nodes_lock:
         return _nodes.setdefault((op, width, new.args, new.blocks, new.value.hex()), new)
@@ -221,7 +221,7 @@ def users(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
 
 
 def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
-    """The roots, computed from the replacements in place of the nodes that they stand for."""
+    """The roots, rebuilt to read each value of ``replacements`` where they read its key."""
     new = dict(replacements)
     for x in ancestors(roots):
         if x not in new:

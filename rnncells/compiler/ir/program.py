@@ -42,9 +42,9 @@ class Program:
     """Four sections of stages. A node stands in one stage, and later sections may read it.
 
     ``once`` holds what is the same for every step and row. ``before`` does not depend on the
-    state and ``after`` is not waited for, so both can run over many steps at a time. ``loop``
-    runs step by step. State nodes stand in no stage and are read only in the loop. What a
-    product, a row sum or an outer multiplies or sums is never from ``once``.
+    state, and the next state does not depend on ``after``, so both can run over many steps at a
+    time. ``loop`` runs step by step. State nodes stand in no stage and are read only in the loop.
+    ``whole_row_args`` are never from ``once``, so they have a row for each token.
     """
 
     arrays: tuple[Array, ...]
@@ -53,8 +53,8 @@ class Program:
     before: tuple[Stage, ...]
     loop: tuple[Stage, ...]
     after: tuple[Stage, ...]
-    is_layer: bool = False  # as the graph says
-    compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # the back ends' forms
+    is_layer: bool = False  # copied from the graph
+    compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # each back end's cache
 
     def stages(self) -> Iterator[tuple[str, Stage]]:
         """Every stage in order, with the name of its section."""

@@ -14,7 +14,7 @@ from collections import defaultdict
 from rnncells.compiler.ir.graph import Block, Graph, Node, Unfusable, ancestors, node
 from rnncells.compiler.ir.operations import OPERATIONS, has
 
-# Interleaved gates or a rolled state would fall into single columns, each a whole vector wide.
+# Refuses steps that fall apart into single columns, since each piece costs a whole SIMD vector.
 MAX_PIECES = 64
 
 

@@ -20,17 +20,17 @@ from rnncells.version import __version__
 VERSION = 1
 MAX_WIDTH = 2**30
 _FLAGS = ("is_layer", "float_outputs")
-_FREE_WIDTH = 2**16  # of a value, however small the tensors that the step is given
+_FREE_WIDTH = 2**16  # a value may be this wide even if the step's tensors are tiny
 
 
 @functools.lru_cache(CACHE_SIZE)
 def dumps(graph: Graph) -> str:
-    """Raises ``Unfusable`` for a graph that ``loads`` would take for a damaged one."""
+    """The graph as text. Raises ``Unfusable`` if it is too wide for ``loads`` to accept."""
     number = {x: i for i, x in enumerate(ancestors(graph.outputs + graph.updates))}
     _check_widths(graph)
     fields = {
         "version": VERSION,
-        "written_by": __version__,  # never read; it keeps torch.compile's caches apart
+        "written_by": __version__,  # never read; each release gets its own torch.compile cache
         "inputs": graph.inputs,
         "states": graph.states,
         "params": graph.params,
@@ -87,12 +87,12 @@ def _read(fields: dict[str, Any]) -> Graph:
     flags = {name: fields.get(name) is True for name in _FLAGS}
     graph = Graph(inputs, states, params, outputs, updates, **flags)
     _check_widths(graph)
-    Splitter(graph)  # refuses now what planning would refuse later
+    Splitter(graph)  # raises here, not at the first call, if there are too many pieces
     return graph
 
 
 def _check_widths(graph: Graph) -> None:
-    """Memory stays in proportion to the tensors, whose sizes a call checks against the graph's."""
+    """Keeps a damaged file from asking for memory out of all proportion to a call's tensors."""
     most = max(_FREE_WIDTH, MAX_PIECES * max(graph.inputs + graph.states + sum(graph.params, ())))
     for x in ancestors(graph.outputs + graph.updates):
         if x.width > most:

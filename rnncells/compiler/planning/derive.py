@@ -13,7 +13,7 @@ from rnncells.compiler.ir.operations import OPERATIONS, has, where
 
 
 def _total(terms: Sequence[Node]) -> Node:
-    """The sum, with no negation for each negated term."""
+    """The sum. Negated terms are subtracted, which saves their negations."""
     plus = [x for x in terms if x.op != "neg"]
     minus = [x.args[0] for x in terms if x.op == "neg"]
     if not minus:
@@ -22,28 +22,28 @@ def _total(terms: Sequence[Node]) -> Node:
 
 
 class Gradient(NamedTuple):
-    """A gradient that is there in the rows and columns where one of its ``signals`` is not zero.
+    """A gradient, which is present only where one of its ``signals`` is not zero, if it has any.
 
-    With no signals it is always there. Autograd skips a branch that no gradient reaches, but a
-    program runs it on zeros, and 0 times NaN is NaN. So the value may then hold anything.
+    Autograd skips a branch that no gradient reaches. A program runs that branch on zeros, and 0
+    times NaN is NaN. So where the gradient is absent, ``value`` may be anything until cleaned.
     """
 
     value: Node
     signals: tuple[Node, ...] = ()
-    is_clean: bool = True  # it is zero where it is not there
+    is_clean: bool = True  # ``value`` is zero where the gradient is absent
 
     def cleaned(self) -> Node:
         return self.value if self.is_clean else self.select(self.value)
 
     def select(self, x: Node) -> Node:
-        """``x`` where the gradient is there, and zero elsewhere."""
+        """``x`` where the gradient is present, and zero elsewhere."""
         if not self.signals:
             return x
         sizes = [apply("abs", s) if len(self.signals) > 1 else s for s in self.signals]
         return where(add_all(sizes), x, 0)
 
     def by_row(self) -> Gradient:
-        """The same, taken to be there in the whole of a row if it is in any column."""
+        """Present in a whole row if in any of its columns, for operations that mix columns."""
         signals = (x if x.width == 1 else row_sum(apply("abs", x)) for x in self.signals)
         return self._replace(signals=tuple(signals))
 
@@ -101,8 +101,8 @@ def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node
     """The narrowest set of forward values from which the backward effects can be computed.
 
     This is a minimum cut between what cannot be recomputed (states, products, row sums) and what
-    the gradients read. Inputs and parameters are at hand for free. Of equal cuts it takes the
-    last, which leaves the least to recompute.
+    the gradients read. Inputs and parameters need no saving. Of equal cuts it takes the
+    latest, which leaves the least to recompute.
     """
     import networkx  # only training needs it, and it takes 0.1 s to import
 

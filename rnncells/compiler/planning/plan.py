@@ -65,7 +65,7 @@ def _forward(graph: Graph, splitter: Splitter) -> tuple[list[Array], list[Node]]
 def inference(graph: Graph, hoist: bool = True, scaled: bool = False) -> Program:
     """The forward program that saves nothing. ``hoist=False`` suits a single step.
 
-    If ``scaled``, each weight's rows are multiplied by a vector; these follow the parameters.
+    ``scaled`` is for int8: each weight gets a vector of row scales, appended to the parameters.
     """
     arrays, effects = _forward(graph, Splitter(graph))
     params = graph.params
@@ -93,7 +93,7 @@ def _with_scales(effects: Sequence[Node], scales: dict[int, int]) -> list[Node]:
     new: dict[Node, Node] = {}
     for x in ancestors(effects):
         new[x] = x.with_args([new[arg] for arg in x.args])
-        if x.op == "dot" and not x.blocks[0].transposed:  # the engine refuses any other
+        if x.op == "dot" and not x.blocks[0].transposed:  # int8 has no transposed products
             block = Block(scales[x.blocks[0].array], x.blocks[0].row)
             new[x] *= node("vector", x.width, blocks=[block])
     return [new[x] for x in effects]
@@ -118,7 +118,7 @@ def training(
     places = list(zip(saved, starts, strict=False))
     effects += [store(x, Block(len(arrays), column)) for x, column in places]
     loads = {x: node("load", x.width, blocks=[Block(given, column)]) for x, column in places}
-    if live is not None:  # what fewer gradients need can be had from the same saved values
+    if live is not None:  # a smaller backward pass can use the same saved values
         backward, _ = _backward(graph, splitter, results, wanted, live)
     backward = substitute(backward, loads)
 
@@ -156,7 +156,7 @@ def reach(graph: Graph, fed: tuple[bool, ...]) -> tuple[tuple[bool, ...] | None,
 
 
 class _Flow(NamedTuple):
-    """Which outputs and new states have a gradient. Zeros would not do: 0 times NaN is NaN."""
+    """Which outputs and new states have a gradient. The others are skipped, as 0 * NaN is NaN."""
 
     live: tuple[bool, ...]  # at some step
     steady: tuple[bool, ...]  # at every step
@@ -169,7 +169,7 @@ def _all_fed(graph: Graph) -> tuple[bool, ...]:
 def _flow(graph: Graph, fed: tuple[bool, ...]) -> _Flow:
     count = len(graph.outputs)
     live = _settled(graph, fed, operator.or_, through_resets=True)
-    if any(fed[:count]):  # a compiled model gives zeros to the final states that its loss ignores
+    if any(fed[:count]):  # a final state's gradient may be zeros that torch.compile filled in
         return _Flow(live, fed[:count] + (False,) * len(graph.states))
     return _Flow(live, _settled(graph, fed, operator.and_, through_resets=False))
 
@@ -213,11 +213,11 @@ def _backward(
     wanted: Sequence[bool],
     fed: tuple[bool, ...],
 ) -> tuple[list[Node], set[Node]]:
-    """The backward effects, still in terms of forward values, and the gradients they are fed."""
+    """The backward effects, which still read forward values, and the incoming gradients."""
     flow, seeds = _flow(graph, fed), []
     for x in forward:
         result = x.blocks[-1].array - len(graph.inputs) - len(graph.states)
-        # A result's gradient stands one array later than the result did: ``saved`` comes before it.
+        # The backward arrays have ``saved`` before the results' gradients, so add 1 to the number.
         block = x.blocks[-1]._replace(array=x.blocks[-1].array + 1)
         seed = node("load" if x.op == "store" else "state", x.width, (), [block])
         if flow.live[result]:

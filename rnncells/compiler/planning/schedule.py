@@ -27,7 +27,8 @@ def _dependence(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
 def _merge_products(effects: Sequence[Node], hoist: bool) -> list[Node]:
     """Regroups each sum that holds products: biases, then input products, then state products.
 
-    Two other terms may be huge and cancel, so a sum that has them, or no product, stays whole.
+    Regrouping changes rounding. So a sum with two other terms, which may be huge and cancel, or
+    with no product, is not merged into a larger one.
     """
     nodes = ancestors(effects)
     readers = users(nodes)
@@ -54,6 +55,7 @@ def _merge_products(effects: Sequence[Node], hoist: bool) -> list[Node]:
 
 
 def _chain(fixed: list[Node], early: list[Node], late: list[Node], rest: list[Node]) -> Node:
+    """Sums the groups in this order. Each group of products becomes one dot with an addend."""
     if not fixed and not early:
         fixed, rest = rest[:1], rest[1:]
     carried = [add_all(fixed)] if fixed else []
@@ -94,7 +96,7 @@ def _choose_sections(nodes: Sequence[Node], hoist: bool) -> dict[Node, str]:
 
 
 def _separate(section: dict[Node, str]) -> dict[str, list[Node]]:
-    """Rebuilds the nodes by section. Each loads wide values itself; only the loop reads states."""
+    """The nodes of each section. Each gets its own loads, and copies of what it cannot read."""
     members: dict[str, list[Node]] = {name: [] for name in SECTIONS}
     new: dict[Node, Node] = {}
     stand_ins: dict[tuple[Node, str], Node] = {}
@@ -125,12 +127,12 @@ def _separate(section: dict[Node, str]) -> dict[str, list[Node]]:
 
 
 def _levels(nodes: Sequence[Node]) -> dict[Node, int]:
-    """Even levels are elementwise and odd ones read whole rows; there are as few as can be."""
+    """Orders nodes in as few levels as possible: even ones elementwise, odd ones whole-row."""
     level: dict[Node, int] = {}
     for x in nodes:
         ready = max((level.get(arg, -1) for arg in x.args), default=-1)
         level[x] = (ready + 1) | 1 if has(x, "whole_row") else (ready + 1) & ~1
-    # An elementwise value waits for its first reader; an effect then follows its value.
+    # Delay each elementwise value until its first reader, so that it need not go through memory.
     readers = users(nodes)
     for x in reversed(nodes):
         later = [level[r] & ~1 for r in readers[x] if has(r, "whole_row") or not has(r, "effect")]

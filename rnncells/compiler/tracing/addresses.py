@@ -1,6 +1,6 @@
 """Tracks which graph column each element of a traced tensor is.
 
-Beside each traced tensor stands an integer tensor of the same shape and strides. Each element holds
+Each traced tensor has a twin: an integer tensor of the same shape and strides. Each element holds
 the address of its column, and a tag: its batch row counted from 1, or 0 if it is the same for all
 rows. Any view, split or join is simply run on the addresses, so however a step arranges its gates,
 the graph gets slices and cats.
@@ -63,7 +63,7 @@ class Rows:
         return (flat if self._order is None else flat[self._order]).view(len(self._tags), -1)
 
     def holds(self, tags: Tensor) -> bool:
-        """Whether each element is shared, or is of the row in which it stands."""
+        """Whether each element is shared by all rows, or belongs to the row that it is in."""
         matrix = self.matrix(tags)
         return bool(((matrix == self._tags) | (matrix == 0)).all())
 

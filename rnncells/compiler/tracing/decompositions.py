@@ -20,7 +20,7 @@ def _count(x: Tensor, dim: Axes) -> int:
 
 
 def _average(x: Tensor, dim: Axes) -> Tensor:
-    """Rounding may leave this beside a constant row's value."""
+    """The plain mean. For a constant row, rounding may make it differ from that constant."""
     return x.sum(dim, True) / _count(x, dim)
 
 
@@ -40,13 +40,13 @@ def _mean(x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None)
 def _scaled_offsets(x: Tensor, dim: Axes) -> tuple[Tensor, Tensor]:
     """A power of two, and the offsets from the mean in units of it.
 
-    torch's variance stays in range where a plain sum, or the squares, would not.
+    torch's variance is right even where a plain sum, or the squares, would overflow or underflow.
     """
     size = (x.abs() / (2 * _count(x, dim))).sum(dim, True).detach()
     is_extreme = ((size > 0) & (size < SQUARABLE**-0.5)) | (size > SQUARABLE)
     scale = (torch.where(is_extreme, size, 1).log() / math.log(2) + 0.5).floor().exp2()
     offsets = x / scale
-    for _ in range(2):  # the second time takes out what rounding the mean left
+    for _ in range(2):  # the second round removes the first mean's rounding error
         offsets = offsets - _average(offsets, dim)
     return scale, offsets
 
@@ -87,12 +87,12 @@ def _vector_norm(
 
 
 def _standardize(x: Tensor, axes: Axes, eps: float) -> Tensor:
-    """What rounding the mean left is summed beside the squares, which spares a round of sums."""
+    """Sums the mean's rounding error along with the squares, which saves a third round of sums."""
     count = _count(x, axes)
     offsets = x - x.sum(axes, True) * (1 / count)
     left, squares = offsets.sum(axes, True).detach(), offsets.square().sum(axes, True)
     error = left / count
-    excess = (left * error).minimum(x.new_full((), 1e38))  # infinite squares stay so
+    excess = (left * error).minimum(x.new_full((), 1e38))  # capped, or inf - inf would be NaN
     return (offsets - error) * ((squares - excess).abs() * (1 / count) + eps).rsqrt()
 
 

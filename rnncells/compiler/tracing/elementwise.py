@@ -28,8 +28,8 @@ exp, expm1, log, log1p, sqrt, tanh, sigmoid, floor, lt, le, eq = (
 )
 magnitude, detach, fmod = (functools.partial(apply, op) for op in ("abs", "copy", "fmod"))
 
-SQUARABLE = 1e15  # many squares of this, or of its inverse, sum to a normal float32
-_LARGE = 1e8  # 1 no longer counts beside its square
+SQUARABLE = 1e15  # up to this, and down to its inverse, sums of squares stay normal float32
+_LARGE = 1e8  # past this, x * x + 1 rounds to x * x
 
 
 def _scaled(x: Operand, factor: float) -> Operand:
@@ -70,14 +70,14 @@ def _round(a: Node) -> Node:
 
 
 def _wraps(rest: Node, b: Operand) -> Node:
-    """Whether the rest that ``fmod`` gives has another sign than the divisor."""
+    """Whether ``fmod``'s remainder and the divisor have opposite signs."""
     if isinstance(b, Node):
         return where(lt(b, 0), lt(0, rest), lt(rest, 0))
     return lt(0, rest) if b < 0 else lt(rest, 0)
 
 
 def _floor_divide(a: Operand, b: Operand) -> Node:
-    """Python's: a quotient that only rounds up to a whole number is below it."""
+    """As Python's ``//``, which floors the exact quotient and not the rounded one."""
     rest, quotient = fmod(a, b), apply("div", a, b)
     near = (a - rest) / b - _wraps(rest, b)
     whole = floor(near) + lt(0.5, near - floor(near))
@@ -97,8 +97,8 @@ def _remainder(a: Operand, b: Operand) -> Node:
     rest = where(wraps, rest + b, rest)
     if not isinstance(b, Node):
         return rest
-    # The derivative of fmod rounds the quotient, so it is one off at some multiples. This zero has
-    # the gradient that makes up for that.
+    # The derivative of fmod rounds the quotient, so it is one off at some multiples. Add a term
+    # whose value is zero and whose gradient corrects that.
     missing = _floor_divide(a, b) - (trunc(a / b) - wraps)
     is_off = eq(magnitude(missing), 1)
     return where(is_off, rest - (b - detach(b)) * where(is_off, missing, 0), rest)
@@ -130,14 +130,14 @@ def _hypot(a: Node, b: Node) -> Node:
     a, b = where(infinite, 1, a), where(infinite, 1, b)
     size = detach(apply("maximum", magnitude(a), magnitude(b)))
     is_extreme = lt(0, size) * lt(size, 1 / SQUARABLE) + lt(SQUARABLE, size)
-    # Near size ** 0.75, it keeps in range the squares and the gradient, which it multiplies.
+    # A scale near size ** 0.75 keeps both the squares and the scaled gradient in range.
     scale = apply("pow", 2, floor(log(where(is_extreme, size, 1)) * (0.75 / math.log(2))))
     a, b = a / scale, b / scale
     return where(infinite, math.inf, sqrt(a * a + b * b) * scale)
 
 
 def _lerp(a: Node, b: Node, weight: Operand) -> Node:
-    """Starts from the nearer end, so that it reaches both."""
+    """Starts from the nearer end, so that weights 0 and 1 give exactly ``a`` and ``b``."""
     if not isinstance(weight, Node):
         return a + (b - a) * weight if abs(weight) < 0.5 else b + (b - a) * (weight - 1)
     near = lt(magnitude(weight), 0.5)
@@ -149,7 +149,7 @@ def _logarithm(base: int, a: Node) -> Node:
     factor = 1 / math.log(base)
     whole = floor(log(a) * factor + 0.5)
     power = apply("pow", base, whole)
-    is_precise = lt(0, power) if base == 2 else lt(1 / power, math.inf)  # a denormal one is coarse
+    is_precise = lt(0, power) if base == 2 else lt(1 / power, math.inf)  # not if denormal
     is_usable = is_precise * lt(power, math.inf)
     return where(is_usable, whole, 0) + log(a / where(is_usable, power, 1)) * factor
 
@@ -198,7 +198,7 @@ def _torch_clamp(a: Node, min: Operand | None = None, max: Operand | None = None
         y = apply("maximum", y, min) if isinstance(min, Node) else where(le(y, min), min, y)
     if max is not None:
         y = apply("minimum", y, max) if isinstance(max, Node) else where(le(max, y), max, y)
-    if isinstance(min, Node) and isinstance(max, Node):  # bounds that meet split nothing
+    if isinstance(min, Node) and isinstance(max, Node):  # equal bounds split no gradient
         return where(eq(min, max), _clamp(a, min, max), y)
     return y
 
@@ -243,7 +243,7 @@ def _logit(a: Node, eps: float | None = None) -> Node:
 
 
 def _inverse_hyperbolic(a: Node, near: Callable[[Node], Node]) -> Node:
-    """``near`` of a positive number, unless its square might overflow."""
+    """``near(a)``, or ``log(2a)`` for an ``a`` so large that its square might overflow."""
     large = lt(_LARGE, a)
     return where(large, log(where(large, a, 1)) + math.log(2), near(where(large, 2, a)))
 

@@ -38,7 +38,7 @@ class Strider:
         self.columns = functools.cache(self._columns)
 
     def _columns(self, x: Node, start: int, step: int, count: int) -> Node | None:
-        """None if they come from an input or a state, which have to be read as they lie."""
+        """Columns of ``x``, ``step`` apart. None if they are an input's or a state's."""
         match x.op:
             case "const" | "spread":
                 return node(x.op, count, x.args, value=x.value)

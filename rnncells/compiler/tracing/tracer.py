@@ -37,7 +37,7 @@ class Draw(NamedTuple):
 
 def draw_into(tensor: Tensor, method: str, args: Sequence[float]) -> None:
     getattr(tensor, method)(*args)
-    if method == "fill_":  # a tensor of chances takes other numbers from the generator than one
+    if method == "fill_":  # bernoulli(tensor) uses the generator differently from bernoulli_(p)
         tensor.copy_(tensor.bernoulli())
 
 
@@ -94,7 +94,7 @@ class Tracer(dispatch.DispatchMode):
         if func.namespace != "aten" or "out" in kwargs:
             raise UnknownOperation(f"it calls {func}")
         if dispatch.is_composite(func):
-            with self:  # called from in here, so the dispatcher has not taken it apart
+            with self:  # a rule of ours called it, so the dispatcher has not decomposed it
                 return dispatch.decompose(func, *args, **kwargs)
         if dispatch.is_in_place(func):
             if _storage(args[0]) in self._read_only or not torch.is_grad_enabled():
@@ -111,9 +111,7 @@ class Tracer(dispatch.DispatchMode):
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_")
-        if (
-            name == "detach" and self._just_made is args[0]
-        ):  # torch's own, on the way out of a factory
+        if name == "detach" and self._just_made is args[0]:  # torch detaches a factory's result
             name = "alias"
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         result = (self._draw if is_random else self._compute)(func, name, args, kwargs)
@@ -158,7 +156,7 @@ class Tracer(dispatch.DispatchMode):
             value = self._space.constant(
                 {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(fill, 0)
             )
-            # What is shaped like a batch stays one, so that a sum over its rows is refused.
+            # ``zeros_like(x)`` keeps x's batch rows, so that a sum over the batch is still refused.
             return self._with_rows(value, args[0]) if name.endswith("_like") else value
         if name == "_to_copy":
             return self._cast(args[0], args[0].dtype, kwargs.get("dtype") or args[0].dtype)
