@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 import rnncells
 from helpers.support import (
+    EMULATED_TARGETS,
     GPU_TARGETS,
-    STANDIN_TARGETS,
     TARGETS,
     assert_close,
     check,
@@ -24,7 +24,7 @@ from rnncells.compiler.planning import plan
 from rnncells.runtime import routing
 
 
-@pytest.fixture(params=TARGETS + STANDIN_TARGETS)
+@pytest.fixture(params=TARGETS + EMULATED_TARGETS)
 def device(request):
     with on_target(request.param) as device:
         yield device
@@ -71,7 +71,7 @@ def test_a_step_that_reads_the_batch_size(device):
         assert_is_its_loop(cell, cell.unroll, device, batch)
 
 
-@pytest.mark.parametrize("backend", GPU_TARGETS + STANDIN_TARGETS)
+@pytest.mark.parametrize("backend", GPU_TARGETS + EMULATED_TARGETS)
 def test_a_gpu_back_end_refuses_a_step_that_needs_the_plain_loop(backend):
     for name in ("branch on data", "batch norm", "counter"):
         with on_target(backend) as device, pytest.raises(routing.Refused):

@@ -1,4 +1,4 @@
-"""The CUDA kernels against the float64 reference: on a card, or else through ``standin``."""
+"""The CUDA kernels against the float64 reference: on a card, or else on the PTX emulator."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -20,13 +20,11 @@ from rnncells.runtime import fused, routing
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from helpers import standin
 from rnncells.backends import cuda
 from rnncells.backends.cuda import driver, kernel, placement
 
 HAS_CARD = torch.cuda.is_available()
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA card")
-needs_standin = pytest.mark.skipif(HAS_CARD, reason="needs the stand-in for a card")
 
 BOTH = (False, True)
 WALKS = {
@@ -183,15 +181,6 @@ def test_no_kernel_is_made_for_a_new_length_or_batch(device, regime, monkeypatch
     check_graph(stock("GRU", 32), Walk(2, 1), device)
     monkeypatch.setattr(driver, "load", lambda *args: pytest.fail("a new kernel"))
     check_graph(stock("GRU", 32), Walk(3, 17), device)
-
-
-@needs_standin
-def test_a_block_that_never_arrives_is_an_error(device, monkeypatch):
-    launch = standin.Function.launch
-    monkeypatch.setattr(standin.Function, "polls", 100)
-    monkeypatch.setattr(standin.Function, "launch", lambda f, n, *rest: launch(f, n - 1, *rest))
-    with gpu_checks.only("cooperative"), pytest.raises(RuntimeError, match="stopped: trap"):
-        check_graph(stock("GRU", 32), Walk(2, 1), device)
 
 
 def test_it_raises_where_no_kernel_fits(device):

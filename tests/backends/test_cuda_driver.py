@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import shutil
 import subprocess
 import sys
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
@@ -15,7 +14,6 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
-from helpers import standin
 from rnncells.backends.cuda import driver
 
 LIBRARY = """
@@ -97,7 +95,9 @@ def drive(path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 def test_the_driver_is_given_what_a_launch_needs(tmp_path):
-    path = shutil.copy(standin.build(LIBRARY, "-Wl,-soname,libcuda.so.1"), tmp_path / "fake.so")
+    path, compiler = tmp_path / "fake.so", os.environ.get("CXX", "c++")
+    build = [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, "-xc++", "-"]
+    subprocess.run(build, input=LIBRARY.encode(), check=True)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, __file__, path]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -17,9 +17,9 @@ CPU_TARGETS = [f"cpu-{build}" for build in cpu.builds()]
 GPU_TARGETS = ["triton"] if importlib.util.find_spec("triton") else []
 GPU_TARGETS += ["cuda"] if torch.cuda.is_available() else []
 TARGETS = ["reference", "interpreter", *CPU_TARGETS, *GPU_TARGETS]
-# With no card, "cuda" runs on the stand-in, where each new kernel takes a run of the C++ compiler.
-HAS_STANDIN = GPU_TARGETS == ["triton"] and importlib.util.find_spec("cuda") is not None
-STANDIN_TARGETS = ["cuda"] if HAS_STANDIN else []
+# With no card, "cuda" runs on the PTX emulator, where each new kernel takes a run of NVRTC.
+IS_EMULATED = GPU_TARGETS == ["triton"] and importlib.util.find_spec("cuda") is not None
+EMULATED_TARGETS = ["cuda"] if IS_EMULATED else []
 
 # For 4 steps of 3 rows.
 MASKS = {"lengths": [4, 0, 2], "resets": [[1, 0, 0], [0, 1, 1], [1, 0, 1], [0, 0, 0]]}
@@ -43,8 +43,10 @@ def on_target(name):
             backend = "cpu"
         if backend in ("triton", "cuda"):  # float32 is held to float32's tolerance
             stack.enter_context(tf32(False))
-        if backend in STANDIN_TARGETS:
-            stack.enter_context(importlib.import_module("helpers.standin").installed())
+        if backend in EMULATED_TARGETS:
+            stack.enter_context(
+                importlib.import_module("helpers.ptx").emulated(interpret_triton=True)
+            )
         stack.enter_context(rnncells.use_backend(backend))
         on_gpu = backend in ("triton", "cuda") and torch.cuda.is_available()
         yield torch.device("cuda" if on_gpu else "cpu")

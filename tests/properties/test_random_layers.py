@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
 from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from helpers.support import GPU_TARGETS, KINDS, STANDIN_TARGETS
+from helpers.support import EMULATED_TARGETS, GPU_TARGETS, KINDS
 
 
 def equations(layer, suffix, x, state):
@@ -150,7 +150,7 @@ def test_random_layers(rng):
     check_layer(rng, rng.choice(HOST_TARGETS), call, sizes)
 
 
-@pytest.mark.parametrize("backend", GPU_TARGETS + STANDIN_TARGETS)
+@pytest.mark.parametrize("backend", GPU_TARGETS + EMULATED_TARGETS)
 @cases(0.003)
 def test_random_layers_on_the_gpu_back_ends(backend, rng):
     check_layer(rng, backend, Call.random(rng, (1, 3), (1, 3, 19)), (3, 20))

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 import rnncells
 from helpers.expressions import ELEMENTWISE, expressions
 from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from helpers.support import GPU_TARGETS, STANDIN_TARGETS
+from helpers.support import EMULATED_TARGETS, GPU_TARGETS
 from rnncells.backends.walk import Walk
 from rnncells.runtime.entrance import scan
 from rnncells.runtime.routing import Refused
@@ -218,7 +218,7 @@ def test_random_steps_captured(rng):
         check_step(rng, rng.choice(HOST_TARGETS[1:]), writer, cell, call, route)
 
 
-@pytest.mark.parametrize("backend", GPU_TARGETS + STANDIN_TARGETS)
+@pytest.mark.parametrize("backend", GPU_TARGETS + EMULATED_TARGETS)
 @cases(0.005)
 def test_random_steps_on_the_gpu_back_ends(backend, rng):
     writer, call = Writer(rng), Call.random(rng, (1, 3), (1, 3, 19))

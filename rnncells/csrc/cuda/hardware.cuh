@@ -1,5 +1,5 @@
-// Everything that only a GPU can do. The other headers are plain C++ on top of this one, so with
-// tests/helpers/standin/hardware.cuh in its place a kernel runs on a CPU. Needs sm_80, and no header.
+// Everything that only a GPU can do. The other headers are plain C++ on top of this one.
+// Needs sm_80 and no CUDA header.
 #pragma once
 
 #define DEVICE __device__ __forceinline__

@@ -3,6 +3,8 @@
 Such an array is replaced and never changed, so registers may share one.
 """
 
+import functools
+
 import numpy as np
 
 from .errors import Unsupported
@@ -24,6 +26,7 @@ def _bits_of(kind):
     return 1 if kind == "pred" else 8 * DTYPES[kind].itemsize
 
 
+@functools.cache  # kernels share these, or collecting them as garbage takes longer than decoding
 def reader(operand, kind):
     """A function from the threads to the operand's values, of the PTX type ``kind``."""
     dtype, bits = DTYPES[kind], _bits_of(kind)
@@ -47,6 +50,7 @@ def reader(operand, kind):
     return read if dtype == _STORAGE[bits] else lambda threads: read(threads).view(dtype)
 
 
+@functools.cache
 def writer(operand, kind):
     """A function that gives values to the active threads. A wider register extends them."""
     dtype = DTYPES[kind]

@@ -59,11 +59,13 @@ def trap(operands):
     return run
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(16)
 def load(ptx):
     """The kernel and its decoded instructions. One that is unknown raises, reached or not."""
     kernel = Kernel(ptx)
-    return kernel, [decode(x) for x in kernel.instructions]
+    code = [decode(x) for x in kernel.instructions]
+    kernel.instructions.clear()  # the garbage collector would walk them again and again
+    return kernel, code
 
 
 def run(launch, spans):

@@ -69,3 +69,5 @@ def decode(instruction):
         return Decoded(guard and reader(guard, "pred"), make(operands, *groups), flow, text)
     except Unsupported as error:
         raise Unsupported(f"the emulator does not know {error}, in `{text}`") from None
+    except (TypeError, ValueError) as error:  # too many, or a list where a row expects a register
+        raise Unsupported(f"the emulator does not know the operands of `{text}`") from error
