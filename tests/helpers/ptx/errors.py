@@ -7,4 +7,4 @@ class Fault(RuntimeError):
 
 
 class Unsupported(NotImplementedError):
-    """The PTX has something that the emulator does not know. The kernel may well be right."""
+    """Names something in the PTX that the emulator does not know. The kernel may well be right."""

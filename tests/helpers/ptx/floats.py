@@ -7,7 +7,7 @@ import numpy as np
 
 from .integers import COMPARISONS
 from .registers import DTYPES
-from .table import elementwise, instruction
+from .table import arity, elementwise, instruction
 
 FLOAT = "(f32|f64)"
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
@@ -102,7 +102,7 @@ _ROUNDED = {
 @instruction("(div.full|(?:div|rcp|sqrt|rsqrt|ex2|tanh).approx)(.ftz)?.(f32)")
 def arithmetic(operands, name, flushes, kind):
     function = _flushing(_ROUNDED[name]) if flushes else _ROUNDED[name]
-    return elementwise(function, operands, kind, [kind] * (len(operands) - 1))
+    return elementwise(function, operands, kind, [kind] * arity(_ROUNDED[name]))
 
 
 @instruction("(add|fma).(rz|rm|rp).f32")

@@ -4,7 +4,7 @@ import numpy as np
 
 from .parser import Register
 from .registers import DTYPES, reader, vector_reader, vector_writer, writer
-from .table import elementwise, instruction
+from .table import arity, elementwise, instruction
 
 INTEGER = "([su](?:16|32|64))"
 ANY = "([bsu](?:16|32|64)|f32|f64)"
@@ -43,7 +43,7 @@ def _width(kind):
 @instruction(f"(add|sub|mul.lo|mad.lo|div|rem|neg|abs|min|max).{INTEGER}")
 @instruction("(and|or|xor|not).(pred|b16|b32|b64)")
 def plain(operands, name, kind):
-    return elementwise(_PLAIN[name], operands, kind, [kind] * (len(operands) - 1))
+    return elementwise(_PLAIN[name], operands, kind, [kind] * arity(_PLAIN[name]))
 
 
 @instruction("(mul|mad).wide.([su](?:16|32))")
@@ -70,9 +70,8 @@ def multiply_high(operands, kind):
 def with_carry(operands, name, takes_carry, half, gives_carry):
     """libdevice makes 128-bit products of these, to reduce a large angle."""
     reads = [reader(x, "u32") for x in operands[1:]]
-    write, carry_in, carry_out = writer(operands[0], "u32"), reader(_CARRY, "pred"), None
-    if gives_carry:
-        carry_out = writer(_CARRY, "pred")
+    write = writer(operands[0], "u32")
+    carry_in, carry_out = reader(_CARRY, "pred"), writer(_CARRY, "pred")
 
     def run(threads):
         *terms, last = [read(threads).astype(np.uint64) for read in reads]
@@ -82,7 +81,7 @@ def with_carry(operands, name, takes_carry, half, gives_carry):
         last = last + carry_in(threads) if takes_carry else last
         total = first - last if name == "sub" else first + last
         write(threads, total.astype(np.uint32))
-        if carry_out:
+        if gives_carry:
             carry_out(threads, total >> 32 != 0)
 
     return run

@@ -137,6 +137,8 @@ class Kernel:
             elif variable := _VARIABLE.match(statement):
                 if variable[2] != "shared":
                     self._declare(variable, scope)
+            elif statement.startswith("."):
+                raise Unsupported(f"the directive `{statement}`")
             elif statement:
                 self._add(statement, scope)
         outermost.labels["return"] = len(self.instructions)

@@ -95,13 +95,13 @@ def _check_shape(launch, kernel):
     if not 0 < threads <= 1024 or min(launch.grid) < 1 or max(launch.grid[1:]) > 65535:
         raise Fault(f"bad launch: a grid of {launch.grid} with blocks of {launch.block}")
     if threads % 32:
-        raise Unsupported("the emulator does not know a block with part of a warp")
+        raise Unsupported("a block with part of a warp")
     if len(launch.parameters) != kernel.sizes["param"]:
         raise Fault(f"bad launch: the kernel has {kernel.sizes['param']} bytes of parameters")
     for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", kernel.directives):
         limit = math.prod(map(int, re.findall(r"\d+", numbers)))
         if name not in ("reqntid", "maxntid", "minnctapersm", "maxnreg"):
-            raise Unsupported(f"the emulator does not know the directive .{name}")
+            raise Unsupported(f"the directive .{name}")
         if (name == "reqntid" and threads != limit) or (name == "maxntid" and threads > limit):
             raise Fault(f"bad launch: {threads} threads for a kernel with .{name} {limit}")
 
@@ -148,6 +148,8 @@ class _Paths:
                 raise Fault(f"divergence: {self._describe(self.short_of_warp)} lacks its warp")
             elif self.at_barrier:
                 self._open_barrier()
+            elif self.threads.products.operations:
+                raise Fault("race: the kernel ends without having waited for a product")
             else:
                 return
 

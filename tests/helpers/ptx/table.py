@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from .errors import Unsupported
 from .registers import reader, writer
 
@@ -54,6 +56,10 @@ def elementwise(function, operands, result, sources):
     return lambda threads: write(threads, function(*[read(threads) for read in reads]))
 
 
+def arity(function):
+    return function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount
+
+
 @functools.cache
 def _row(opcode):
     for pattern, make, flow in _ROWS:
@@ -68,6 +74,6 @@ def decode(instruction):
         make, groups, flow = _row(opcode)
         return Decoded(guard and reader(guard, "pred"), make(operands, *groups), flow, text)
     except Unsupported as error:
-        raise Unsupported(f"the emulator does not know {error}, in `{text}`") from None
+        raise Unsupported(f"{error}; in `{text}`") from None
     except (TypeError, ValueError) as error:  # too many, or a list where a row expects a register
-        raise Unsupported(f"the emulator does not know the operands of `{text}`") from error
+        raise Unsupported(f"the operands of `{text}`") from error

@@ -7,7 +7,7 @@ a card's are a little worse.
 
 import numpy as np
 
-from .errors import Unsupported
+from .errors import Fault, Unsupported
 from .floats import widened
 from .registers import DTYPES, as_list, reader, vector_reader, vector_writer
 from .table import Flow, instruction
@@ -95,7 +95,7 @@ def _described(descriptors, first, count, transposed):
     start, leading, stride = ((descriptors >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     mode = descriptors >> 62 & 3
     if not mode.all() or (descriptors >> 49 & 7).any():
-        raise Unsupported("the emulator does not know a matrix with no swizzle, or a base offset")
+        raise Unsupported("a matrix with no swizzle, or a base offset")
     pitch = 256 >> mode  # bytes in a row of the swizzle's pattern
     if transposed:
         across, k = 2 * (first + np.arange(0, count, 8)[:, None]), np.arange(16)
@@ -111,13 +111,18 @@ def _read_matrix(threads, descriptors, first, count, kind, transposed):
     leaders = 32 * np.flatnonzero(threads.mask()[::32])
     addresses = _described(descriptors[leaders], first[leaders, None, None], count, transposed)
 
-    def read(done):
-        own = addresses[np.isin(leaders, done)]
-        chosen = np.intersect1d(leaders, done).repeat(2 * count)
-        return threads.memory["shared"].read(threads, chosen, own.ravel(), 16)
+    def read(warps):
+        chosen, own = leaders[warps].repeat(2 * count), addresses[warps]
+        return threads.memory["shared"].read(threads, chosen, own.ravel(), 16).reshape(len(own), -1)
 
-    threads.products.start(read)
-    x = _values(read(leaders), kind).reshape(*addresses.shape, -1)
+    def finish(done):
+        warps = np.isin(leaders, done)
+        if (read(warps) != at_start[warps]).any():
+            raise Fault("race: a matrix in shared memory changed while a product was reading it")
+
+    at_start = read(slice(None))
+    threads.products.start(finish)
+    x = _values(at_start, kind).reshape(*addresses.shape, -1)
     matrices = np.zeros((threads.count // 32, count, 32 // DTYPES[kind].itemsize))
     matrices[leaders // 32] = (x.swapaxes(2, 3) if transposed else x).reshape(len(x), count, -1)
     return matrices

@@ -55,20 +55,20 @@ class Pending:
     """Asynchronous operations, which each thread commits in groups and then waits for."""
 
     def __init__(self, threads):
-        self._threads, self._operations = threads, []
+        self._threads, self.operations = threads, []
         self._committed = np.zeros(threads.count, np.int64)
 
     def start(self, finish):
         """``finish`` is called with the numbers of the threads whose wait covers the operation."""
-        self._operations.append((self._threads.mask().copy(), self._committed, finish))
+        self.operations.append((self._threads.mask().copy(), self._committed, finish))
 
     def commit(self):
         self._committed = self._committed + self._threads.mask()
 
     def wait(self, groups_left):
-        for unfinished, group, finish in self._operations:
+        for unfinished, group, finish in self.operations:
             done = unfinished & self._threads.mask() & (group < self._committed - groups_left)
             if done.any():
                 finish(done.nonzero()[0])
                 unfinished &= ~done
-        self._operations = [x for x in self._operations if x[0].any()]
+        self.operations = [x for x in self.operations if x[0].any()]

@@ -98,7 +98,7 @@ def copy_asynchronously(operands):
         counts = wanted(threads) * threads.mask()
         (reading,) = counts.nonzero()
         if (counts[reading] != size).any():
-            raise Unsupported("the emulator does not know a copy of part of its source")
+            raise Unsupported("a copy of part of its source")
         rows = threads.memory["global"].read(threads, reading, source(threads)[reading], size)
         rows = for_all(threads, reading, rows)[chosen]
         shared.write(threads, chosen, targets[chosen], rows, stamp=IN_FLIGHT)
@@ -190,7 +190,7 @@ def shuffle(operands, mode):
 
     def run(threads):
         if (((clamp(threads) != 31) | (members(threads) != 0xFFFFFFFF)) & threads.mask()).any():
-            raise Unsupported("the emulator does not know a shuffle in part of a warp")
+            raise Unsupported("a shuffle in part of a warp")
         own, other = np.arange(threads.count), lane(threads) & 31
         write(threads, value(threads).take(own ^ other if mode == "bfly" else own & ~31 | other))
         for flag in flags:
