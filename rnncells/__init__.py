@@ -27,7 +27,7 @@ from rnncells.loops.stateful import Stateful
 from rnncells.nn import GRU, LSTM, RNN
 from rnncells.nn.conversion import convert, revert
 from rnncells.nn.gnmt import GNMTEncoder
-from rnncells.runtime.routing import use_backend
+from rnncells.runtime.setting import use_backend
 from rnncells.version import __version__ as __version__
 from rnncells.weights.flat import flatten_rnn_params, load_rnn_params, split_rnn_params
 from rnncells.weights.fusing import fuse

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import rnncells
 from rnncells.backends import cpu
-from rnncells.runtime import routing
+from rnncells.runtime.setting import Refused
 
 STEPS, BATCH, SIZE = 50, 16, 64
 
@@ -38,7 +38,7 @@ def _check(kind: str, backend: str, device: str) -> bool:
     with rnncells.use_backend(backend):
         try:
             actual = _results(ours, x)
-        except routing.Refused as reason:
+        except Refused as reason:
             print(f"not available: {reason}")
             return True
         pairs = zip(actual, expected, strict=True)

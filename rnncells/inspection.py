@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rnncells.backends.walk import Walk
 from rnncells.cells.base import Cell
+from rnncells.compiler.ir import stored
 from rnncells.compiler.planning import plan
-from rnncells.runtime import report
+from rnncells.runtime.routing import Route, Traced
+from rnncells.runtime.setting import logging_routes
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -33,9 +36,9 @@ def explain(module: Any, *inputs: Any, **kwargs: Any) -> Report:
     if isinstance(module, torch.nn.Module):
         module = copy_of(module)
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with report.recording() as entries, torch.random.fork_rng(devices):
+    with logging_routes() as log, torch.random.fork_rng(devices):
         (module.unroll if isinstance(module, Cell) else module)(*inputs, **kwargs)
-    counts = collections.Counter(map(_describe, entries))
+    counts = collections.Counter(_describe(route, walk) for route, walk in log)
     parts = [
         f"Loop {number}{f' ({count} times)' if count > 1 else ''}: {text}"
         for number, (text, count) in enumerate(counts.items(), 1)
@@ -50,15 +53,14 @@ def copy_of(module: Module) -> Module:
     return copy.deepcopy(module, computed)
 
 
-def _describe(entry: report.Entry) -> str:
-    walk = entry.walk
+def _describe(route: Route, walk: Walk) -> str:
     directions = " and ".join("backward" if reverse else "forward" for reverse in walk.reverse)
     lines = [
         f"{walk.steps} steps of {walk.batch} rows, {directions}",
-        f"  back end: {entry.backend}, because {entry.why}",
+        f"  back end: {route.name}, because {route.why}",
     ]
-    if entry.graph is not None:
-        program = plan.inference(entry.graph)
+    if isinstance(route.step, Traced):
+        program = plan.inference(stored.loads(route.step.graph))
         shapes = ", ".join(f"param{i} {list(shape)}" for i, shape in enumerate(program.params))
         lines += [f"  parameters: {shapes or 'none'}", textwrap.indent(str(program), "  ")]
     return "\n".join(lines)

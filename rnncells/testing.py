@@ -15,7 +15,7 @@ from rnncells.backends.gpu import regimes
 from rnncells.cells.base import Cell
 from rnncells.compat.trees import tree_leaves, tree_map_only
 from rnncells.inspection import copy_of
-from rnncells.runtime import routing
+from rnncells.runtime.setting import Refused, use_backend
 
 # Relative to each tensor's largest magnitude. The reference gets the same rounded operands.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -43,7 +43,7 @@ def check_cell(cell: Cell, inputs: Any) -> None:
     }
     with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
         cell = copy_of(cell)
-        with routing.use_backend("reference"):
+        with use_backend("reference"):
             cell.unroll(inputs)  # a lazy cell gets its sizes
             seed = torch.get_rng_state()
             copy_of(cell).eval().unroll(inputs)
@@ -51,7 +51,7 @@ def check_cell(cell: Cell, inputs: Any) -> None:
         for backend, device, dtype in _targets():
             exact = device == "cpu" and dtype == torch.float64
             subject = _converted(cell, "cpu", dtype)
-            with contextlib.suppress(routing.Refused):
+            with contextlib.suppress(Refused):
                 for masks in ({}, masked) if exact or not is_noisy else ():
                     _compare(
                         subject if exact else subject.eval(), inputs, masks, backend, device, dtype
@@ -135,7 +135,7 @@ def _results(
 
     cell, inputs = _converted(cell, device, dtype), tree_map_only(Tensor, prepare, inputs)
     torch.manual_seed(0)
-    with routing.use_backend(backend):
+    with use_backend(backend):
         outputs, state = cell.unroll(inputs, **masks)
     found = _named("output", outputs) | _named("state", state)
     sources = _named("input", inputs) | dict(cell.named_parameters())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.compat.hooks import has_state_dict_hook
 from rnncells.compat.tensors import make_wrapper, no_torch_function
 from rnncells.compat.trees import tree_map_only
 
@@ -107,10 +108,7 @@ _CODES, _SCALES = "_int8", "_scale"  # what a state dict adds to a weight's name
 
 def store_as_plain_tensors(module: torch.nn.Module) -> None:
     """Makes the module's state dict hold codes and scales, so that any format can store them."""
-    hooks = getattr(
-        module, "_state_dict_hooks", {}
-    )  # only to spare work; a second pair is harmless
-    if _int8_names(module) and _split not in hooks.values():
+    if _int8_names(module) and not has_state_dict_hook(module, _split):  # a second does no harm
         module.register_state_dict_post_hook(_split)
         module.register_load_state_dict_pre_hook(_join)
 

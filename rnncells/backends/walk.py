@@ -66,7 +66,8 @@ class Walk(NamedTuple):
 
     def turned(self) -> Walk:
         """The walk of the backward pass."""
-        return self._replace(reverse=tuple(not reverse for reverse in self.reverse))
+        steps, batch, reverse, *layout = self  # ``_replace`` would add 1% to a small training call
+        return Walk(steps, batch, tuple([not each for each in reverse]), *layout)  # type: ignore[arg-type]
 
 
 def moved(mask: Tensor, device: torch.device) -> Tensor:

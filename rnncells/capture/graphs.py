@@ -23,9 +23,9 @@ from rnncells.capture.probe import Probed, probe
 from rnncells.compat import checkpoints
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
-from rnncells.runtime import routing
 from rnncells.runtime.places import is_users
 from rnncells.runtime.reach import CONTAINERS, SCALARS, Named, Reach
+from rnncells.runtime.setting import setting
 
 # After so many refusals in a row, of steps that differ only in their numbers or of any steps, a
 # model's step is captured again only once it has stopped changing.
@@ -39,7 +39,7 @@ class NotReady(Unfusable):
 
 
 @dataclasses.dataclass
-class Call:
+class Captured:
     """What each result of a probe's graph is, in place of a tensor. Nothing has run."""
 
     probed: Probed
@@ -58,7 +58,7 @@ def _backend(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
     prologue = fx.GraphModule(module, probed.prologue).forward
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     known: dict[Any, Any] = {}
-    return lambda *args: [Call(probed, prologue, args, known)] * count
+    return lambda *args: [Captured(probed, prologue, args, known)] * count
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -101,7 +101,7 @@ _refused: dict[_Outline, str] = {}  # it serves a first call: some code makes a 
 
 def find(
     function: Any, signature: Any, samples: Any, check: Callable[[Any], Any] | None = None
-) -> tuple[Call, Any]:
+) -> tuple[Captured, Any]:
     """The results of ``probe(function, *samples)``. Raises ``Unfusable``.
 
     ``check`` tells whether a new graph is of use, by raising that too.
@@ -117,7 +117,7 @@ def find(
     if own and (found := own.cached(function, *samples)):
         return found
     outline = _outline(reached, signature, samples)
-    if routing.setting.name in ("auto", "reference"):  # a named back end always gets a true answer
+    if setting.name in ("auto", "reference"):  # a named back end always gets a true answer
         _spare_a_capture(model, outline, own, check is not None)
     if shared.is_full and (own is None or own.is_full):
         own = model.graphs[signature] = Guarded(probe, _backend)
@@ -142,7 +142,9 @@ def find(
     return found
 
 
-def find_despite_effects(function: Any, signature: Any, samples: Any) -> tuple[Call, Any] | None:
+def find_despite_effects(
+    function: Any, signature: Any, samples: Any
+) -> tuple[Captured, Any] | None:
     """As ``find``, with the step's side effects left out. Such a graph tells only of shapes."""
     guarded = _without_effects(signature)
     if guarded.is_full:
@@ -200,7 +202,9 @@ def _has_identity(module: torch.nn.Module) -> bool:
     """False for one like ``nn.Tanh()``, which some code makes anew for each call."""
     code = getattr(type(module).forward, "__code__", None)
     is_theirs = code is not None and is_users(code.co_filename)
-    return type(module).__hash__ is not None and (is_theirs or bool(module._parameters))
+    return type(module).__hash__ is not None and (
+        is_theirs or any(True for _ in module.parameters(False))
+    )
 
 
 def _outline(reached: Sequence[Named], signature: Any, samples: Any) -> _Outline:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.compat.modes import is_observed
+from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
 from rnncells.compiler.tracing.tracer import Draw, draw_into
 
 
@@ -50,14 +51,13 @@ def settle(extras: Extras, walk: Walk, is_fused: bool) -> list[Tensor]:
     return settled
 
 
-def on_time(draws: Sequence[Draw], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """One step's inputs, whose last ones are the draws, with the empty ones drawn now."""
+def on_time(
+    equations: Equations, draws: Sequence[Draw], params: Tensors, inputs: Tensors, states: Tensors
+) -> Results:
+    """The equations in a Python loop: their last inputs, which ``settle`` left empty, are drawn."""
     first = len(inputs) - len(draws)
-    pairs = zip(draws, inputs[first:], strict=True)
-    return [
-        *inputs[:first],
-        *(_drawn(d, x, len(x)) if x.shape[1:] == (0,) else x for d, x in pairs),
-    ]
+    drawn = [_drawn(draw, x, len(x)) for draw, x in zip(draws, inputs[first:], strict=True)]
+    return call(equations, params, [*inputs[:first], *drawn], states)
 
 
 def _drawn(draw: Draw, like: Tensor, *leading: int) -> Tensor:

@@ -27,7 +27,7 @@ from rnncells.compiler.tracing.strided import Part
 from rnncells.compiler.tracing.trace import BATCH, Shapes, Tensors, record
 from rnncells.compiler.tracing.tracer import Draw, UnknownOperation
 from rnncells.runtime.places import code_of, is_users, users_line
-from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.states import checked
 
 _SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -114,6 +114,7 @@ class Recipe(NamedTuple):
     rounds_products: bool  # to 16 bits
     draws: tuple[Draw, ...]
     parts: tuple[Part, ...]  # of the params, and following them
+    may_depend_on_batch: bool  # as in Trace
 
 
 class Probed:
@@ -270,7 +271,10 @@ class Probed:
         return self.recipe(values, xs, hs)
 
     def _for_every_batch(self, values: Sequence[Any], xs: Tensors, hs: Tensors) -> Recipe | None:
-        """The recipe, unless B shows in it: a sum over an expanded vector counts rows, say."""
+        """The recipe, unless it depends on B, as a sum over a vector repeated for each row does.
+
+        Only a step that makes an axis or uses B as a size is traced at a second B to find out.
+        """
         sized = self._batch_sized
         if sized is None:
             return None
@@ -279,7 +283,8 @@ class Probed:
             recipes: list[Recipe] = []
             try:
                 recipes.append(self._recipe(key))
-                recipes.append(self._recipe(self._key(values, xs, hs, BATCH + 2, sized)))
+                batch = BATCH + 2 if sized or recipes[0].may_depend_on_batch else BATCH
+                recipes.append(self._recipe(self._key(values, xs, hs, batch, sized)))
             except Unfusable:
                 if not recipes and not sized:  # else a size may equal B by accident
                     raise
@@ -346,6 +351,7 @@ class Probed:
             *self._dtypes,
             found.draws,
             found.parts,
+            found.may_depend_on_batch,
         )
 
     def _run(self, values: list[Any], leaves: list[Tensor]) -> tuple[Tensors, Tensors]:
@@ -426,3 +432,12 @@ class _ChanceWatch(dispatch.DispatchMode):
         self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
         return func(*args, **(kwargs or {}))
+
+
+class Seen(NamedTuple):
+    """What a look at one call of a step has shown."""
+
+    spec: Any  # of the output
+    outputs: Sequence[Like] = ()  # if no recipe was asked for
+    recipe: Any = None
+    values: Sequence[Any] = ()  # the results of the prologue

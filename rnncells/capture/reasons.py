@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rnncells.compat import hooks
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
-from rnncells.runtime import routing
+from rnncells.runtime.dtypes import FLOATS
 from rnncells.runtime.places import code_of, first_line, is_users, named
 from rnncells.runtime.reach import Named, users_code
 from rnncells.runtime.states import with_paths
@@ -101,7 +101,7 @@ def for_tensors(x: Any, state: Any, reason: str) -> str:
     first: Tensor = leaves[0][1]
     for i, (path, leaf) in reversed(list(enumerate(leaves))):  # x may be made up from the state
         is_flag = leaf.dtype == torch.bool and i > 0 and path.startswith("x")
-        if leaf.dtype not in routing.FLOATS and not is_flag:
+        if leaf.dtype not in FLOATS and not is_flag:
             return f"{path} is {leaf.dtype}"
     for path, leaf in leaves:
         if leaf.device != first.device or leaf.dtype not in (first.dtype, torch.bool):

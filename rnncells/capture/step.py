@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.tracing.trace import Equations, Tensors
-from rnncells.runtime import reference, report, routing
+from rnncells.runtime import entrance, plain, routing
 from rnncells.runtime.dtypes import Dtypes
-from rnncells.runtime.entrance import scan
-from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.plain import StepCallable
+from rnncells.runtime.setting import keep_for_recomputation
 from rnncells.runtime.states import FlatCall
+
+# The refusal of a step that has no other; ``cells/stepwise.py`` runs such a step.
+CONVOLUTION = "it holds a convolution"
 
 
 def only(outputs: Tensors) -> Tensor:
@@ -46,7 +47,7 @@ class Step(NamedTuple):
             function = self.equations[0].function
             return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
         states, spec = tree_flatten(state)
-        outputs, finals = scan(
+        call = entrance.Call(
             self.equations,
             self.params,
             self.sequences(inputs, walk),
@@ -57,10 +58,11 @@ class Step(NamedTuple):
             self.refusal,
             self.dtypes,
         )
+        outputs, finals = entrance.run(call)
         return self.assemble(outputs), tree_unflatten([h.squeeze(0) for h in finals], spec)
 
 
-def plain(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:
+def plain_step(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:
     """The step that calls ``function(x, state)`` every time, on the reference loop."""
     caller = FlatCall(function, x, state)
     return Step((caller,), (), (), caller.assemble, refusal)
@@ -76,16 +78,6 @@ def run_plainly(
     refusal: str,
 ) -> tuple[Any, Any]:
     """Calls ``function(x, state)`` at each step, as the user's own loop would."""
-    routing.keep_for_recomputation()
-    routing.fall_back(routing.setting.name, refusal)
-    if not torch.compiler.is_dynamo_compiling():
-        report.note(walk, "reference", refusal)
-    return reference.loop(function, inputs, state, walk, resets, fresh)
-
-
-def passing(output: Any) -> Dtypes | None:
-    """The ``dtypes`` of a step with no product and no state, whose output is like this one."""
-    leaves = tree_leaves(output)
-    if not any([is_autocast(y) for y in leaves]):  # noqa: C419  Dynamo follows lists best
-        return None
-    return Dtypes(torch.float32, tuple([y.dtype for y in leaves]), ())
+    keep_for_recomputation()
+    routing.note(routing.decide((), refusal=refusal), walk)
+    return plain.over_trees(function, inputs, state, walk, resets, fresh)

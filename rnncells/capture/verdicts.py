@@ -18,7 +18,7 @@ from rnncells.compat import checkpoints
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import tree_leaves
 from rnncells.compiler.ir.graph import CACHE_SIZE
-from rnncells.runtime import report, routing
+from rnncells.runtime.setting import setting
 
 Outcome = TypeVar("Outcome")
 
@@ -64,7 +64,7 @@ def on(function: Any, x: Any) -> Verdict:
     ``explain`` and a named back end always get a new one. So does a checkpoint, which has to
     recompute as its forward pass ran.
     """
-    if is_observed() or routing.setting.name != "auto" or report.log.entries is not None:
+    if is_observed() or setting.name != "auto" or setting.log is not None:
         return Verdict()
     if checkpoints.innermost() is not None:
         return Verdict()

@@ -26,7 +26,7 @@ from rnncells.compat.trees import (
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime import recording
 from rnncells.runtime.masks import as_lengths, as_resets, directed_resets
-from rnncells.runtime.reference import stacked
+from rnncells.runtime.plain import stacked
 from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
 
 # For a cell, the kinds of state that have been found to fit it.
@@ -134,18 +134,18 @@ class Cell(torch.nn.Module):
 
     def _planned(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
-    ) -> Plan:
+    ) -> Unroll:
         """All that has to be known before the first step; the arguments are ``_unroll``'s."""
         x = first_step(inputs, walk)
         state = self._filled(x, state)
         if resets is not None and fresh is None and not self._starts_at_zero():
             fresh = self._filled(x, None, False)
         if has_gaps(state) or (fresh is not None and has_gaps(fresh)):
-            return Plan(self, None, state, fresh, walk)
+            return Unroll(self, None, state, fresh, walk)
         try:
-            return Plan(self, self._step(x, state, walk, inputs), state, fresh, walk)
+            return Unroll(self, self._step(x, state, walk, inputs), state, fresh, walk)
         except Unfusable:  # a wrapper needs an output's shape, which only a call would tell
-            return Plan(self, None, state, fresh, walk)
+            return Unroll(self, None, state, fresh, walk)
 
     def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
         """The state, with the initial one in its gaps and in the marked ``rows``.
@@ -236,7 +236,7 @@ class Cell(torch.nn.Module):
         )
 
 
-class Plan(NamedTuple):
+class Unroll(NamedTuple):
     """How one cell is about to be unrolled."""
 
     cell: Cell

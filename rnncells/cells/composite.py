@@ -8,16 +8,22 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.capture.step import Step
-from rnncells.cells.base import Cell, Plan, as_cell, first_step
+from rnncells.cells.base import Cell, Unroll, as_cell, first_step
+from rnncells.cells.composing import compose
 from rnncells.cells.masks import set_masks_aside
-from rnncells.runtime.states import Deferred, describe, settled
+from rnncells.cells.runners import BY_HAND, ByHand, ByParts
+from rnncells.runtime.states import Deferred, settled
 
 
 class Composite(Cell):
     """A cell that is unrolled as one composed step, or part by part over whole sequences.
 
-    With hooks or an overridden ``forward`` it is called at each step, as any user's cell is.
+    Both, and ``forward``, follow from ``_connect``. With hooks or an overridden ``forward`` the
+    cell is called at each step, as any user's cell is.
     """
+
+    def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
+        return self._connect(BY_HAND, x, state)
 
     def initial_state(self, x: Any) -> Any:
         """That of its parts. A part that cannot be known before the first step is None."""
@@ -30,15 +36,13 @@ class Composite(Cell):
     def _parts(self) -> list[Cell]:
         raise NotImplementedError
 
-    def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
-        """``_step``, from the parts' steps."""
+    def _connect(self, run: ByHand, x: Any, state: Any) -> tuple[Any, Any]:
+        """The output and the new state, from the parts; see ``runners.py``."""
         raise NotImplementedError
 
-    def _by_parts(
-        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
-    ) -> tuple[Any, Any]:
-        """``_unroll``, from the parts' unrolls; for a cell that is not one loop."""
-        raise NotImplementedError
+    def _by_parts(self, run: ByParts, inputs: Any, state: Any) -> tuple[Any, Any]:
+        """``_unroll`` for a cell that is not one loop."""
+        return self._connect(run, inputs, state)
 
     def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
         """``_filled``, from the parts' states."""
@@ -90,7 +94,7 @@ class Composite(Cell):
         if reason := self._why_no_step():
             raise TypeError(f"this {type(self).__name__} cannot run step by step: {reason}")
         if self._is_as_written():
-            return self._compose(x, state, walk, inputs)
+            return compose(self, x, state, walk, inputs)
         return super()._step(x, state, walk)
 
     def _unroll(
@@ -107,8 +111,8 @@ class Composite(Cell):
             if resets is not None and fresh is None:
                 fresh = self._filled(x, None, False)
             if isinstance(fresh, Deferred):  # each reset needs a call of initial_state
-                return Plan(self, None, state, fresh, walk).run(inputs, resets)
-        return self._by_parts(inputs, state, walk, resets, fresh)
+                return Unroll(self, None, state, fresh, walk).run(inputs, resets)
+        return self._by_parts(ByParts(walk, resets, fresh), inputs, state)
 
 
 class Wrapper(Composite):
@@ -147,12 +151,3 @@ class Wrapper(Composite):
     def _require_step(self, what: str) -> None:
         if reason := self._base()._why_no_step():
             raise ValueError(f"{what} needs a base_cell that runs step by step, but {reason}")
-
-
-def entries(state: Any, count: int, what: str) -> list[Any]:
-    """The parts of a state that is a tuple; each cell checks its own, and fills in a None."""
-    if state is None:
-        return [None] * count
-    if not isinstance(state, tuple | list) or len(state) != count:
-        raise TypeError(f"state must be a tuple of {count}, {what}, got {describe(state)}")
-    return list(state)

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.walk import Walk
-from rnncells.capture.step import Step, passing
-from rnncells.cells.base import Cell, Plan, as_cell, zero_padding
-from rnncells.cells.compose import assembler, call, chain, identity, split_off
-from rnncells.cells.composite import Composite, entries
+from rnncells.cells.base import Cell, Unroll, as_cell
+from rnncells.cells.composite import Composite
 from rnncells.cells.equations import Results, Tensors
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from rnncells.cells.runners import ByHand, ByParts, entries
+from rnncells.compat.layers import children
+from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir.graph import Unfusable
-from rnncells.compiler.tracing.trace import Equations
-from rnncells.runtime.entrance import scan
+from rnncells.compiler.tracing.trace import Equations, call
+from rnncells.runtime import entrance
+from rnncells.runtime.states import arranged_like
 
 _PER_CELL, _PER_SIDE = "one entry per cell", "the left cell's and the right cell's"
 
@@ -36,7 +36,7 @@ class SequentialRNNCell(Composite):
         return self
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(children(self))
 
     def __iter__(self) -> Iterator[Cell]:
         return iter(self._parts())
@@ -45,15 +45,15 @@ class SequentialRNNCell(Composite):
         found = self._parts()[index]
         return SequentialRNNCell(*found) if isinstance(found, list) else found
 
-    def forward(self, x: Any, state: Any) -> tuple[Any, tuple[Any, ...]]:
-        new = []
-        for cell, own in zip(self._parts(), entries(state, len(self), _PER_CELL), strict=True):
-            x, own = cell(x, own)
+    def _connect(self, run: ByHand, x: Any, state: Any) -> tuple[Any, Any]:
+        cells, new = self._parts(), []
+        for cell, (runner, own) in zip(cells, run.split(state, len(cells), _PER_CELL), strict=True):
+            x, own = runner.cell(cell, x, own)
             new.append(own)
-        return x, tuple(new)
+        return x if cells else run.without_padding(x), tuple(new)
 
     def _parts(self) -> list[Cell]:
-        return list(self._modules.values())  # type: ignore[arg-type]
+        return list(children(self).values())
 
     def _fill_parts(self, x: Any, state: Any, is_real: bool, rows: Tensor | None) -> Any:
         states = entries(state, len(self), _PER_CELL)
@@ -83,28 +83,6 @@ class SequentialRNNCell(Composite):
     def _batch_axes(self, state: Any) -> list[int]:
         pairs = zip(self._parts(), state, strict=True)
         return [axis for cell, own in pairs for axis in cell._batch_axes(own)]
-
-    def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
-        links: list[tuple[Step, int]] = []
-        belows = [x]  # all are found first, since a part's step may warn or draw masks
-        for cell, own in zip(self._parts()[:-1], state, strict=False):
-            belows.append(cell._output_like(belows[-1], own))
-        for cell, below, own in zip(self._parts(), belows, state, strict=False):
-            step = cell._step(below, own, walk, None if links else inputs)
-            links.append((step, len(tree_leaves(own))))
-        return chain(links) if links else Step((identity,), (), (), assembler(x), None, passing(x))
-
-    def _by_parts(
-        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
-    ) -> tuple[Any, Any]:
-        if not len(self):
-            inputs = tree_map(lambda x: zero_padding(x, walk), inputs)
-        states, restarts = (entries(tree, len(self), _PER_CELL) for tree in (state, fresh))
-        finals = []
-        for cell, own, restart in zip(self._parts(), states, restarts, strict=True):
-            inputs, final = cell._unroll(inputs, own, walk, resets, restart)
-            finals.append(final)
-        return inputs, tuple(finals)
 
 
 class BidirectionalCell(Composite):
@@ -138,10 +116,9 @@ class BidirectionalCell(Composite):
         sides = zip(self._parts(), entries(state, 2, _PER_SIDE), strict=True)
         return _join([cell._output_like(x, own) for cell, own in sides], 1)
 
-    def _by_parts(
-        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
-    ) -> tuple[Any, Any]:
-        states, restarts = (entries(tree, 2, _PER_SIDE) for tree in (state, fresh))
+    def _by_parts(self, run: ByParts, inputs: Any, state: Any) -> tuple[Any, Any]:
+        walk, resets = run.walk, run.resets
+        states, restarts = (entries(tree, 2, _PER_SIDE) for tree in (state, run.fresh))
         sides = list(zip(self._parts(), states, restarts, (walk, walk.turned()), strict=True))
         if all(cell._is_one_loop() for cell in self._parts()):
             plans = [cell._planned(inputs, h, way, resets, new) for cell, h, new, way in sides]
@@ -168,7 +145,7 @@ def _join(outputs: Sequence[Any], axis: int) -> Any:
     return tree_unflatten([torch.cat(pair, axis) for pair in pairs], spec)
 
 
-def _are_alike(left: Plan, right: Plan) -> bool:
+def _are_alike(left: Unroll, right: Unroll) -> bool:
     """Whether one loop with two directions can run both."""
     found = []
     for _, step, state, fresh, _ in (left, right):
@@ -180,7 +157,9 @@ def _are_alike(left: Plan, right: Plan) -> bool:
     return found[0] == found[1]
 
 
-def _run_together(inputs: Any, resets: Tensor | None, left: Plan, right: Plan) -> tuple[Any, Any]:
+def _run_together(
+    inputs: Any, resets: Tensor | None, left: Unroll, right: Unroll
+) -> tuple[Any, Any]:
     (_, step, l_state, _, walk), (_, other, r_state, _, turned) = left, right
     assert step is not None and other is not None
     equations, params = step.equations, [*step.params, *other.params]
@@ -189,7 +168,7 @@ def _run_together(inputs: Any, resets: Tensor | None, left: Plan, right: Plan) -
         equations = (_with_own_extras, equations, len(step.extras))
         sides = torch.arange(2, dtype=extras[0].dtype, device=extras[0].device)
         params = [*step.params, sides[:1], *other.params, sides[1:]]
-    outputs, finals = scan(
+    both = entrance.Call(
         equations,
         params,
         [*tree_leaves(inputs), *extras],
@@ -198,7 +177,10 @@ def _run_together(inputs: Any, resets: Tensor | None, left: Plan, right: Plan) -
         resets,
         dtypes=step.dtypes,
     )
-    states = (assembler(like)([h[d] for h in finals]) for d, like in enumerate((l_state, r_state)))
+    outputs, finals = entrance.run(both)
+    states = (
+        arranged_like(like, [h[d] for h in finals]) for d, like in enumerate((l_state, r_state))
+    )
     return step.assemble(outputs), tuple(states)
 
 
@@ -209,7 +191,7 @@ def _with_own_extras(
 
     Joining the masks instead would copy them, and spell out those that are fixed over time.
     """
-    xs, both = split_off(inputs, 2 * count)
+    xs, both = inputs[: -2 * count], inputs[-2 * count :]
     is_right = params[-1] > 0
     own = [torch.where(is_right, b, a) for a, b in zip(both[:count], both[count:], strict=True)]
     return call(equations, params[:-1], [*xs, *own], states)

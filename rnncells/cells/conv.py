@@ -15,16 +15,16 @@ from torch.nn import functional as F
 
 from rnncells.backends.precision import is_autocast, widened, without_autocast
 from rnncells.backends.walk import Walk
-from rnncells.capture.step import Step
+from rnncells.capture.step import CONVOLUTION, Step
 from rnncells.cells import equations
 from rnncells.cells.base import zero_padding
-from rnncells.cells.compose import CONVOLUTION
 from rnncells.cells.equations import Activation, Results, Tensors
 from rnncells.cells.gated import GatedCell, Shape
 from rnncells.cells.options import check_size, fixed
 from rnncells.cells.stepwise import channels_last
 from rnncells.compiler.tracing.trace import Equations
-from rnncells.runtime.entrance import scan
+from rnncells.runtime import entrance
+from rnncells.runtime.entrance import Call
 
 Sizes = int | Sequence[int]
 
@@ -57,7 +57,9 @@ def _fused(gates: Equations, *tensors: Tensor) -> Tensors:
     rows = [x.movedim(1, -1).flatten(0, -2).unsqueeze(0) for x in tensors]
     rows = widened(rows) if is_autocast(rows[0]) else rows
     with without_autocast(rows[0]):
-        results, _ = scan((_stateless, gates), (), rows, (), Walk(1, rows[0].shape[1]))
+        results, _ = entrance.run(
+            Call((_stateless, gates), (), rows, (), Walk(1, rows[0].shape[1]))
+        )
     batch, _, *size = tensors[0].shape
     return [y.view(batch, *size, y.shape[-1]).movedim(-1, 1) for y in results]
 

@@ -11,11 +11,14 @@ from torch import Tensor
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
 from rnncells.capture.step import Step
-from rnncells.cells import direct, equations
+from rnncells.cells import equations, torch_step
 from rnncells.cells.equations import Activation
 from rnncells.cells.gated import GatedCell, LSTMState, Shape
 from rnncells.cells.options import check_clip, check_forget_bias, check_size, fixed
-from rnncells.compiler.tracing.trace import Equations
+from rnncells.compat.modes import is_observed
+from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import Equations, trace
+from rnncells.runtime import shortcut
 from rnncells.runtime.dtypes import Dtypes, result_dtype
 
 _OPTIONS = ("_names", "input_size", "hidden_size", "activation")
@@ -40,16 +43,30 @@ class DenseCell(GatedCell):
         self.layer_norm = bool(layer_norm)
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        new = direct.step(self, x, state)
-        if new is None:
+        new = None
+        if state is not None:
+            new = shortcut.run(self, self._options, _stack_of, ("step",), x, state)
+        if new is None and (new := torch_step.step(self, x, state)) is None:
             return super().forward(x, state)
         return (new[0], tuple.__new__(LSTMState, new)) if type(new) is tuple else (new, new)
 
     def _unroll(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
-        found = direct.unroll(self, inputs, state, walk) if resets is None else None
-        return found or super()._unroll(inputs, state, walk, resets, fresh)
+        found = None
+        if (
+            resets is None
+            and not is_observed()
+            and self._starts_at_zero()
+            and self._is_as_written()
+        ):
+            form, masks = ("unroll", walk.reverse, walk.batch_first), (walk.lengths, None, None)
+            found = shortcut.run(self, self._options, _stack_of, form, inputs, state, masks)
+            if found is None and walk.steps == 1 and walk.lengths is None:
+                found = torch_step.unroll(self, inputs, state, int(walk.batch_first))
+        if found is None:
+            return super()._unroll(inputs, state, walk, resets, fresh)
+        return (found[0], LSTMState(*found[1])) if self.gates == 4 else found
 
     def _input_like(self, batch: int) -> Tensor | None:
         if self.input_size is None or not (self._is_as_written() and self._starts_at_zero()):
@@ -84,6 +101,20 @@ class DenseCell(GatedCell):
             if self._has_named_activations():
                 return Step(self._equations(), params, dtypes=self._dtypes(x))
         return super()._step(x, state, walk)
+
+
+def _stack_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.Stack | None:
+    """The cell as the shortcut takes it; None if it has to be captured like a user's cell."""
+    if cell.input_size is None or not cell._has_named_activations():
+        return None
+    params = (cell._input_weight_shape(cell.input_size), *cell._shapes.values())
+    states = tuple(shape[1:] for shape in cell._state_shapes(torch.empty(0, device="meta")))
+    try:
+        graph = trace(cell._equations(), ((cell.input_size,),), states, params).graph
+    except (RuntimeError, Unfusable):
+        return None
+    # Under autocast a step's output is its state rounded, and the engine gives only the state.
+    return shortcut.Stack([graph], cell._names, form, *layout, takes_autocast=form != "step")  # type: ignore[misc]
 
 
 class RNNCell(DenseCell):

@@ -7,6 +7,7 @@ their elementwise parts, with the gates side by side on axis 1; convolutional ce
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 from rnncells.backends.precision import is_autocast
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors
 from rnncells.runtime.dtypes import result_dtype
+from rnncells.runtime.floor.stock import EQUATIONS, GATES
 
 Names = tuple[str, ...]
 Activation = str | Callable[[Tensor], Tensor]
@@ -208,3 +210,10 @@ def lstm(
     if "h2r_weight" in p:
         h = _clip(_linear(h, p["h2r_weight"]), proj_clip)
     return results((h, c))
+
+
+# Tells the floor which of these equations torch has an operation for.
+for _mode, _bias in itertools.product(GATES, (True, False)):
+    for _projects in (False, True) if _mode == "LSTM" else (False,):
+        _equations = stock(_mode, _bias, _projects)
+        EQUATIONS[_mode, len(_equations[1])] = _equations

@@ -53,7 +53,7 @@ class GatedCell(LazyInput, Cell):
     """A cell whose gates are sums of a product with the input and a product with ``h``."""
 
     gates: int  # 1 for an Elman cell, 3 for a GRU, 4 for an LSTM
-    _options: Any  # of a dense cell: reads from its __dict__ all that decides equations and sizes
+    _options: Any  # of a dense cell: reads from its __dict__ what its equations and sizes depend on
     activation: Activation
     recurrent_activation: Activation
     h2h_weight: Tensor

@@ -1,4 +1,4 @@
-"""Random masks. They are drawn before a loop starts, so every back end gets the same ones."""
+"""Random masks for dropout and zoneout, and keeping them between steps that are made by hand."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rnncells.backends.walk import Walk
-from rnncells.compat.modes import is_observed
-from rnncells.runtime import routing
+from rnncells.compat.modes import is_observed, transform_in_use
 
 # Below this many elements the fixed cost of ``_from_bytes``, about ten calls, outweighs its gain.
 _BULK = 2**14
@@ -18,7 +16,7 @@ _BULK = 2**14
 
 def draw(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     """Independent ones, with probability ``rate``, among zeros; the same in every dtype."""
-    is_plain = like.is_cpu and not (is_observed() or routing.transform_in_use())
+    is_plain = like.is_cpu and not (is_observed() or transform_in_use())
     if is_plain and math.prod(shape) >= _BULK:
         return _from_bytes(math.prod(shape), rate).view(shape).to(like.dtype)
     return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)
@@ -43,11 +41,6 @@ def _from_bytes(count: int, rate: float) -> Tensor:
 def scaled(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     """Dropout's factor: 0 with probability ``rate``, and otherwise ``1 / (1 - rate)``."""
     return draw(shape, 1 - rate, like).mul_(1 / (1 - rate) if rate < 1 else 0)
-
-
-def laid_out(mask: Tensor, walk: Walk) -> Tensor:
-    """A mask of shape ``(T or 1, B or 1, ...)`` as one of the walk's sequences, with no copy."""
-    return walk.time_major(mask.expand(walk.steps, walk.batch, *mask.shape[2:]))
 
 
 class MaskKeeper(torch.nn.Module):

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnncells.backends.walk import Walk
-from rnncells.capture.step import Step
 from rnncells.cells import masks
 from rnncells.cells.base import Cell
-from rnncells.cells.compose import assembler, call, split_off, wrap
-from rnncells.cells.composite import Wrapper, entries
-from rnncells.cells.equations import Results, Tensors
+from rnncells.cells.composite import Wrapper
+from rnncells.cells.equations import Tensors
 from rnncells.cells.options import check_rate, fixed
+from rnncells.cells.runners import ByHand, entries
 from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
-from rnncells.compiler.tracing.trace import Equations
 from rnncells.runtime.dtypes import state_dtype
 from rnncells.runtime.states import Deferred, conform, has_gaps, resolved, settled
 
@@ -37,21 +33,8 @@ def _blend(rules: Rules, old: Tensors, new: Tensors, keep: Tensors) -> list[Tens
     return blended
 
 
-def _zoneout(
-    base: Equations,
-    rules: Rules,
-    counts: tuple[int, int],
-    params: Tensors,
-    inputs: Tensors,
-    states: Tensors,
-) -> Results:
-    """``counts`` are those of the masks and of the leaves in the base's state."""
-    (xs, keep), own = split_off(inputs, counts[0]), counts[1]
-    ys, new = call(base, params, xs, states[:own])
-    if len(states) == own:
-        return ys, _blend(rules, states, new, keep)
-    blended = _blend(rules, states, [*new, *ys], keep)
-    return [h.to(y.dtype) for h, y in zip(blended[own:], ys, strict=True)], blended
+def _in_dtypes_of(outputs: Tensors, blended: Tensors) -> list[Tensor]:
+    return [h.to(y.dtype) for h, y in zip(blended, outputs, strict=True)]
 
 
 def _no_output(y: Any) -> Any:
@@ -84,21 +67,18 @@ class ZoneoutCell(Wrapper):
         self.expectation = bool(expectation)
         self._require_step("ZoneoutCell")
 
-    def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def _connect(self, run: ByHand, x: Any, state: Any) -> tuple[Any, Any]:
         own, previous = self._split(state)
         own = self.base_cell._filled(None, own) if has_gaps(own) else own
-        y, new = self.base_cell(x, own)
+        y, new = run.cell(self.base_cell, x, own)
         old = conform(settled(own), new)
         if self.zoneout_outputs > 0:
-            old, new = (
-                (old, resolved(previous, self, _no_output(y), "the previous output")),
-                (new, y),
-            )
-        rules, keep = self._rules(old, lambda h, rate: masks.draw(h.shape, rate, h))
-        state = assembler(new)(_blend(rules, tree_leaves(old), tree_leaves(new), keep))
-        if self.zoneout_outputs == 0:
-            return y, state
-        return tree_map(lambda h, y: h.to(y.dtype), state[1], y), state
+            if run.is_by_hand:  # an unroll has checked it, and filled it in, beforehand
+                previous = resolved(previous, self, _no_output(y), "the previous output")
+            old, new = (old, previous), (new, y)
+        rules, keep = self._rules(run, run.like(old))
+        state = run.apply((_blend, rules), old, new, keep)
+        return run.apply((_in_dtypes_of,), y, state[1]) if self.zoneout_outputs > 0 else y, state
 
     def extra_repr(self) -> str:
         names = ("zoneout_outputs", "zoneout_states", "expectation")
@@ -122,9 +102,9 @@ class ZoneoutCell(Wrapper):
             y = None if x is None else self.base_cell._output_like(x, own)
         except Unfusable:
             y = None
-        return own, later if y is None else resolved(
-            later, self, _no_output(y), "the previous output"
-        )
+        if y is not None:
+            later = resolved(later, self, _no_output(y), "the previous output")
+        return own, later
 
     def _output_of_parts(self, x: Any, state: Any) -> Any:
         return self.base_cell._output_like(x, self._split(state)[0])
@@ -133,7 +113,7 @@ class ZoneoutCell(Wrapper):
         own, previous = self._split(state)
         return self.base_cell._hidden(own) + [False] * len(tree_leaves(previous))
 
-    def _rules(self, state: Any, draw: Callable[[Tensor, float], Tensor]) -> tuple[Rules, Tensors]:
+    def _rules(self, run: ByHand, state: Any) -> tuple[Rules, Tensors]:
         """A rule for each leaf of the state, and the masks that they name."""
         leaves, own = tree_leaves(state), len(tree_leaves(self._split(state)[0]))
         top = [i for i, is_h in enumerate(self._hidden(state)) if is_h][-1:]
@@ -150,21 +130,5 @@ class ZoneoutCell(Wrapper):
                 rules.append(rules[top[0]])
             else:
                 rules.append(len(keep))
-                keep.append(draw(h, rate))
+                keep.append(run.mask(masks.draw, rate, h))
         return tuple(rules), keep
-
-    def _compose(self, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
-        def draw(h: Tensor, rate: float) -> Tensor:
-            return masks.laid_out(masks.draw((walk.steps, *h.shape), rate, h), walk)
-
-        own = self._split(state)[0]
-        rules, keep = self._rules(state, draw)  # first: a base may draw now or in the loop
-        step = self.base_cell._step(x, own, walk, inputs)
-        if step.dtypes is not None:  # a blend of two dtypes is float32
-            new = step.dtypes.states + (step.dtypes.outputs if self.zoneout_outputs > 0 else ())
-            triples = zip(rules, tree_leaves(state), new, strict=True)
-            states = [
-                t if rule is None or h.dtype == t else torch.float32 for rule, h, t in triples
-            ]
-            step = step._replace(dtypes=step.dtypes._replace(states=tuple(states)))
-        return wrap(step, _zoneout, rules, (len(keep), len(tree_leaves(own))), extras=keep)

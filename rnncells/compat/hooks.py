@@ -63,3 +63,8 @@ def members_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
+
+
+def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    """False also if that cannot be told."""
+    return hook in getattr(module, "_state_dict_hooks", {}).values()

@@ -1,12 +1,16 @@
-"""The private parts of torch's modules that converting one touches."""
+"""The private tables in which torch's modules keep their parameters, children and weights."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from rnncells.compat.probes import optional
+
+PARAMETERS = "_parameters"  # the key in a module's __dict__; without it the shortcut is closed
 
 # torch's layer reads a list of its weights, and this builds it anew.
 list_weights = optional("torch.nn:RNNBase._init_flat_weights", lambda layer: None)
@@ -17,3 +21,18 @@ def rebind_load_hooks(module: torch.nn.Module) -> None:
     for hook in getattr(module, "_load_state_dict_pre_hooks", {}).values():
         if getattr(hook, "with_module", False):
             hook.module = weakref.ref(module)
+
+
+def registered(own: dict[str, Any], names: Sequence[str]) -> list[Any] | None:
+    """The weights from a module's ``__dict__``, if all are its parameters and none is computed."""
+    found = own.get(PARAMETERS, ())
+    weights = [found[name] for name in names if name in found and name not in own]
+    return weights if len(weights) == len(names) else None
+
+
+def children(module: torch.nn.Module) -> Mapping[str, Any]:
+    """By name, in order, and with repeats, which ``named_children`` leaves out."""
+    if (found := getattr(module, "_modules", None)) is not None:
+        return found
+    named = module.named_modules(remove_duplicate=False)
+    return {name: child for name, child in named if name and "." not in name}

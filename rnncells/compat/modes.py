@@ -38,3 +38,12 @@ def is_observed() -> bool:
 def has_values(x: Tensor) -> bool:
     """Whether Python may read the tensor: it is not being traced, and ``vmap`` hides no axis."""
     return not is_observed() and type(x) is Tensor and torch.func.debug_unwrap(x).dim() == x.dim()
+
+
+def transform_in_use() -> str | None:
+    """Names an active transform that has to see every operation of every step."""
+    if is_transform_active():
+        return "a torch.func transform is active"
+    if is_forward_mode():
+        return "forward-mode differentiation is active"
+    return None

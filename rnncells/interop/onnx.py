@@ -57,7 +57,7 @@ def onnx_loop(loop: Loop, operands: Tensors) -> Tensors | None:
     )
     sequences = [pad(walk.time_major(x), (0, 0, 0, rows, 0, steps)) for x in inputs]
     operands = [*sequences, *(pad(h, (0, 0, 0, rows)) for h in states), *params]
-    results = _native(loop, operands) or fused.plain(loop, operands)
+    results = _native(loop, operands) or fused.plainly(loop, operands)
     results, count = [y.narrow(1, 0, walk.batch) for y in results], len(loop.graph.outputs)
     outputs = [walk.restore(y.narrow(0, 0, walk.steps)) for y in results[:count]]
     has_steps = torch.scalar_tensor(walk.steps, dtype=torch.int64) > 0

@@ -14,7 +14,7 @@ from rnncells.cells.base import Cell, as_cell
 from rnncells.cells.masks import put_masks_back, set_masks_aside
 from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
-from rnncells.runtime.reference import stacked
+from rnncells.runtime.plain import stacked
 from rnncells.runtime.rows import Resting, repeated
 from rnncells.runtime.states import conform, describe, map_leaves, settled
 

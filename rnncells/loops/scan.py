@@ -12,12 +12,12 @@ from torch import Tensor
 from rnncells import capture
 from rnncells.backends.walk import Walk
 from rnncells.capture import verdicts
-from rnncells.capture.step import Step, plain, run_plainly
+from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
 from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.runtime import recording
 from rnncells.runtime.masks import as_lengths, as_resets, as_tensor
-from rnncells.runtime.reference import StepCallable
+from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.states import describe, has_none, map_leaves
 
 
@@ -153,7 +153,7 @@ class _Attempt:
             if walk.steps != 0 and walk.lengths is None and self.resets is None:
                 return run_plainly(*self.given, walk, None, None, reason)
             x = first_step(inputs, walk)
-            step = plain(capture.for_walk(function, x, state, walk), x, state, reason)
+            step = plain_step(capture.for_walk(function, x, state, walk), x, state, reason)
         outputs, state = step.run(inputs, state, walk, self.resets, state)
         if self.batched:
             return outputs, state

@@ -15,10 +15,11 @@ from rnncells.backends.walk import Walk, select
 from rnncells.cells.base import Recurrent, first_step
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.compat import dynamo
+from rnncells.compat.layers import children
 from rnncells.compat.modes import has_values, is_observed
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from rnncells.runtime.masks import as_lengths
-from rnncells.runtime.reference import stacked
+from rnncells.runtime.plain import stacked
 from rnncells.runtime.states import has_gaps
 
 
@@ -74,8 +75,7 @@ class Stateful(torch.nn.Module):
         kept.state = self._with_rows(chosen, tree_map(torch.zeros_like, kept.state), kept.state)
 
     def forward(self, inputs: Any, **masks: Any) -> tuple[Any, Any]:
-        own = self.__dict__  # a module's attributes are slow to read
-        module, kept = own["_modules"]["module"], own["_kept"]
+        module, kept = children(self)["module"], self._kept  # self.module would take 1 µs
         if is_observed() and dynamo.is_exporting():
             raise RuntimeError("an exported program keeps no state; export .module and pass it")
         state, waiting = kept.state, None

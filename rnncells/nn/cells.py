@@ -7,7 +7,6 @@ gives way to our equations where 16-bit products repay their further operations.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from rnncells.backends.precision import is_autocast, widened, without_autocast
 from rnncells.cells import equations
-from rnncells.compiler.ir.graph import CACHE_SIZE
+from rnncells.compat.layers import PARAMETERS
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.nn import direct
 from rnncells.nn.config import Config
-from rnncells.runtime import routing, shortcut
+from rnncells.nn.forward import graphs_of
+from rnncells.runtime import shortcut
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
@@ -33,15 +32,23 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     """The new state, or None if the call is torch's to run or to refuse."""
     if mode is None:
         return None
-    if routing.is_plain_cpu_call():
-        own = cell.__dict__
-        found = own["_parameters"]
-        bias = not (found.get("bias_ih", cell) is found.get("bias_hh", cell) is None)
-        route = _route(mode, cell.input_size, cell.hidden_size, bias)
-        new = route and shortcut.run(route, x, state, own, _NAMES if bias else _NAMES[:2])
-        if new is not None:
-            return new
-    return _under_autocast(cell, mode, x, state)
+    new = shortcut.run(cell, _options, _stack_of, (mode,), x, state)
+    return _under_autocast(cell, mode, x, state) if new is None else new
+
+
+def _options(own: dict[str, Any]) -> tuple[int, int, bool]:
+    """The sizes, and whether there is a bias: one may be assigned to a cell made without."""
+    found = own[PARAMETERS]
+    has_none = found.get("bias_ih", own) is found.get("bias_hh", own) is None
+    return own["input_size"], own["hidden_size"], not has_none
+
+
+def _stack_of(cell: torch.nn.RNNCellBase, mode: str) -> shortcut.Stack | None:
+    input_size, hidden_size, bias = _options(vars(cell))
+    if not (input_size and hidden_size):
+        return None
+    graphs = graphs_of(Config(mode, input_size, hidden_size, 1, bias, False, 0), False)
+    return shortcut.Stack(graphs, _NAMES if bias else _NAMES[:2], "step")
 
 
 def _under_autocast(cell: Any, mode: str, x: Any, state: Any) -> Any:
@@ -82,14 +89,6 @@ def _in_float32(mode: str, x: Tensor, states: Tensors, weights: Tensors) -> Tens
     with without_autocast(x):
         new = function(x, states if mode == "LSTM" else states[0], *widened(weights))
     return new if mode == "LSTM" else [new]
-
-
-@functools.lru_cache(CACHE_SIZE)
-def _route(mode: str, input_size: int, hidden_size: int, bias: bool) -> shortcut.Route | None:
-    if not (input_size and hidden_size):
-        return None
-    config = Config(mode, input_size, hidden_size, 1, bias, False, 0)
-    return shortcut.Route(direct.route(config, False, False).graphs, "step")
 
 
 class RNNCell(torch.nn.RNNCell):

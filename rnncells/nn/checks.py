@@ -10,27 +10,26 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnncells.backends.precision import is_autocast
 from rnncells.compat.modes import is_observed
-from rnncells.nn.config import Config
+from rnncells.nn.config import Sizes
 
 
-def check_packed(input: PackedSequence, lengths: Any, resets: Any) -> None:
-    for name, value in (("lengths", lengths), ("resets", resets)):
-        if value is not None:
-            raise ValueError(f"{name} cannot be given with a PackedSequence; pass a padded tensor")
-    if input.data.dim() != 2:
-        raise RuntimeError(f"packed input must have 2 dimensions, got {input.data.dim()}")
-    if not is_observed():
-        checked_batch_sizes(input)
-
-
-def checked_batch_sizes(input: PackedSequence) -> list[int]:
-    sizes, rows = input.batch_sizes.tolist(), input.data.shape[0]
+def check_packed(input: PackedSequence, lengths: Any, resets: Any) -> int:
+    """Gives the batch size."""
+    x, batch_sizes, order, _ = input
+    if lengths is not None or resets is not None:
+        name = "resets" if lengths is None else "lengths"
+        raise ValueError(f"{name} cannot be given with a PackedSequence; pass a padded tensor")
+    if x.dim() != 2:
+        raise RuntimeError(f"packed input must have 2 dimensions, got {x.dim()}")
+    if is_observed():
+        return int(batch_sizes[0]) if order is None else order.shape[0]
+    sizes, rows = batch_sizes.tolist(), x.shape[0]
     if sum(sizes) != rows or sizes != sorted(sizes, reverse=True) or 0 in sizes:
         raise ValueError(
             "packed input must have positive batch_sizes that never rise and that add up to "
-            f"its {rows} rows, got {input.batch_sizes}"
+            f"its {rows} rows, got {batch_sizes}"
         )
-    return sizes
+    return sizes[0] if order is None else order.shape[0]
 
 
 def check_padded(input: Any) -> None:
@@ -40,31 +39,33 @@ def check_padded(input: Any) -> None:
         raise ValueError(f"input must be 2D (unbatched) or 3D, got {input.dim()}D")
 
 
-def check_weights(
-    config: Config, names: Sequence[str], weights: Sequence[Tensor], x: Tensor
-) -> None:
-    if x.shape[-1] != config.input_size:
+def check_weights(sizes: Sizes, weights: Sequence[Tensor], x: Tensor) -> None:
+    if x.shape[-1] != sizes.config.input_size:
         raise RuntimeError(
             "input.size(-1) must be equal to input_size. "
-            f"Expected {config.input_size}, got {x.shape[-1]}"
+            f"Expected {sizes.config.input_size}, got {x.shape[-1]}"
         )
-    for name, weight, shape in zip(names, weights, config.all_shapes(), strict=True):
+    dtype, device = x.dtype, x.device
+    for name, weight, shape in zip(sizes.names, weights, sizes.shapes, strict=True):
         if not isinstance(weight, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(weight).__name__}")
         if weight.shape != shape:
             raise RuntimeError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
-        check_like_input(name, weight, x, ValueError)
+        if weight.dtype != dtype or weight.device != device:
+            check_like_input(name, weight, x, ValueError)
 
 
-def check_states(config: Config, hx: Any, x: Tensor, leading: tuple[int, ...]) -> None:
-    """``leading`` is each state's shape without its last axis."""
+def checked_states(
+    widths: tuple[int, ...], hx: Any, x: Tensor, leading: tuple[int, ...]
+) -> list[Tensor]:
+    """``hx`` as a list. ``leading`` is each state's shape without its last axis."""
     names, states = ["hx"], [hx]
-    if config.mode == "LSTM":
+    if len(widths) == 2:
         if not isinstance(hx, tuple | list | Tensor) or len(hx) != 2:
             count = f" of {len(hx)}" if isinstance(hx, tuple | list | Tensor) else ""
             raise RuntimeError(f"hx must be a pair (h, c), got a {type(hx).__name__}{count}")
         names, states = ["hx[0]", "hx[1]"], list(hx)
-    for name, state, width in zip(names, states, config.state_widths(), strict=True):
+    for name, state, width in zip(names, states, widths, strict=True):
         if not isinstance(state, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(state).__name__}")
         if state.shape != (*leading, width):
@@ -72,6 +73,7 @@ def check_states(config: Config, hx: Any, x: Tensor, leading: tuple[int, ...]) -
                 f"Expected hidden size {(*leading, width)} for {name}, got {list(state.shape)}"
             )
         check_like_input(name, state, x, RuntimeError)
+    return states
 
 
 def check_like_input(name: str, tensor: Tensor, x: Tensor, dtype_error: type[Exception]) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+import operator
+from typing import Any, NamedTuple
 
 import torch
 
 from rnncells.cells import equations
+from rnncells.compiler.ir.graph import CACHE_SIZE
 from rnncells.compiler.tracing.trace import Equations, Shapes
 
 
@@ -28,9 +31,19 @@ class Config(NamedTuple):
         """What a cell calls the weights of one direction of one level."""
         return self.equations()[1]
 
-    def level(self, index: int) -> Config:
-        """One level of the stack, as a layer."""
-        return self._replace(input_size=self.weight_shapes(index)[0][1], num_layers=1)
+    def attributes(self) -> list[list[str]]:
+        """What the layer calls the weights of each level and direction."""
+        kinds = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * bool(self.bias)]
+        kinds += ["weight_hr"] if self.proj_size else []
+        return [
+            [f"{kind}_l{level}{'_reverse' if reverse else ''}" for kind in kinds]
+            for level in range(self.num_layers)
+            for reverse in self.reverse()
+        ]
+
+    def all_names(self) -> tuple[str, ...]:
+        """Of all weights, in torch's order."""
+        return tuple([name for names in self.attributes() for name in names])
 
     def reverse(self) -> tuple[bool, ...]:
         """Whether each direction runs backward."""
@@ -57,12 +70,33 @@ class Config(NamedTuple):
 
 
 def config_of(layer: torch.nn.RNNBase) -> Config:
-    return Config(
-        layer.mode,
-        layer.input_size,
-        layer.hidden_size,
-        layer.num_layers,
-        layer.bias,
-        layer.bidirectional,
-        layer.proj_size,
-    )
+    return Config(*[getattr(layer, name) for name in Config._fields])
+
+
+class Sizes(NamedTuple):
+    """What each call needs of a ``Config``, worked out once."""
+
+    config: Config
+    equations: Equations
+    reverse: tuple[bool, ...]
+    entries: int  # along the first axis of each state
+    widths: tuple[int, ...]  # of the states
+    names: tuple[str, ...]  # of the weights
+    shapes: Shapes  # of the weights
+
+
+def sizes_of(layer: torch.nn.RNNBase) -> Sizes:
+    if torch.compiler.is_dynamo_compiling():  # it would warn of the cache
+        return _sizes(*config_of(layer))
+    return _cached_sizes(*_fields(layer))
+
+
+def _sizes(*fields: Any) -> Sizes:
+    config = Config(*fields)
+    reverse, weights = config.reverse(), (config.all_names(), config.all_shapes())
+    entries = config.num_layers * len(reverse)
+    return Sizes(config, config.equations(), reverse, entries, config.state_widths(), *weights)
+
+
+_fields = operator.attrgetter(*Config._fields)
+_cached_sizes = functools.lru_cache(CACHE_SIZE)(_sizes)

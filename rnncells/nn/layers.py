@@ -19,10 +19,11 @@ from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
 from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed
-from rnncells.nn import checks, direct, stack
+from rnncells.nn import checks
 from rnncells.nn.config import config_of
+from rnncells.nn.forward import options, run, stack_of
 from rnncells.nn.unfusing import unfuse
-from rnncells.runtime import floor
+from rnncells.runtime import routing, shortcut
 
 
 class Layer(LazyInput, torch.nn.RNNBase):
@@ -53,13 +54,15 @@ class Layer(LazyInput, torch.nn.RNNBase):
         """
         if self.input_size is None:
             self._infer_from_input(input)
-        if lengths is None and resets is None and (found := direct.run(self, input, hx)):
+        if (
+            lengths is None
+            and resets is None
+            and (found := shortcut.run(self, options, stack_of, (), input, hx))
+        ):
             return found
         if is_dynamo_compiling() and _is_left_out(input):
             return _eagerly(self, input, hx, lengths, resets)
-        if resets is None and (found := direct.by_torch(self, input, hx, lengths)):
-            return found
-        return stack.run(self, input, hx, lengths, resets)
+        return run(self, input, hx, lengths, resets)
 
     def flatten_parameters(self) -> None:
         """Makes the weights the one block that cuDNN reads, as in torch.
@@ -107,7 +110,7 @@ class Layer(LazyInput, torch.nn.RNNBase):
 
 def _is_left_out(input: Any) -> bool:
     x = input.data if isinstance(input, PackedSequence) else input
-    return isinstance(x, Tensor) and floor.breaks_graph(x.device)
+    return isinstance(x, Tensor) and routing.breaks_graph(x.device)
 
 
 @dynamo.untraced
@@ -144,7 +147,7 @@ class LSTM(Layer, torch.nn.LSTM):
 
     def _set_forget_bias(self) -> None:
         if self.forget_bias is not None:
-            for names in self._all_weights:
+            for names in config_of(self).attributes():
                 set_forget_bias(getattr(self, names[2]), getattr(self, names[3]), self.forget_bias)
 
 

@@ -17,7 +17,7 @@ def unfuse(layer: torch.nn.RNNBase) -> SequentialRNNCell:
     config, stack = config_of(layer), SequentialRNNCell()
     if config.input_size is None:
         raise ValueError("the input size is not known yet; call the layer or load its weights")
-    directions = iter(layer._all_weights)
+    directions = iter(config.attributes())
     for level in range(config.num_layers):
         if level and layer.dropout:
             stack.append(DropoutCell(layer.dropout))

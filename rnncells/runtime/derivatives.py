@@ -17,9 +17,8 @@ from torch import Tensor
 
 from rnncells.backends.precision import without_autocast
 from rnncells.compat.autograd import is_awaited
-from rnncells.compat.modes import is_batched_gradient
+from rnncells.compat.modes import is_batched_gradient, transform_in_use
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import routing
 
 
 def steady(operands: Sequence[Any]) -> list[Any]:
@@ -67,7 +66,7 @@ def needs_plain_loop(grads: Sequence[Tensor | None]) -> str | None:
     for g in grads:
         if g is not None and is_batched_gradient(g):
             return "the gradients are batched"
-    return routing.transform_in_use()
+    return transform_in_use()
 
 
 def plain_gradients(

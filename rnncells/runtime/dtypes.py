@@ -16,6 +16,8 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, ancestors
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Results, Tensors
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # what kernels take
+
 
 class Dtypes(NamedTuple):
     """The dtypes of a call under autocast: of its products' operands, and of each result."""
@@ -95,3 +97,26 @@ def _narrowed(
         return None
     text = stored.dumps(dataclasses.replace(graph, float_outputs=True)) if float_outputs else text
     return text, tuple(products if is_narrow(i) else torch.float32 for i in range(len(given)))
+
+
+def mismatch(inputs: Tensors, others: Tensors, may_mix: bool = False) -> str | None:
+    """Why no kernel takes these tensors together. Inputs after the first may be truth values.
+
+    Under autocast, or if they ``may_mix``, float32 and 16-bit tensors go together.
+    """
+    first = inputs[0]
+    if first.dtype not in FLOATS:
+        return f"a tensor is {first.dtype}"
+    if len(inputs) == 1 and not others:
+        return None
+    dtype, device = first.dtype, first.device
+    numbers = [x for x in inputs[1:] if x.dtype != torch.bool or x.device != device]
+    for x in (*numbers, *others):
+        if x.dtype not in FLOATS:
+            return f"a tensor is {x.dtype}"
+        is_alike = x.dtype == dtype or (
+            torch.float64 not in (x.dtype, dtype) and (may_mix or is_autocast(x))
+        )
+        if x.device != device or not is_alike:
+            return f"one tensor is {dtype} on {device} and another is {x.dtype} on {x.device}"
+    return None

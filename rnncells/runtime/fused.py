@@ -1,4 +1,4 @@
-"""A graph's loop on a back end: the result tensors, the backward pass and its autograd node."""
+"""A loop on a back end with kernels: its results, its backward pass and its autograd node."""
 
 from __future__ import annotations
 
@@ -17,20 +17,23 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import precise, without_autocast
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import evaluate
-from rnncells.compiler.ir.graph import Graph
+from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Array, Program
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import derivatives, floor, reference, routing
+from rnncells.runtime import derivatives, floor, plain, routing
 from rnncells.runtime.dtypes import cast, cast_each
+from rnncells.runtime.setting import allow_fall_back
 
-Live = Sequence[bool] | None  # as for plan.training
+Gradients = Sequence[Tensor | None]
 
 
 class Loop(NamedTuple):
     """Its operands are the inputs, the initial states, and each direction's parameters.
 
-    Its results are the outputs and the final states; ``interpreter.run`` gives the shapes.
+    Its results are the outputs and the final states; ``interpreter.run`` gives the shapes. On the
+    CPU engine it may have levels ``above`` the first, each with the output of the one below as its
+    first input. States and parameters then go level by level, and zero states may be left out.
     """
 
     graph: Graph
@@ -38,18 +41,20 @@ class Loop(NamedTuple):
     setting: str  # as given to use_backend
     backend: str | None  # None allocates results and leaves them empty, for fake tensors
     wanted: tuple[bool, ...] | None = None  # as for plan.training; None in inference
+    above: tuple[Graph, ...] = ()
 
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        inputs, states = len(self.graph.inputs), len(self.graph.states)
-        rest = list(operands[inputs:])
-        return list(operands[:inputs]), rest[:states], rest[states:]
+    def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """The inputs, the states and the parameters."""
+        inputs, count = len(self.graph.inputs), len(self.graph.params)
+        states = len(operands) - count * len(self.walk.reverse) * (1 + len(self.above))
+        return operands[:inputs], operands[inputs:states], operands[states:]
 
     def for_gradients(self, needed: Sequence[bool]) -> Loop:
         """The loop that can give a gradient to each operand marked in ``needed``."""
         inputs, _, params = self.split(needed)
         count = len(self.graph.params)
         wanted = (*inputs, *map(operator.or_, params[:count], params[-count:]))
-        return Loop(*self[:-1], wanted) if any(needed) else self
+        return Loop(*self[:4], wanted) if any(needed) else self
 
     def result_dtypes(self, operands: Tensors) -> tuple[torch.dtype, ...]:
         """The first operand has the products' dtype. Others may be float32 beside 16 bits."""
@@ -58,25 +63,28 @@ class Loop(NamedTuple):
 
 
 def run(loop: Loop, operands: Tensors) -> Tensors:
-    """The loop's results, tied into autograd if any operand needs that."""
+    """The results of a loop of one level, tied into autograd if any operand needs that."""
+    if Int8Weight in map(type, operands):
+        if found := _with_int8_products(loop, operands):
+            return found
+        operands = [x.dequantize() if type(x) is Int8Weight else x for x in operands]
     if torch.is_grad_enabled():
         loop = loop.for_gradients([x.requires_grad for x in operands])
     if loop.wanted is None:
         return forward(loop, operands)
-    return _Node.apply(loop, *derivatives.steady(operands))
+    return Recorded.apply(_start, loop, *derivatives.steady(operands))
 
 
-def run_int8(loop: Loop, operands: Tensors) -> Tensors:
-    """As ``run`` with some int8 weights, which the engine multiplies as they are if it can."""
-    if loop.backend == "cpu" and is_inference(operands):
-        inputs, states, params = loop.split(operands)
-        program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
-        given = [x if x.stride(-1) == 1 else x.contiguous() for x in inputs + states]
-        made = program.arrays[len(given) :]
-        results = [_allocate(array, loop, given[0], given[0].dtype) for array in made]
-        if cpu.attempt(program, loop.walk, given + results, params):
-            return results
-    return run(loop, [x.dequantize() if type(x) is Int8Weight else x for x in operands])
+def _with_int8_products(loop: Loop, operands: Tensors) -> Tensors | None:
+    """The results, if the engine can multiply the int8 weights as they are."""
+    if loop.backend != "cpu" or not is_inference(operands):
+        return None
+    inputs, states, params = loop.split(operands)
+    program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
+    given = [x if x.stride(-1) == 1 else x.contiguous() for x in (*inputs, *states)]
+    x, made = given[0], program.arrays[len(given) :]
+    results = [_allocate_result(array, loop, x, x.dtype) for array in made]
+    return results if cpu.attempt(program, loop.walk, given + results, list(params)) else None
 
 
 def is_inference(tensors: Sequence[Any]) -> bool:
@@ -89,36 +97,88 @@ def is_inference(tensors: Sequence[Any]) -> bool:
 
 
 def forward(loop: Loop, operands: Tensors) -> list[Tensor]:
-    """The results, followed in training by the saved values."""
+    """The results of one level, followed in training by the saved values."""
     inputs, states, params = loop.split(operands)
-    dtypes = loop.result_dtypes(operands)
+    x, dtypes = inputs[0], loop.result_dtypes(operands)
     if loop.wanted is None:
         program = plan.inference(loop.graph, loop.backend is None or loop.walk.steps > 1)
     else:
         program = plan.training(loop.graph, loop.wanted, None).forward
-        dtypes += (precise(inputs[0].dtype),)
-    return _execute(program, loop, inputs + states, dtypes, states, params)
+        dtypes += (precise(x.dtype),)
+    made = zip(program.arrays[len(inputs) + len(states) :], dtypes, strict=True)
+    results = [_allocate_result(array, loop, x, dtype) for array, dtype in made]
+    _launch(loop.backend, program, loop.walk, [*inputs, *states, *results], list(params))
+    return results
 
 
-def backward(loop: Loop, operands: Tensors, live: Live, saved: Tensor, grads: Tensors) -> Tensors:
-    """The gradients of the wanted inputs, all states, and each direction's wanted parameters."""
-    assert loop.wanted is not None
-    inputs, states, params = loop.split(operands)
-    trained = loop.wanted[len(inputs) :]
-    interleaved, sums = with_sums(params, len(loop.walk.reverse), trained, saved)
-    program = plan.training(loop.graph, loop.wanted, None if live is None else tuple(live)).backward
-    given, turned = [*inputs, *states, saved, *grads], loop._replace(walk=loop.walk.turned())
-    dtypes = [x.dtype for x in (*itertools.compress(inputs, loop.wanted), *states)]
-    results = _execute(
-        program, turned, given, dtypes, grads[len(loop.graph.outputs) :], interleaved
+def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> list[Tensor]:
+    """The gradients of the wanted inputs, all states, and the wanted parameters.
+
+    ``kept`` has the lowest level's saved values, then each further level's input and saved values.
+    """
+    graph, walk, _, backend, wanted, above = loop
+    assert wanted is not None
+    (inputs, states, params), x = loop.split(operands), operands[0]
+    directions, turned, fed = (
+        len(walk.reverse),
+        walk.turned(),
+        tuple([g is not None for g in grads]),
     )
-    for i, x in enumerate(itertools.compress(inputs, loop.wanted)):
-        results[i] = of_all_directions(results[i], x)
-    owners = itertools.compress(params, itertools.cycle(trained))
-    return results + cast_each(sums, tuple([p.dtype for p in owners]))
+    if backend != "cpu":  # only the engine reads None as zeros
+        grads = _with_zeros(loop, operands, grads)
+    output_grads, final_grads = grads[: len(graph.outputs)], grads[len(graph.outputs) :]
+    entries, count = (1 + len(above)) * directions, len(graph.params) * directions
+    likes = zip(states or (x,) * len(graph.states), graph.states, strict=True)
+    to_states = [_allocate(h, (entries, walk.batch, width)) for h, width in likes]
+    to_params: list[Tensor] = []
+    for level, program, widths in _backward_programs(graph, above, wanted, fed):
+        below = (kept[2 * level - 1], *inputs[1:]) if level else inputs
+        to_inputs = [_allocate(below[i], (*x.shape[:-1], directions * n)) for i, n in widths]
+        own = params[level * count : (level + 1) * count]
+        interleaved, sums = _with_sums(own, directions, wanted[len(inputs) :], x)
+        given = [*below, *(states or [None] * len(to_states)), kept[2 * level]]
+        arrays = [*given, *output_grads, *final_grads, *to_inputs, *to_states]
+        _launch(backend, program, turned, arrays, interleaved, level * directions)
+        for k, (i, _) in enumerate(widths if directions == 2 else ()):
+            if to_inputs[k].shape != below[i].shape:  # both directions read the same input
+                to_inputs[k] = torch.add(*to_inputs[k].chunk(2, -1))
+        output_grads, to_params = to_inputs, sums + to_params
+    return [*to_inputs, *to_states[: len(states)], *to_params]
 
 
-def with_sums(
+@functools.lru_cache(CACHE_SIZE)
+def _backward_programs(
+    graph: Graph, above: tuple[Graph, ...], wanted: tuple[bool, ...], fed: tuple[bool, ...]
+) -> list[tuple[int, Program, list[tuple[int, int]]]]:
+    """From the top down: each level, its program, and the number and width of its wanted inputs.
+
+    ``fed`` marks the results that have a gradient.
+    """
+    found = []
+    for level, own in enumerate((graph, *above)):
+        marks = wanted_at(level, wanted)
+        live = plan.reach(own, fed if level == len(above) else (True, *fed[1:]))[0]
+        inputs = list(itertools.compress(enumerate(own.inputs), marks))
+        found.append((level, plan.training(own, marks, live).backward, inputs))
+    return found[::-1]
+
+
+def wanted_at(level: int, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+    """A level above the first always needs its input's gradient, for the level below."""
+    return (True, *wanted[1:]) if level else wanted
+
+
+def _with_zeros(loop: Loop, operands: Tensors, grads: Gradients) -> list[Tensor]:
+    x, directions = operands[0], len(loop.walk.reverse)
+    shapes = [(*x.shape[:-1], directions * y.width) for y in loop.graph.outputs]
+    shapes += [(directions, loop.walk.batch, width) for width in loop.graph.states]
+    return [
+        x.new_zeros(shape[-1], dtype=dtype).expand(*shape) if g is None else g
+        for g, shape, dtype in zip(grads, shapes, loop.result_dtypes(operands), strict=True)
+    ]
+
+
+def _with_sums(
     params: Tensors, directions: int, trained: Sequence[bool], like: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A backward program's parameters, and the zeroed gradients among them."""
@@ -132,85 +192,97 @@ def with_sums(
     return interleaved, sums
 
 
-def of_all_directions(gradient: Tensor, x: Tensor) -> Tensor:
-    """An input that both directions read gets a gradient from each, side by side."""
-    return gradient if gradient.shape == x.shape else torch.add(*gradient.chunk(2, -1))
-
-
-def _execute(
+def _launch(
+    backend: str | None,
     program: Program,
-    loop: Loop,
-    given: list[Tensor],
-    dtypes: Sequence[torch.dtype],
-    states: Tensors,
+    walk: Walk,
+    arrays: list[Any],
     params: list[Tensor],
-) -> list[Tensor]:
-    """The program's other arrays, in ``dtypes``. With no step, ``states`` are the final ones."""
-    walk, made = loop.walk, program.arrays[len(given) :]
-    results = [_allocate(a, loop, given[0], dtype) for a, dtype in zip(made, dtypes, strict=True)]
-    if loop.backend is None:
-        return results
-    if walk.steps and walk.batch:
-        routing.module(loop.backend).run(program, walk, given + results, params)
+    first_entry: int = 0,
+) -> None:
+    if backend is None:
+        return
+    if not (walk.steps and walk.batch):  # with no step, the states end as they start
+        kinds = [array.kind for array in program.arrays]
+        starts, ends = (
+            [x for x, kind in zip(arrays, kinds, strict=True) if kind == wanted]
+            for wanted in ("initial", "final")
+        )
+        for end, start in zip(ends, starts[len(starts) - len(ends) :], strict=True):
+            end.zero_() if start is None else end.copy_(start)
+    elif backend == "cpu":
+        cpu.run(program, walk, arrays, params, first_entry)
     else:
-        finals = [y for y, array in zip(results, made, strict=True) if array.kind == "final"]
-        for final, state in zip(finals, states, strict=True):
-            final.copy_(state)
-    return results
+        routing.backend_module(backend).run(program, walk, arrays, params)
 
 
-def _allocate(array: Array, loop: Loop, x: Tensor, dtype: torch.dtype) -> Tensor:
+def _allocate_result(array: Array, loop: Loop, x: Tensor, dtype: torch.dtype) -> Tensor:
     walk, directions = loop.walk, len(loop.walk.reverse)
     if array.kind == "final":
-        return x.new_empty(directions, walk.batch, array.width, dtype=dtype)
+        return _allocate(x, (directions, walk.batch, array.width), dtype)
     time_major = array.kind == "saved" and walk.batch_first
     shape = (*((walk.steps, walk.batch) if time_major else x.shape[:-1]), directions * array.width)
     if array.kind == "saved" and loop.backend == "cpu":
         return recycle.empty(shape, x)
-    return x.new_empty(*shape, dtype=dtype)
+    return _allocate(x, shape, dtype)
+
+
+def _allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    return like.new_empty(*shape, dtype=dtype)
 
 
 def gradients(
     loop: Loop,
     operands: Tensors,
-    leaves: Sequence[Tensor | None],
-    saved: Tensor,
-    grads: Sequence[Tensor | None],
-    run_backward: Callable[[Loop, Tensors, Live, Tensor, Tensors], Tensors] = backward,
-) -> list[Tensor | None]:
+    leaves: Gradients,
+    kept: Tensors,
+    grads: Gradients,
+    run_backward: Callable[[Loop, Tensors, Tensors, Gradients], Tensors] = backward,
+) -> Gradients:
     """A gradient or None for each operand, given the same for each result.
 
     ``operands`` and ``leaves`` are what ``derivatives.save`` kept.
     """
-    assert loop.wanted is not None
     if reason := derivatives.needs_plain_loop(grads):
-        routing.fall_back(loop.setting, reason)
+        allow_fall_back(loop.setting, reason)
         return derivatives.plain_gradients(functools.partial(_again, loop), operands, leaves, grads)
-    graph, directions = loop.graph, len(loop.walk.reverse)
-    live, reached = plan.reach(graph, tuple([g is not None for g in grads]))
-    shapes = [(*operands[0].shape[:-1], directions * y.width) for y in graph.outputs]
-    shapes += [(directions, loop.walk.batch, width) for width in graph.states]
-    seeds = [
-        operands[0].new_zeros(shape[-1], dtype=dtype).expand(*shape) if g is None else g
-        for g, shape, dtype in zip(grads, shapes, loop.result_dtypes(operands), strict=True)
-    ]
-    found = iter(run_backward(loop, operands, live, saved, seeds))
-    first, given = len(graph.inputs), len(graph.inputs) + len(graph.states)
-    present = loop.wanted[:first] + (True,) * len(graph.states) + loop.wanted[first:] * directions
-    results = [next(found) if has_one else None for has_one in present]
-    reached = reached[:given] + reached[given:] * directions
-    return [g if is_reached else None for g, is_reached in zip(results, reached, strict=True)]
+    fed, groups = (
+        tuple([g is not None for g in grads]),
+        len(loop.walk.reverse) * (1 + len(loop.above)),
+    )
+    places = _places(loop.graph, loop.wanted, fed, groups, len(operands))
+    found = run_backward(loop, operands, kept, grads) if True in fed else ()
+    return [None if i is None else found[i] for i in places]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _places(
+    graph: Graph, wanted: tuple[bool, ...], fed: tuple[bool, ...], groups: int, count: int
+) -> list[int | None]:
+    """Where the gradient of each of ``count`` operands is among the results of ``backward``.
+
+    As in autograd, an operand that no gradient reaches gets None and not zeros.
+    """
+    inputs, states = len(graph.inputs), count - len(graph.inputs) - groups * len(graph.params)
+    is_computed = wanted[:inputs] + (True,) * states + wanted[inputs:] * groups
+    reached = plan.reach(graph, fed)[1]
+    reached = reached[: inputs + states] + reached[inputs + len(graph.states) :] * groups
+    marks = zip(itertools.accumulate(is_computed), is_computed, reached, strict=True)
+    return [total - 1 if has_one and is_reached else None for total, has_one, is_reached in marks]
 
 
 def _again(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results by operations that autograd can derive to any order."""
-    if found := floor.call_of(loop.graph, loop.walk, operands):
-        return cast_each(floor.again(*found), loop.result_dtypes(operands))
-    return plain(loop, operands)
+    inputs, states, params = loop.split(operands)
+    entries = len(loop.walk.reverse) * (1 + len(loop.above))
+    states = states or [inputs[0].new_zeros(entries, loop.walk.batch, n) for n in loop.graph.states]
+    if found := floor.as_stock(loop.graph, loop.walk, [*inputs, *states, *params]):
+        return floor.again(*found)
+    return plainly(loop, operands)
 
 
-def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
-    """The loop's results from the reference loop."""
+def plainly(loop: Loop, operands: Tensors) -> list[Tensor]:
+    """The results of one level from the plain loop."""
     graph, walk = loop.graph, loop.walk
     inputs, states, params = loop.split(cast(operands, precise(operands[0].dtype)))
     count, step, results = len(graph.params), functools.partial(evaluate.step, graph), []
@@ -221,23 +293,36 @@ def plain(loop: Loop, operands: Tensors) -> list[Tensor]:
         ]
         own, first = params[d * count : (d + 1) * count], [h[d : d + 1] for h in states]
         with without_autocast(xs[0]):
-            ys, last = reference.scan(step, own, xs, first, walk._replace(reverse=(reverse,)))
+            ys, last = plain.over_lists(step, own, xs, first, walk._replace(reverse=(reverse,)))
         results.append(ys + last)
     axes = [-1] * len(graph.outputs) + [0] * len(states)
     joined = [torch.cat(parts, axis) for *parts, axis in zip(*results, axes, strict=True)]
     return cast_each(joined, loop.result_dtypes(operands))
 
 
-class _Node(torch.autograd.Function):
+def _start(loop: Loop, operands: Tensors) -> tuple[Loop, Tensors, Tensors]:
+    *results, saved = forward(loop, operands)
+    return loop, results, (saved,)
+
+
+class Recorded(torch.autograd.Function):
+    """The autograd node of every eager loop on a kernel, whatever its levels.
+
+    ``start(argument, operands)`` runs the forward pass. It gives the loop, its results and what it
+    keeps for ``backward``, or None if it refuses the operands; the node then gives None too.
+    """
+
     @staticmethod
-    def forward(ctx: Any, loop: Loop, *operands: Tensor) -> tuple[Tensor, ...]:
-        *results, saved = forward(loop, operands)
-        ctx.loop = loop
+    def forward(ctx: Any, start: Any, argument: Any, *operands: Tensor) -> Tensors | None:
+        if (found := start(argument, operands)) is None:
+            return None
+        ctx.loop, results, kept = found
         ctx.set_materialize_grads(False)
-        derivatives.save(ctx, operands, saved)
+        derivatives.save(ctx, operands, *kept)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        *operands, saved = ctx.saved_tensors
-        return None, *gradients(ctx.loop, operands, ctx.leaves, saved, grads)
+        tensors, leaves = ctx.saved_tensors, ctx.leaves
+        operands, kept = tensors[: len(leaves)], tensors[len(leaves) :]
+        return None, None, *gradients(ctx.loop, operands, leaves, kept, grads)

@@ -76,3 +76,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
     if values.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {values.dtype}")
     return values.detach()
+
+
+def reset_flags(resets: Tensor, walk: Walk) -> Tensor:
+    """Resets as the input that a graph reads them from: a truth value for each direction."""
+    return walk.time_major(torch.stack(directed_resets(resets, walk), 2))  # it only swaps two axes

@@ -17,12 +17,15 @@ from torch import Tensor
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import is_autocast, precise, widened
 from rnncells.backends.walk import Walk
+from rnncells.compat import dynamo
 from rnncells.compat.modes import has_values
 from rnncells.compiler.ir import stored
 from rnncells.runtime import derivatives, floor, fused, recording, routing
-from rnncells.runtime.dtypes import cast, cast_each
+from rnncells.runtime.dtypes import Dtypes, cast, cast_each
+from rnncells.runtime.floor.stock import Stock
 from rnncells.runtime.fused import Loop, Tensors
 from rnncells.runtime.masks import whole_lengths
+from rnncells.runtime.setting import setting
 
 _LOOP = (
     "Tensor[] operands, str graph, str backend, str directions, bool batch_first, "
@@ -32,37 +35,29 @@ _library = torch.library.Library("rnncells", "DEF")
 _library.define(f"loop({_LOOP}) -> Tensor[]")
 _library.define(f"infer({_LOOP}, Tensor[] scales) -> Tensor[]")
 _library.define(f"forward({_LOOP}, bool[]? wanted) -> Tensor[]")
-_library.define(
-    f"backward({_LOOP}, bool[] wanted, bool[]? live, Tensor saved, Tensor[] grads) -> Tensor[]"
-)
+_library.define(f"backward({_LOOP}, bool[] wanted, Tensor saved, Tensor?[] grads) -> Tensor[]")
 
 # Each gives a loop's results from a node of ONNX's own, or None. Other loops become a Scan.
 onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
 
 
-def run(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
+def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
     """As ``fused.run``, for a stored graph."""
-    return torch.ops.rnncells.loop(list(operands), *_describe(graph, setting, walk))
-
-
-def infer(graph: str, setting: str, walk: Walk, operands: Tensors) -> Tensors:
-    """As ``run``, while Dynamo compiles a call that needs no gradient."""
-    if routing.transform_in_use():
-        return run(graph, setting, walk, operands)
+    directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
+    description = graph, setting.name, directions, walk.batch_first, walk.lengths, walk.batch_sizes
+    is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
+    on_engine = operands[0].is_cpu and setting.name in ("auto", "cpu")
+    if not (is_compiled and on_engine and fused.is_inference(operands)):
+        return torch.ops.rnncells.loop(list(operands), *description)
     codes = [x.codes if type(x) is Int8Weight else x for x in operands]
     scales = [x.scales for x in operands if type(x) is Int8Weight]
-    return torch.ops.rnncells.infer(codes, *_describe(graph, setting, walk), scales)
-
-
-def _describe(graph: str, setting: str, walk: Walk) -> tuple[Any, ...]:
-    directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
-    return graph, setting, directions, walk.batch_first, walk.lengths, walk.batch_sizes
+    return torch.ops.rnncells.infer(codes, *description, scales)
 
 
 def _parse(
     operands: Tensors,
     text: str,
-    setting: str,
+    name: str,
     directions: str,
     batch_first: bool,
     lengths: Tensor | None,
@@ -78,7 +73,7 @@ def _parse(
     walk = Walk(
         steps, batch, tuple(d == "b" for d in directions), batch_first, lengths, batch_sizes
     )
-    return Loop(graph, walk, setting, None, None if wanted is None else tuple(wanted))
+    return Loop(graph, walk, name, None, None if wanted is None else tuple(wanted))
 
 
 def _prepare(operands: Tensors, *description: Any) -> Loop:
@@ -89,10 +84,10 @@ def _prepare(operands: Tensors, *description: Any) -> Loop:
 
 
 def _placed(loop: Loop, x: Tensor) -> Loop:
-    graph, walk, setting, _, wanted = loop
+    graph, walk, name, _, wanted, _ = loop
     if walk.lengths is not None:
         walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
-    return Loop(graph, walk, setting, routing.choose(setting, graph, x), wanted)
+    return Loop(graph, walk, name, routing.kernel_for(name, graph, x.device, x.dtype)[0], wanted)
 
 
 def _check(loop: Loop, operands: Tensors) -> None:
@@ -120,23 +115,27 @@ def _check(loop: Loop, operands: Tensors) -> None:
             )
 
 
-def _loop(operands: Tensors, graph: str, setting: str, *rest: Any) -> Tensors:
-    setting = routing.setting.name if setting == "auto" else setting
-    loop = _parse(operands, graph, setting, *rest)
+def _loop(operands: Tensors, graph: str, name: str, *rest: Any) -> Tensors:
+    name = setting.name if name == "auto" else name
+    loop = _parse(operands, graph, name, *rest)
     if is_autocast(operands[0]):
         operands = _under_autocast(loop, operands)
     if recording.is_exported(operands[0]) and recording.is_onnx():
         return _for_onnx(loop, operands)
-    if results := _by_torch(loop, operands):
-        return results
-    if reason := routing.transform_in_use():
-        routing.fall_back(setting, reason)
-        return fused.plain(loop, operands)
+    stock = functools.partial(_as_stock, loop, operands) if _is_real(operands) else None
+    route = routing.decide(operands, stock, name=name)
+    routing.note(route, loop.walk)
+    if route.name == routing.TORCH:
+        (call, tensors), dtypes = route.step, loop.result_dtypes(operands)
+        if results := floor.run(call, tensors, Dtypes(dtypes[0], dtypes[:1], dtypes[1:])):
+            return results
+    if route.name != routing.OPERATOR:
+        return fused.plainly(loop, operands)
     if torch.is_grad_enabled():
         loop = loop.for_gradients([x.requires_grad for x in operands])
     if loop.wanted is not None and _is_real(operands):
         operands = derivatives.steady(operands)
-    results = torch.ops.rnncells.forward(operands, graph, setting, *rest, loop.wanted)
+    results = torch.ops.rnncells.forward(operands, graph, name, *rest, loop.wanted)
     return results if loop.wanted is None else results[:-1]
 
 
@@ -152,18 +151,13 @@ def _is_real(operands: Tensors) -> bool:
     return all(type(x) in (Tensor, torch.nn.Parameter) for x in operands)
 
 
-def _by_torch(loop: Loop, operands: Tensors) -> Tensors | None:
-    """A stock step's results from torch's own operation, if no kernel can run it."""
-    why = floor.reason(operands[0]) if loop.setting == "auto" and _is_real(operands) else None
-    if why is None:
-        return None
+def _as_stock(loop: Loop, operands: Tensors) -> tuple[Stock, Tensors] | None:
     _check(loop, operands)
     walk = loop.walk
     if walk.lengths is not None and has_values(walk.lengths):
         walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
-    found = floor.call_of(loop.graph, walk, operands)
-    results = floor.attempt(*found, why) if found else None
-    return results and cast_each(results, loop.result_dtypes(operands))
+    found = floor.as_stock(loop.graph, walk, operands)
+    return found if found and floor.fits(*found) else None
 
 
 def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
@@ -171,7 +165,7 @@ def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
     if any(dtype != first for dtype in (*dtypes, *(x.dtype for x in operands))):
         operands = cast(operands, precise(first))  # ONNX's nodes take one dtype
     native = (node(loop, operands) for node in onnx_nodes)
-    results = next(filter(None, native), None) or fused.plain(loop, operands)
+    results = next(filter(None, native), None) or fused.plainly(loop, operands)
     return cast_each(results, dtypes)
 
 
@@ -181,7 +175,7 @@ def _infer(operands: Tensors, *description: Any) -> Tensors:
     if not scales:
         return fused.forward(loop, operands)
     dtype, rest = operands[0].dtype, iter(scales)
-    return fused.run_int8(
+    return fused.run(
         loop, [Int8Weight(x, next(rest), dtype) if x.dtype == torch.int8 else x for x in operands]
     )
 
@@ -214,10 +208,10 @@ def _clear_padding(saved: Tensor, loop: Loop) -> None:
 
 
 def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
-    *description, live, saved, grads = rest
+    *description, saved, grads = rest
     if describe is _prepare:
         operands = derivatives.attached_aliases(saved, operands)
-    return fused.backward(describe(operands, *description), operands, live, saved, grads)
+    return fused.backward(describe(operands, *description), operands, [saved], grads)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -238,11 +232,11 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
             "this program was decomposed without gradients; export it again to train"
         )
 
-    def run_backward(loop: Loop, operands: Tensors, *rest: Any) -> Tensors:
-        return torch.ops.rnncells.backward(operands, *description, loop.wanted, *rest)
+    def run_backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Any) -> Tensors:
+        return torch.ops.rnncells.backward(operands, *description, loop.wanted, *kept, grads)
 
     loop = _parse(operands, *description)._replace(wanted=tuple(ctx.wanted))
-    found = fused.gradients(loop, operands, ctx.leaves, saved, grads[:-1], run_backward)
+    found = fused.gradients(loop, operands, ctx.leaves, [saved], grads[:-1], run_backward)
     return found, *[None] * (len(description) + 1)
 
 

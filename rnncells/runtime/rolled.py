@@ -19,7 +19,7 @@ from rnncells.runtime import recording
 from rnncells.runtime.states import FlatCall, has_gaps
 
 
-def scan(step: Any, inputs: Any, state: Any, reverse: bool) -> tuple[Any, Any] | None:
+def run(step: Any, inputs: Any, state: Any, reverse: bool) -> tuple[Any, Any] | None:
     """The stacked outputs and the final state, or None if the loop is to be unrolled."""
     xs, states = tree_leaves(inputs), tree_leaves(state)
     steps, count, call = xs[0].shape[0], len(states), FlatCall(step, inputs, state)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -196,3 +196,8 @@ def _check_leaf(state: Any, initial: Tensor, name: str) -> None:
             f"{name} must be {initial.dtype} on {initial.device}, "
             f"got {state.dtype} on {state.device}"
         )
+
+
+def arranged_like(tree: Any, leaves: Sequence[Any]) -> Any:
+    """The leaves in the containers of ``tree``."""
+    return tree_unflatten(list(leaves), tree_structure(tree))

@@ -45,7 +45,7 @@ def fuse(stack: torch.nn.Module, *, batch_first: bool = False) -> Layer:
 
 def _share(cells: Sequence[Named], layer: torch.nn.RNNBase, config: Config) -> None:
     """Gives the layer the Parameters of the cells from ``match``."""
-    for (path, cell), names in zip(cells, layer._all_weights, strict=True):
+    for (path, cell), names in zip(cells, config.attributes(), strict=True):
         for theirs, ours in zip(config.names(), names, strict=True):
             setattr(layer, ours, parameter(cell, theirs, f"{theirs} of {path}"))
     store_as_plain_tensors(layer)

@@ -11,6 +11,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from rnncells import nn
 from rnncells.backends.int8 import Int8Weight, store_as_plain_tensors
 from rnncells.cells.dense import DenseCell
+from rnncells.nn.config import config_of
 from rnncells.nn.layers import Layer
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -47,7 +48,7 @@ def quantize(model: Model) -> Model:
 
 def _weight_names(module: torch.nn.Module) -> list[str]:
     if isinstance(module, Layer):
-        return [name for name in module._flat_weights_names if name.startswith("weight")]
+        return [name for name in config_of(module).all_names() if name.startswith("weight")]
     if isinstance(module, DenseCell):
         return [
             name for name in ("i2h_weight", "h2h_weight", "h2r_weight") if name in module._names
@@ -58,7 +59,7 @@ def _weight_names(module: torch.nn.Module) -> list[str]:
 
 
 def _plain_weight(module: torch.nn.Module, name: str, path: str) -> Tensor:
-    weight = module._parameters.get(name)
+    weight = dict(module.named_parameters(recurse=False, remove_duplicate=False)).get(name)
     if weight is None:
         raise ValueError(f"{path} is computed; remove its pruning or parametrization first")
     if is_lazy(weight):

@@ -39,7 +39,7 @@ def fused_slots(module: Any) -> tuple[Config, list[Slot]]:
         config, cells = fusing.match(module)
         return config, [cell_slot(cell) for _, cell in cells]
     config, slots = config_of(module), []
-    for index, attributes in enumerate(module._all_weights):
+    for index, attributes in enumerate(config.attributes()):
         shapes = config.weight_shapes(index // len(config.reverse()))
         own: list[Any] = [dict(zip(config.names(), x, strict=True)) for x in (attributes, shapes)]
         slots.append(Slot(module, own[0], own[1], shapes[0][0] // config.hidden_size, True))

@@ -21,7 +21,7 @@ from helpers.support import (
 from helpers.tracing import gradients, python_loop, unroll
 from helpers.user_cells import FUSED, Changeable, Custom, stateful_cell
 from rnncells.compiler.planning import plan
-from rnncells.runtime import routing
+from rnncells.runtime.setting import Refused, setting
 
 
 @pytest.fixture(params=TARGETS + EMULATED_TARGETS)
@@ -74,7 +74,7 @@ def test_a_step_that_reads_the_batch_size(device):
 @pytest.mark.parametrize("backend", GPU_TARGETS + EMULATED_TARGETS)
 def test_a_gpu_back_end_refuses_a_step_that_needs_the_plain_loop(backend):
     for name in ("branch on data", "batch norm", "counter"):
-        with on_target(backend) as device, pytest.raises(routing.Refused):
+        with on_target(backend) as device, pytest.raises(Refused):
             stateful_cell(name).to(device).unroll(torch.randn(3, 3, 4, device=device))
 
 
@@ -110,7 +110,7 @@ def test_tanh_keeps_its_relative_accuracy_near_zero(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_16_bit_types_keep_the_state_and_the_sums_in_float32(device, dtype):
     """From ``big`` upward the type holds only even numbers, so adding 1 in it would be lost."""
-    if routing.setting.name == "reference":
+    if setting.name == "reference":
         pytest.skip("it is PyTorch's own arithmetic")
     big, options = 2 / torch.finfo(dtype).eps, {"device": device, "dtype": dtype}
     gain, x = torch.ones(1, **options, requires_grad=True), torch.ones(10, 2, 1, **options)
@@ -169,7 +169,7 @@ def test_nothing_is_planned_for_a_new_length_or_batch(device):
 
 @pytest.mark.parametrize(("kind", "hidden"), [("gru", 20), ("lstm", 40), ("tanh", 1150)])
 def test_sizes_that_are_no_multiple_of_the_vector_width(device, kind, hidden):
-    if hidden > 1000 and routing.setting.name == "triton" and device.type == "cpu":
+    if hidden > 1000 and setting.name == "triton" and device.type == "cpu":
         pytest.skip("too slow in Triton's interpreter")
     ours, theirs = twins(kind, 3, hidden)
     args = (torch.randn(2, 2, 3),)

@@ -201,7 +201,7 @@ def test_auto_takes_a_regime_only_in_the_precisions_listed_as_faster(device, mon
         forget_kernels()
         like = SimpleNamespace(device=place, dtype=dtype, is_cuda=True)
         monkeypatch.setitem(routing._CANDIDATES, place.type, routing._CANDIDATES["cuda"])
-        return routing.choose("auto", stock("GRU", hidden), like)
+        return routing.kernel_for("auto", stock("GRU", hidden), like.device, like.dtype)[0]
 
     table = [regime._replace(won=()) for regime in regimes.REGIMES]
     monkeypatch.setattr(regimes, "REGIMES", table)

@@ -120,7 +120,7 @@ def test_packed_in_each_regime_and_dtype(device, regime, dtype):
 
 def test_tf32_is_as_accurate_as_float16(device, regime):
     walk, graph = WALKS["lengths"], stock("GRU", 37)
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plainly)
     with tf32(True):
         found = loop_results(graph, walk, device, torch.float32, fused.run)
     assert_close(found, expected, torch.float16)  # both have ten bits of mantissa
@@ -244,10 +244,12 @@ def test_without_triton_auto_warns_once_and_triton_raises(monkeypatch):
     graph = stock("GRU", 5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [routing.choose("auto", graph, like) for _ in range(2)] == ["reference"] * 2
+        assert [
+            routing.kernel_for("auto", graph, like.device, like.dtype)[0] for _ in range(2)
+        ] == ["reference"] * 2
     assert ["Triton is not installed" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match=r"triton back end .* not installed"):
-        routing.choose("triton", graph, like)
+        routing.kernel_for("triton", graph, like.device, like.dtype)[0]
 
 
 def test_triton_is_imported_only_when_used():

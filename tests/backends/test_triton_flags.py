@@ -130,7 +130,7 @@ WALKS = {
 )
 def test_products_that_cublas_would_do_in_another_precision(device, monkeypatch, graph, walk, kind):
     graph, walk = dataclasses.replace(graph(), is_layer=True), WALKS[walk]
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plainly)
     dtype = torch.float16 if kind == "fp16" else torch.float32
     monkeypatch.setattr(MATMUL, "allow_fp16_accumulation", True)
     monkeypatch.setattr(GpuCall, "_product", lambda *args: pytest.fail("cuBLAS was called"))

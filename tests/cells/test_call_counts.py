@@ -23,7 +23,7 @@ from rnncells import (
     VariationalDropoutCell,
     ZoneoutCell,
 )
-from rnncells.runtime import reference
+from rnncells.runtime import plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:this step runs")
 
@@ -357,7 +357,7 @@ class Soft(Mean):
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_plain_loop_is_compiled_only_under_fullgraph(fullgraph, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(reference, "MOST_UNROLLED", 2)
+    monkeypatch.setattr(plain, "MOST_UNROLLED", 2)
     layer, counter, graphs = rnncells.Recurrent(Soft(BLIND["learned"])), Counter(), []
     model = torch.compile(lambda x: layer(x.sin())[0].cos(), fullgraph=fullgraph, backend=counter)
     for steps in (3, 4, 5) if fullgraph else (3, 4, 5, 6):

@@ -68,7 +68,9 @@ def chosen_without(path, cache, is_renamed=False):
     like = SimpleNamespace(device=CARD, dtype=torch.float32, is_cuda=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = {routing.choose("auto", elementwise(4), like) for _ in range(2)}
+        found = {
+            routing.kernel_for("auto", elementwise(4), like.device, like.dtype)[0] for _ in range(2)
+        }
     return found, [str(warning.message) for warning in caught]
 
 

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import rnncells
-from helpers.support import TARGETS, on_target
+from helpers.support import TARGETS, on_target, run_step
 from rnncells.backends.walk import Walk
-from rnncells.runtime.entrance import scan
 
 WIDTH = 4
 
@@ -57,7 +56,7 @@ def plain(function, w, v, x, *states, reverse=False):
 
 def fused(function, w, v, x, *states, reverse=False, lengths=None, resets=None):
     walk = Walk(*x.shape[:2], (reverse,), lengths=lengths)
-    ys, finals = scan((step, function), [w, v], [x], [h[None] for h in states], walk, resets)
+    ys, finals = run_step((step, function), [w, v], [x], [h[None] for h in states], walk, resets)
     return [*ys, *finals]
 
 

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.expressions import expressions
-from helpers.support import CPU_TARGETS, on_target
+from helpers.support import CPU_TARGETS, on_target, run_step
 from rnncells.backends.walk import Walk
-from rnncells.runtime.entrance import scan
 
 # Units of the last place, and the least size that they are counted at.
 EXACT, RELATIVE, ABSOLUTE = (0, None), (8, None), (8, 1)
@@ -185,7 +184,9 @@ def results(text, operands, is_fused):
     leaves = [torch.atleast_2d(x).clone().requires_grad_() for x in operands]
     w = torch.arange(9).view(3, 3).to(leaves[0])
     if is_fused:
-        (y,), _ = scan((step, text), [w], [x[None] for x in leaves], [], Walk(1, len(leaves[0])))
+        (y,), _ = run_step(
+            (step, text), [w], [x[None] for x in leaves], [], Walk(1, len(leaves[0]))
+        )
         y = y[0]
     else:  # with a stride torch takes its scalar code, which is the same on every processor
         (y,), _ = step(text, [w], [torch.stack([x, x], -1)[..., 0] for x in leaves], [])

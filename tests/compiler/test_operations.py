@@ -6,11 +6,10 @@ import torch.nn.functional as F
 
 import rnncells
 from helpers.expressions import ELEMENTWISE, ROWS, expressions
-from helpers.support import assert_close
+from helpers.support import assert_close, run_step
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import trace
-from rnncells.runtime.entrance import scan
 
 REFUSED = {
     "x.softmax(1)": "aten._softmax",
@@ -44,7 +43,7 @@ def test_values_and_gradients(text):
     results = []
     for backend in ("cpu", "reference"):
         with rnncells.use_backend(backend):
-            (output,), _ = scan((step, text), leaves[:2], leaves[2:], [], Walk(2, 5))
+            (output,), _ = run_step((step, text), leaves[:2], leaves[2:], [], Walk(2, 5))
         loss = (output * torch.arange(output.numel()).view(output.shape).cos()).sum()
         results.append([output, torch.autograd.grad(loss, leaves, materialize_grads=True)])
     assert_close(*results)

@@ -16,6 +16,7 @@ from rnncells.compiler.ir.graph import apply, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.compiler.planning import plan
 from rnncells.runtime import fused, routing
+from rnncells.runtime.setting import setting
 
 DTYPES = {
     "fp16": torch.float16,
@@ -35,7 +36,7 @@ def only(name):
 
 def forced(graph, walk):
     """The loop on the back end in use."""
-    return fused.Loop(graph, walk, routing.setting.name, routing.setting.name)
+    return fused.Loop(graph, walk, setting.name, setting.name)
 
 
 def loop_results(graph, walk, device, dtype, run):
@@ -65,13 +66,13 @@ def loop_results(graph, walk, device, dtype, run):
 
 
 def check_graph(graph, walk, device, dtype=torch.float32):
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plainly)
     assert_close(loop_results(graph, walk, device, dtype, fused.run), expected, dtype)
 
 
 def check_in(name, graph, walk, device):
     """TF32 is held to float16's tolerance, since both have ten bits of mantissa."""
-    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plain)
+    expected = loop_results(graph, walk, "cpu", torch.float64, fused.plainly)
     with tf32(name == "tf32"):
         found = loop_results(graph, walk, device, DTYPES[name], fused.run)
     assert_close(found, expected, torch.float16 if name == "tf32" else DTYPES[name])
@@ -149,7 +150,7 @@ def _train_directly(run, graph, walk, device, low, high):
 
 def check_float32_beside(dtype, walk, device):
     """What no product touches is as exact as in a float32 call."""
-    graph, run = two_tracks(19), routing.module(routing.setting.name).run
+    graph, run = two_tracks(19), routing.backend_module(setting.name).run
     found = _train_directly(run, graph, walk, device, dtype, torch.float32)
     expected = _train_directly(interpreter.run, graph, walk, "cpu", torch.float64, torch.float64)
     assert_close(found, expected, dtype)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rnncells
 from rnncells.backends import cpu, interpreter
-from rnncells.runtime import routing
+from rnncells.runtime import entrance, routing
 
 CPU_TARGETS = [f"cpu-{build}" for build in cpu.builds()]
 GPU_TARGETS = ["triton"] if importlib.util.find_spec("triton") else []
@@ -37,7 +37,7 @@ def on_target(name):
             module = cpu.load(build)
             stack.enter_context(mock.patch.object(cpu, "engine", lambda: module))
         if backend == "interpreter":  # the planner's programs without the engine
-            stack.enter_context(mock.patch.object(cpu, "run", interpreter.run))
+            stack.enter_context(mock.patch.object(cpu, "run", _interpreted))
             stack.enter_context(mock.patch.object(routing, "is_plain_cpu_call", lambda: False))
             stack.enter_context(mock.patch.object(cpu, "multiplies_in", lambda dtype: False))
             backend = "cpu"
@@ -50,6 +50,22 @@ def on_target(name):
         stack.enter_context(rnncells.use_backend(backend))
         on_gpu = backend in ("triton", "cuda") and torch.cuda.is_available()
         yield torch.device("cuda" if on_gpu else "cpu")
+
+
+def _interpreted(program, walk, arrays, params, first_entry):
+    """The interpreter in the engine's place, which reads None as zeros."""
+    directions, x = len(walk.reverse), arrays[0]
+    leading = {"initial": (directions, walk.batch), "input": x.shape[:-1]}
+    arrays = [
+        x.new_zeros(*leading[array.kind], array.width) if given is None else given
+        for array, given in zip(program.arrays, arrays, strict=True)
+    ]
+    interpreter.run(program, walk, arrays, params)
+
+
+def run_step(*args, **kwargs):
+    """Runs equations through the general entrance; the arguments are those of its ``Call``."""
+    return entrance.run(entrance.Call(*args, **kwargs))
 
 
 @contextlib.contextmanager

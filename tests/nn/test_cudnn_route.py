@@ -10,10 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rnncells
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
-from rnncells.backends.gpu import regimes
 from rnncells.compat import probes
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.nn import cudnn
 from rnncells.runtime import floor, routing
 from rnncells.runtime.floor import operation
 
@@ -23,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    monkeypatch.setattr(cudnn, "DEVICE_TYPES", (DEVICE.type,))
+    monkeypatch.setattr(routing, "_CUDNN_DEVICES", (DEVICE.type,))
     monkeypatch.setattr(operation, "DERIVED_TWICE", ())
     monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -62,7 +60,7 @@ def test_dropout_draws_our_masks_and_survives_checkpointing(calls):
 
 def test_explain_names_the_route(calls):
     layer = rnncells.GRU(4, 6, device=DEVICE)
-    assert "back end: cuDNN" in rnncells.explain(layer, torch.randn(5, 3, 4, device=DEVICE))
+    assert "to beat cuDNN" in rnncells.explain(layer, torch.randn(5, 3, 4, device=DEVICE))
 
 
 def test_results_may_be_viewed_and_changed_in_place(calls):
@@ -106,7 +104,7 @@ def test_autocast_gives_its_dtype(calls):
 def test_autocast_runs_in_16_bits_unless_a_state_is_given(monkeypatch, kind, form, dtype):
     monkeypatch.setattr(floor, "ALWAYS_WIDENED", ())
     if form in ("no kernel", "compiled"):
-        monkeypatch.setattr(cudnn, "DEVICE_TYPES", ())
+        monkeypatch.setattr(routing, "_CUDNN_DEVICES", ())
         monkeypatch.setattr(routing, "absence", probes.constant(lambda device: "it has no kernel"))
     layer = twins(kind, 4, 6, 2, dropout=1e-9 * (form == "dropout"), device=DEVICE)[0]
     x, seen, real = torch.randn(3, 2, 4, device=DEVICE), [], getattr(torch, kind)
@@ -169,25 +167,14 @@ def test_autocast_is_off_in_the_operation(calls, monkeypatch):
     assert seen == [False] and h.item() == 2**21
 
 
-def test_the_route_gives_its_reason_for_refusing_cudnn(calls, monkeypatch):
+def test_masks_an_empty_input_and_a_named_back_end_do_not_take_it(calls):
     layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
-
-    def refusal(x, **masks):
-        layer(x, **masks)
-        taken, reason = cudnn.route(layer, x, **masks)
-        assert not taken and not calls.called
-        return reason
-
-    assert cudnn.route(layer, x).taken
-    assert "lengths" in refusal(x, lengths=[1, 2])
-    assert "resets" in refusal(x, resets=torch.zeros(3, 2))
-    assert "shape (0, 2, 4)" in refusal(x[:0])
+    layer(x, lengths=[1, 2])
+    layer(x, resets=torch.zeros(3, 2))
+    layer(x[:0])
     with rnncells.use_backend("reference"):
-        assert "reference back end" in refusal(x)
-    won = tuple(r._replace(won=("single",)) if r.name == "resident" else r for r in regimes.REGIMES)
-    monkeypatch.setattr(regimes, "REGIMES", won)
-    assert "resident triton kernel has beaten" in refusal(x)
-    assert cudnn.route(rnncells.GRU(4, 600), x).taken
+        layer(x)
+    assert not calls.called
 
 
 def test_a_compiled_layer_keeps_its_one_operator(calls):

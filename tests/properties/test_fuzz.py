@@ -204,7 +204,7 @@ def graph_case(rng):
     walk = Walk(*operands[0].shape[:2], tuple(d == "b" for d in directions), False, lengths)
     laid_open = dataclasses.replace(graph, outputs=tuple(ancestors(graph.outputs + graph.updates)))
     expected, every_value = (
-        with_gradients(fused.plain(fused.Loop(g, walk, "cpu", None), operands), operands)
+        with_gradients(fused.plainly(fused.Loop(g, walk, "cpu", None), operands), operands)
         for g in (graph, laid_open)
     )
     if not all(x.abs().max() < 1e6 for part in every_value for x in part):

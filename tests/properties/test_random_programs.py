@@ -34,11 +34,11 @@ def test_random_graphs(rng):
     walk, operands = random_call(rng, graph)
     loop = fused.Loop(graph, walk, "cpu", "cpu")
     fed = [rng.random() < 0.7 for _ in graph.outputs + graph.updates]
-    expected = with_gradients(fused.plain(loop, operands), operands, fed)
+    expected = with_gradients(fused.plainly(loop, operands), operands, fed)
     with on_target(rng.choice(["interpreter", *CPU_TARGETS])), threads(rng.choice([1, 2, 3])):
         assert_close(with_gradients(fused.run(loop, operands), operands, fed), expected)
         with torch.no_grad():
-            assert_close(fused.run(loop, operands), fused.plain(loop, operands))
+            assert_close(fused.run(loop, operands), fused.plainly(loop, operands))
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"version": 2}', "[" * 100_000], ids=len)

@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_map
 import rnncells
 from helpers.expressions import ELEMENTWISE, expressions
 from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from helpers.support import EMULATED_TARGETS, GPU_TARGETS
+from helpers.support import EMULATED_TARGETS, GPU_TARGETS, run_step
 from rnncells.backends.walk import Walk
-from rnncells.runtime.entrance import scan
 from rnncells.runtime.routing import Refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.* degrees")  # the oracle's steps with no row
@@ -171,7 +170,7 @@ def traced(call, cell, xs, hs):
     walk = Walk(call.steps, call.batch, (call.reverse,), call.batch_first, lengths)
     resets = None if call.resets is None else call.resets.to(xs[0].device)
     fresh, states = cell.initial_state([xs[0][0]]), [h[None] for h in hs]
-    ys, finals = scan((cell.step,), list(cell.p), call.swap(xs), states, walk, resets, fresh)
+    ys, finals = run_step((cell.step,), list(cell.p), call.swap(xs), states, walk, resets, fresh)
     return call.swap(ys), [h[0] for h in finals]
 
 

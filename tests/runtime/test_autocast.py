@@ -18,12 +18,15 @@ from helpers.support import (
     assert_close,
     evaluate,
     on_target,
+    run_step,
     tensors,
 )
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
-from rnncells.runtime import report, routing
-from rnncells.runtime.entrance import Dtypes, scan
+from rnncells.compiler.ir import stored
+from rnncells.runtime import routing
+from rnncells.runtime.dtypes import Dtypes
+from rnncells.runtime.setting import logging_routes
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ROUTES = ["short", "general", "reference", "no engine", "compiled", "compiled, no engine"]
@@ -166,7 +169,7 @@ def two_tracks(params, inputs, states):
 
 
 def run_two_tracks(operands, dtypes, walk):
-    outputs, finals = scan(
+    outputs, finals = run_step(
         (two_tracks,), operands[:2], operands[2:4], operands[4:], walk, dtypes=dtypes
     )
     return [*outputs, *finals]
@@ -211,13 +214,13 @@ def test_nothing_is_cast_for_a_step_that_is_not_traced():
 
     x, h = torch.ones(2, 3, 4), torch.zeros(1, 3, 4, dtype=torch.float64)
     with torch.autocast("cpu"):
-        (y,), (h,) = scan((step,), [], [x], [h], Walk(2, 3), refusal="it is plain Python")
+        (y,), (h,) = run_step((step,), [], [x], [h], Walk(2, 3), refusal="it is plain Python")
     assert (y.dtype, h.dtype) == (F32, torch.float64)
 
 
 def test_only_a_layers_graph_is_marked_as_one():
     layer, x = rnncells.GRU(4, 5), torch.randn(3, 2, 4)
-    with report.recording() as entries:
+    with logging_routes() as entries:
         layer(x), layer.unfuse()[0].unroll(x)
-    assert [entry.graph.is_layer for entry in entries] == [True, False]
+    assert [stored.loads(route.step.graph).is_layer for route, _ in entries] == [True, False]
     assert '"is_layer":true' in str(torch.export.export(layer, (x,)).graph)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 import rnncells
 from helpers.support import assert_close, twins
 from rnncells.backends import cpu
-from rnncells.runtime import routing
+from rnncells.runtime.setting import setting
 
 
 def test_an_unknown_name_raises():
@@ -21,8 +21,8 @@ def test_the_setting_is_per_thread_and_is_restored():
     with rnncells.use_backend("reference"), ThreadPoolExecutor(1) as pool:
         with pytest.raises(KeyError), rnncells.use_backend("cpu"):
             raise KeyError
-        assert routing.setting.name == "reference"
-        assert pool.submit(lambda: routing.setting.name).result() == "auto"
+        assert setting.name == "reference"
+        assert pool.submit(lambda: setting.name).result() == "auto"
 
 
 def test_backward_runs_where_forward_did(monkeypatch):

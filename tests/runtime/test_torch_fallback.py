@@ -15,8 +15,8 @@ import rnncells
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.backends import cpu
 from rnncells.compat import probes
-from rnncells.runtime import derivatives, reference, routing
-from rnncells.runtime.floor import masks, operation
+from rnncells.runtime import derivatives, plain, routing
+from rnncells.runtime.floor import operation, padding
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 STEPS, LENGTHS = 9, [9, 0, 4, 7]
@@ -33,7 +33,7 @@ def only_torchs():
     """Gives the calls of torch's operation. It must be called, and the reference loop must not."""
     with (
         mock.patch.object(operation, "_operation", wraps=operation._operation) as calls,
-        mock.patch.object(reference, "loop", side_effect=AssertionError("the plain loop ran")),
+        mock.patch.object(plain, "over_trees", side_effect=AssertionError("the plain loop ran")),
     ):
         yield calls
     assert calls.called
@@ -79,8 +79,8 @@ def test_a_layer_with_no_engine(no_engine, kind, form, both):
 @pytest.mark.parametrize("kind", KINDS)
 def test_lengths_that_cannot_be_read_on_the_host(no_engine, monkeypatch, kind):
     """A CPU tensor stands for one on a GPU. The ReLU layer would overflow in its padding."""
-    monkeypatch.setattr(masks, "has_values", lambda x: False)
-    monkeypatch.setattr(masks, "_packed", None)
+    monkeypatch.setattr(padding, "has_values", lambda x: False)
+    monkeypatch.setattr(padding, "_packed", None)
     layer = twins(kind, 4, 6, 2, bidirectional=True)[0]
     if kind == "relu":
         layer.weight_hh_l0.data.abs_().mul_(8)

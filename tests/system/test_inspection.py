@@ -55,8 +55,8 @@ def test_check_cell_passes_and_changes_nothing(make):
 
 
 def test_check_cell_finds_a_wrong_gradient(monkeypatch):
-    def faulty(program, walk, arrays, params, run=cpu.run):
-        run(program, walk, arrays, params)
+    def faulty(program, walk, arrays, params, first_entry, run=cpu.run):
+        run(program, walk, arrays, params, first_entry)
         if len(params) > 4:
             params[-1] *= 1.01
 

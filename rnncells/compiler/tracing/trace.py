@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rnncells.compat.forks import delaying_forks
+from rnncells.compiler.ir import evaluate, stored
 from rnncells.compiler.ir.graph import (
     CACHE_SIZE,
     Block,
@@ -48,6 +49,44 @@ class Trace(NamedTuple):
     output_shapes: Shapes  # without the batch axis
     draws: tuple[Draw, ...]  # the graph's last inputs
     parts: tuple[Part, ...]  # the graph's last parameters
+    # The step makes an axis of its own, which may be as long as the batch by design or by chance.
+    may_depend_on_batch: bool
+
+
+class _Thread(threading.local):
+    tracer: Tracer | None = None  # while this thread traces
+
+
+_thread = _Thread()
+
+
+def call(equations: Equations, *operands: Tensors) -> Results:
+    return equations[0](*equations[1:], *operands)
+
+
+def feature_rows(x: Tensor, leading: int) -> Tensor:
+    """``x`` with exactly one feature axis after the ``leading`` ones, as a graph's values have."""
+    return x if x.dim() == leading + 1 else x.unsqueeze(-1).flatten(leading)
+
+
+def stored_step(
+    text: str, output_shapes: Shapes, params: Tensors, inputs: Tensors, states: Tensors
+) -> Results:
+    """The equations of a step that has been traced already, and is never traced again.
+
+    Among other equations that are being traced, its graph becomes a part of theirs.
+    """
+    graph = stored.loads(text)
+    if not torch.compiler.is_dynamo_compiling() and _thread.tracer is not None:
+        outputs, updates = _thread.tracer.splice(graph, params, [*inputs, *states])
+    else:
+        xs, hs = ([feature_rows(x, 1) for x in tensors] for tensors in (inputs, states))
+        xs = [x.to(xs[0].dtype) if x.dtype == torch.bool else x for x in xs]
+        outputs, updates = evaluate.step(graph, params, xs, hs)
+    return (
+        [y.reshape(y.shape[0], *shape) for y, shape in zip(outputs, output_shapes, strict=True)],
+        [new.reshape(old.shape) for new, old in zip(updates, states, strict=True)],
+    )
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -56,8 +95,10 @@ def trace(equations: Equations, inputs: Shapes, states: Shapes, params: Shapes) 
 
     Raises ``Unfusable`` if the step does something that a graph cannot express.
     """
+    if equations[0] is stored_step:
+        return Trace(stored.loads(equations[1]), equations[2], (), (), False)
     found = record(
-        functools.partial(equations[0], *equations[1:]),
+        functools.partial(call, equations),
         [(shape, torch.float32) for shape in params],
         *([((BATCH, *shape), torch.float32) for shape in shapes] for shapes in (inputs, states)),
     )
@@ -106,6 +147,7 @@ def _record(
     tracer = Tracer(params, len(xs[0]), xs[0].dtype, strider if parts else None, narrow)
     for array, x in enumerate(xs + hs):
         tracer.declare(x, "load" if array < len(xs) else "state", array)
+    _thread.tracer = tracer  # the thread ends with this trace
     with tracer:
         outputs, updates = step(params, xs, hs)
     if [h.shape for h in updates] != [h.shape for h in hs]:
@@ -124,8 +166,9 @@ def _record(
         tuple(roots[len(outputs) :]),
     )
     Splitter(graph)  # refuses now what planning would refuse later
+    shapes = tuple(tuple(y.shape[1:]) for y in outputs)
     return Trace(
-        graph, tuple(tuple(y.shape[1:]) for y in outputs), tuple(tracer.draws), tuple(strider.parts)
+        graph, shapes, tuple(tracer.draws), tuple(strider.parts), tracer.may_depend_on_batch
     )
 
 

@@ -11,7 +11,18 @@ from torch import Tensor
 
 from rnncells.compat import dispatch
 from rnncells.compat.trees import tree_leaves, tree_map_only
-from rnncells.compiler.ir.graph import Block, Node, Unfusable, apply, cat, columns, node, row_sum
+from rnncells.compiler.ir.graph import (
+    Block,
+    Graph,
+    Node,
+    Unfusable,
+    ancestors,
+    apply,
+    cat,
+    columns,
+    node,
+    row_sum,
+)
 from rnncells.compiler.tracing.addresses import AddressSpace, DiffersByRow, Rows, tags_of
 from rnncells.compiler.tracing.decompositions import COMPOSITES
 from rnncells.compiler.tracing.elementwise import ELEMENTWISE_RULES, LOGICAL_RULES
@@ -68,6 +79,8 @@ class Tracer(dispatch.DispatchMode):
     ) -> None:
         super().__init__()
         self.draws: list[Draw] = []  # the graph's loads read draw i from array -1 - i
+        self.may_depend_on_batch = False  # as in Trace
+        self._numbers = {p: i for i, p in enumerate(params)}
         self._batch, self._dtype, self._narrow = batch, dtype, narrow
         self._space = AddressSpace([matrix_shape(p.shape) for p in params], strider)
         self._addresses = {p: self._space.param(i).view(p.shape) for i, p in enumerate(params)}
@@ -81,7 +94,33 @@ class Tracer(dispatch.DispatchMode):
 
     def result(self, tensor: Tensor) -> Node:
         """The node for a tensor whose first axis must be the batch."""
+        self.may_depend_on_batch |= not tags_of(self._of(tensor)).all()
         return self._space.read(self._of(tensor), Rows.batch_first(tensor.shape, self._batch))
+
+    def splice(
+        self, graph: Graph, params: Sequence[Tensor], arrays: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs and new states of a finished graph, which becomes a part of this one.
+
+        ``arrays`` are its inputs and states, and ``params`` are among the step's own.
+        """
+        self.__exit__()  # the tensors made below are bookkeeping, and not the step's operations
+        new: dict[Node, Node] = {}
+        for x in ancestors(graph.outputs + graph.updates):
+            if x.op in ("load", "state"):
+                new[x] = self.result(arrays[x.blocks[0].array])
+            else:
+                blocks = [b._replace(array=self._numbers[params[b.array]]) for b in x.blocks]
+                new[x] = node(x.op, x.width, [new[arg] for arg in x.args], blocks, x.value)
+        outputs = [self._tensor_for(new[x]) for x in graph.outputs]
+        updates = [self._tensor_for(new[x]) for x in graph.updates]
+        self.__enter__()
+        return outputs, updates
+
+    def _tensor_for(self, x: Node) -> Tensor:
+        tensor = torch.zeros(self._batch, x.width, dtype=self._dtype)
+        self._define(tensor, self._space.place(x, Rows.batch_first(tensor.shape, self._batch)))
+        return tensor
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -153,6 +192,7 @@ class Tracer(dispatch.DispatchMode):
                 parts = COMPOSITES[name](*args, **kwargs)
             return tree_map_only(Tensor, self._of, parts)
         if fill in _FILLS:
+            self.may_depend_on_batch |= not name.endswith("_like")
             value = self._space.constant(
                 {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(fill, 0)
             )
@@ -212,7 +252,9 @@ class Tracer(dispatch.DispatchMode):
                 raise Unfusable("it picks among the rows of the batch")
         if name == "constant_pad_nd":
             return func(*args[:2], int(self._space.constant(named["value"])))
-        return func(*args, **kwargs)
+        moved = func(*args, **kwargs)
+        self.may_depend_on_batch |= name in ("expand", "repeat") and moved.numel() > args[0].numel()
+        return moved
 
     def _elementwise(self, rule: Callable[..., Node], args: Any, kwargs: dict[str, Any]) -> Tensor:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -309,6 +351,7 @@ class Tracer(dispatch.DispatchMode):
             result = torch.zeros(
                 shape, dtype=kwargs.get("dtype") or getattr(args[0], "dtype", None)
             )
+        self.may_depend_on_batch |= name in _DRAWS or not tags_of(self._of(args[0])).all()
         self.draws.append(Draw(method, numbers, tuple(result.shape[1:])))
         self._leaf(result, "load", -len(self.draws))
         return result

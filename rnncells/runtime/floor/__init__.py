@@ -9,78 +9,71 @@ import torch
 from torch import Tensor
 
 from rnncells.backends.int8 import Int8Weight
-from rnncells.backends.precision import is_autocast, precise, without_autocast
+from rnncells.backends.precision import HALVES, is_autocast, precise, without_autocast
 from rnncells.backends.walk import Walk
-from rnncells.compat import autograd, dynamo
-from rnncells.compat.modes import is_forward_mode, is_jit_tracing, is_observed
-from rnncells.compat.probes import constant, lacking
+from rnncells.compat.modes import is_forward_mode, is_observed, transform_in_use
+from rnncells.compat.probes import lacking
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import report, routing
-from rnncells.runtime.dtypes import cast, result_dtype
-from rnncells.runtime.floor import compiled, masks, operation
-from rnncells.runtime.floor.stock import Call, by_reference, mode_of_graph
+from rnncells.runtime import opaque
+from rnncells.runtime.dtypes import Dtypes, as_promised, cast, result_dtype
+from rnncells.runtime.floor import operation, padding
+from rnncells.runtime.floor.stock import Stock, by_reference, mode_of_graph
 
-NAME = "torch's own operation"
-ALWAYS_WIDENED = ("cpu",)  # the devices on which it never runs in 16 bits
-
-
-def reason(x: Tensor) -> str | None:
-    """Why a stock step on this input is for torch's operation; None if it is not."""
-    if routing.setting.name != "auto" or x.is_meta or (is_observed() and not _is_run_here(x)):
-        return None
-    if x.dtype not in routing.FLOATS:
-        return f"rnncells has no kernel for {x.dtype}"
-    return lacking() or routing.transform_in_use() or routing.absence(x.device)
+ALWAYS_WIDENED = ("cpu",)  # the devices on which torch's operation never runs in 16 bits
 
 
-@constant
-def breaks_graph(device: torch.device) -> bool:
-    """Whether a layer should leave Dynamo's graph, as torch's does, to spare an operator's cost."""
-    has_no_kernel = routing.setting.name == "auto" and bool(lacking() or routing.absence(device))
-    return has_no_kernel and not routing.transform_in_use() and dynamo.may_break_graph()
-
-
-def _is_run_here(x: Tensor) -> bool:
-    """Whether a watched call runs on this machine. An exported one may find kernels elsewhere."""
-    if torch.compiler.is_dynamo_compiling():
-        can_train = autograd.CAN_RESUME_AUTOGRAD and not routing.transform_in_use()
-        return can_train and not dynamo.is_exporting()
-    return type(x) in (Tensor, torch.nn.Parameter) and not is_jit_tracing()
-
-
-def attempt(
-    call: Call, operands: Tensors, why: str, name: str = NAME, has_state: bool = True
+def run(
+    call: Stock, operands: Tensors, dtypes: Dtypes | None, has_state: bool = True
 ) -> Tensors | None:
-    """The results, in the dtype that they were computed in; None if torch cannot give them.
+    """The output and the final states of a call that ``fits``; None if torch raises after all.
 
     ``has_state`` is false if the states are zeros that stand for none.
     """
-    if not _fits(call, operands):
-        return None
+    x = operands[0]
+    if Int8Weight in map(type, operands):
+        operands = [t.dequantize() if type(t) is Int8Weight else t for t in operands]
+    if not (x.dtype in HALVES or is_autocast(x)):
+        return _attempt(call, operands)
     operands = _converted(call, operands, has_state)
+    with without_autocast(x):
+        found = _attempt(call, operands)
+    return found and [y for part in as_promised((found[:1], found[1:]), x, dtypes) for y in part]
+
+
+def _attempt(call: Stock, operands: Tensors) -> Tensors | None:
     if torch.compiler.is_dynamo_compiling():
-        return compiled.run(call, operands)
+        return opaque.run(
+            (_in_operator, _results_like, call.mode), operands, call.walk, call.resets
+        )
     try:
-        with without_autocast(operands[0]):
-            results = masks.run(call, operands)
+        return padding.run(call, operands)
     except RuntimeError:
-        if routing.transform_in_use():  # torch has no rule for vmap, and few for forward mode
+        if transform_in_use():  # torch has no rule for vmap, and few for forward mode
             return None
         raise
-    report.note(call.walk, name, why)
-    return results
 
 
-def again(call: Call, operands: Tensors) -> Tensors:
+def _in_operator(mode: str, operands: Tensors, walk: Walk, resets: Tensor | None) -> Tensors:
+    with without_autocast(operands[0]):
+        return padding.run(Stock(mode, walk, resets), operands)
+
+
+def _results_like(mode: str, operands: Tensors, directions: int) -> Tensors:
+    x, states = operands[0], operands[1 : 3 if mode == "LSTM" else 2]
+    y = x.new_empty(*x.shape[:-1], directions * states[0].shape[2])
+    return [y, *(h.new_empty(h.shape) for h in states)]
+
+
+def again(call: Stock, operands: Tensors) -> Tensors:
     """Results by operations that autograd can derive to any order, in float32 or float64."""
     operands = cast(operands, precise(operands[0].dtype))
     is_derived_twice = operands[0].device.type in operation.DERIVED_TWICE
-    is_quick = is_derived_twice and not is_forward_mode() and _fits(call, operands)
-    return (masks.run if is_quick else by_reference)(call, operands)
+    is_quick = is_derived_twice and not is_forward_mode() and fits(call, operands)
+    return (padding.run if is_quick else by_reference)(call, operands)
 
 
-def call_of(graph: Graph, walk: Walk, operands: Tensors) -> tuple[Call, Tensors] | None:
+def as_stock(graph: Graph, walk: Walk, operands: Tensors) -> tuple[Stock, Tensors] | None:
     """A graph's loop as a call and its operands, if the step is a stock one."""
     has_resets = len(graph.inputs) > 1
     if lacking() or walk.reverse not in ((False,), (True,), (False, True)):
@@ -89,30 +82,28 @@ def call_of(graph: Graph, walk: Walk, operands: Tensors) -> tuple[Call, Tensors]
         return None
     if (mode := mode_of_graph(graph)) is None:
         return None
-    resets = resets_of(operands[1], walk) if has_resets else None
-    return Call(mode, walk, resets), [operands[0], *operands[len(graph.inputs) :]]
+    resets = walk.time_major(operands[1])[..., 0] != 0 if has_resets else None  # forward's flags
+    return Stock(mode, walk, resets), [operands[0], *operands[len(graph.inputs) :]]
 
 
-def resets_of(flags: Tensor, walk: Walk) -> Tensor:
-    """The inverse of ``scan.reset_flags``, if the first direction is forward."""
-    return walk.time_major(flags)[..., 0] != 0
+def fits(call: Stock, operands: Tensors) -> bool:
+    """Whether torch's operation takes the call.
 
-
-def _fits(call: Call, operands: Tensors) -> bool:
-    """Torch takes no empty batch, and knows a projection by a narrower ``h``."""
-    _, states, weights = call.split(operands)
-    is_projected = len(weights) // states[0].shape[0] % 2 == 1
-    if is_projected and states[0].shape[2] == states[1].shape[2]:
-        return False
+    It takes no empty batch, and no projection to the full width, since it tells that a layer has
+    one by comparing the widths of ``h`` and ``c``.
+    """
+    if call.mode == "LSTM":
+        entries, _, width = operands[1].shape
+        if (len(operands) - 3) // entries % 2 == 1 and width == operands[2].shape[2]:
+            return False
     return call.walk.steps != 0 and call.walk.batch != 0
 
 
-def _converted(call: Call, operands: Tensors, has_state: bool) -> Tensors:
+def _converted(call: Stock, operands: Tensors, has_state: bool) -> Tensors:
     """Torch's operation has one dtype for all, and in 16 bits it rounds the state at every step.
 
     So it runs in 16 bits only on a device that is built for that, and with no given state to round.
     """
-    operands = [t.dequantize() if type(t) is Int8Weight else t for t in operands]
     x, states, weights = call.split(operands)
     would_round = has_state if is_autocast(x) else states[0].dtype != x.dtype
     if would_round or x.device.type in ALWAYS_WIDENED:
@@ -123,7 +114,7 @@ def _converted(call: Call, operands: Tensors, has_state: bool) -> Tensors:
 
 def _cast_as_block(weights: Tensors, dtype: torch.dtype) -> list[Tensor]:
     """Weights that lie in one block keep their order in a new one, which cuDNN need not copy."""
-    is_hidden = is_observed() or routing.transform_in_use()
+    is_hidden = is_observed() or transform_in_use()
     if weights[0].dtype == dtype or is_hidden or not any(w.storage_offset() for w in weights):
         return cast(weights, dtype)
     order = sorted(range(len(weights)), key=lambda i: weights[i].storage_offset())

@@ -18,7 +18,7 @@ from rnncells.compat import probes
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import derivatives
 from rnncells.runtime.dtypes import cast
-from rnncells.runtime.floor.stock import Call, by_reference
+from rnncells.runtime.floor.stock import Stock, by_reference
 
 DERIVED_TWICE = ("cpu",)  # the devices on which torch's operation has a second derivative
 
@@ -26,7 +26,7 @@ DERIVED_TWICE = ("cpu",)  # the devices on which torch's operation has a second 
 warnings.filterwarnings("ignore", "RNN module weights are not part of single", module=__name__)
 
 
-def run(call: Call, operands: Tensors) -> list[Tensor]:
+def run(call: Stock, operands: Tensors) -> list[Tensor]:
     """The results of a call with no lengths or resets, whose first direction is forward."""
     if call.walk.steps == 1 and operands[0].is_cpu and (found := _one_step(call, operands)):
         return found
@@ -46,7 +46,7 @@ def run(call: Call, operands: Tensors) -> list[Tensor]:
     return [y.clone(memory_format=torch.contiguous_format), *finals]
 
 
-def _operation(call: Call, x: Tensor, states: Tensors, weights: Tensors, trains: bool) -> Tensors:
+def _operation(call: Stock, x: Tensor, states: Tensors, weights: Tensors, trains: bool) -> Tensors:
     """With no dropout, ``trains`` means only that cuDNN keeps what its backward pass needs."""
     mode, walk, _ = call
     entries, both = states[0].shape[0], len(walk.reverse) == 2
@@ -58,7 +58,7 @@ def _operation(call: Call, x: Tensor, states: Tensors, weights: Tensors, trains:
     return operation(x, walk.batch_sizes, hx, *options)
 
 
-def _one_step(call: Call, operands: Tensors) -> list[Tensor] | None:
+def _one_step(call: Stock, operands: Tensors) -> list[Tensor] | None:
     """By torch's cell, which starts much sooner than its layer; None if that cannot do it."""
     mode, walk, _ = call
     x, states, weights = call.split(operands)
@@ -83,7 +83,7 @@ class _Results(torch.autograd.Function):
     """Copies cuDNN's results, which it needs unchanged, and stands in for its second derivative."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Stock, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         derivatives.save(ctx, tensors[count:])
         return tuple(y.clone(memory_format=torch.contiguous_format) for y in tensors[:count])
@@ -98,6 +98,6 @@ class _Results(torch.autograd.Function):
         return *[None] * (2 + len(grads)), *found
 
 
-def _precisely(call: Call, operands: Tensors) -> Tensors:
+def _precisely(call: Stock, operands: Tensors) -> Tensors:
     dtype = operands[0].dtype
     return cast(by_reference(call, cast(operands, precise(dtype))), dtype)

@@ -13,17 +13,17 @@ from rnncells.compat.probes import constant
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Equations, Tensors, trace
-from rnncells.runtime import reference
+from rnncells.runtime import plain
 
-# By torch's name for the mode, and the number of weights. ``cells/direct.py`` fills it.
+# By torch's name for the mode, and the number of weights. ``cells/equations.py`` fills it.
 EQUATIONS: dict[tuple[str, int], Equations] = {}
 GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 
-class Call(NamedTuple):
-    """Its operands are the input, the states ``(L * D, B, H)``, and the weights in torch's order.
+class Stock(NamedTuple):
+    """A call of torch's own operation, whose results are the output and the final states.
 
-    Its results are the output and the final states.
+    Its operands are the input, the states ``(L * D, B, H)``, and the weights in torch's order.
     """
 
     mode: str
@@ -68,7 +68,7 @@ def _weight_shapes(mode: str, count: int, graph: Graph) -> tuple[tuple[int, ...]
     return *products, *[(rows,)] * 2 * biased, *[(width, hidden)] * projected
 
 
-def by_reference(call: Call, operands: Tensors) -> list[Tensor]:
+def by_reference(call: Stock, operands: Tensors) -> list[Tensor]:
     """The results from the reference loop."""
     x, states, weights = call.split(operands)
     directions, count = len(call.walk.reverse), len(weights) // len(states[0])
@@ -79,6 +79,6 @@ def by_reference(call: Call, operands: Tensors) -> list[Tensor]:
             weights[i * count : (i + directions) * count],
             [h[i:][:directions] for h in states],
         )
-        (x,), last = reference.scan(step, own, [x], first, call.walk, call.resets)
+        (x,), last = plain.over_lists(step, own, [x], first, call.walk, call.resets)
         finals.append(last)
     return [x, *map(torch.cat, zip(*finals, strict=True))]

@@ -29,7 +29,7 @@ StepFunction = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 StepCallable = Callable[[Any, Any], tuple[Any, Any]]  # (x, state) -> (output, state), as trees
 
 
-def scan(
+def over_lists(
     step: StepFunction,
     params: Tensors,
     inputs: Tensors,
@@ -38,12 +38,12 @@ def scan(
     resets: Tensor | None = None,
     fresh: Tensors | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Runs ``step`` in each direction; the arguments are those of ``scan.scan``."""
+    """Runs ``step`` in each direction; the arguments are as in ``entrance.Call``."""
     count, outputs, finals = len(params) // len(walk.reverse), [], []
     for d, reverse in enumerate(walk.reverse):
         own = functools.partial(_on_lists, step, params[d * count : (d + 1) * count])
         first, way = [h[d] for h in states], walk._replace(reverse=(reverse,))
-        ys, last = loop(own, list(inputs), first, way, resets, fresh)
+        ys, last = over_trees(own, list(inputs), first, way, resets, fresh)
         outputs.append(ys)
         finals.append(last)
     axis = 2 if walk.batch_sizes is None else 1
@@ -56,7 +56,7 @@ def _on_lists(step: StepFunction, params: Tensors, xs: Tensors, hs: Tensors) -> 
     return list(ys), list(new)
 
 
-def loop(
+def over_trees(
     step: StepCallable,
     inputs: Any,
     state: Any,
@@ -64,7 +64,7 @@ def loop(
     resets: Tensor | None = None,
     fresh: Any = None,
 ) -> tuple[Any, Any]:
-    """One direction of ``scan``, on trees of tensors. The first state may have gaps."""
+    """Runs ``step`` in one direction, on trees of tensors. The first state may have gaps."""
     is_long = torch.compiler.is_dynamo_compiling() and not _is_short(walk.steps)
     run = _eagerly if is_long and dynamo.may_break_graph() else _loop
     return run(step, inputs, state, walk, resets, fresh)
@@ -97,7 +97,7 @@ def _loop(
 
 def _run(step: StepCallable, inputs: Any, state: Any, walk: Walk, like: Tensor) -> tuple[Any, Any]:
     """The loop over time-major inputs. The outputs are batch-first if the walk is."""
-    if recording.is_exported(like) and (found := rolled.scan(step, inputs, state, walk.reverse[0])):
+    if recording.is_exported(like) and (found := rolled.run(step, inputs, state, walk.reverse[0])):
         return map_leaves(walk.restore, found[0]), found[1]
     order = -1 if walk.reverse[0] else 1
     first, *rest = list(_steps_of(inputs, walk.steps))[::order]

@@ -1,8 +1,8 @@
-"""Torch's own operation inside a compiled program, as operators that serve every T and B.
+"""A loop of PyTorch operations as one operator, so that a compiled program serves every T and B.
 
-The forward operator runs it under autograd and attaches that graph to a token, which the program
-saves. If the token has been copied, as by offloading, the backward operator runs it again. None of
-these operators reaches an exported program, so their schemas are free to change.
+The forward operator runs the loop under autograd and attaches that graph to a token, which the
+program saves. If the token has been copied, as by offloading, the backward operator runs the loop
+again. None of these operators reaches an exported program, so their schemas are free to change.
 """
 
 from __future__ import annotations
@@ -14,62 +14,82 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.precision import without_autocast
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints
 from rnncells.compat.autograd import with_autograd
+from rnncells.compat.probes import constant
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import derivatives
-from rnncells.runtime.floor import masks
-from rnncells.runtime.floor.stock import Call
 from rnncells.runtime.masks import whole_lengths
 
+# ``(loop, like, *options)``, all constants. ``loop(*options, operands, walk, resets)`` gives the
+# results, and ``like(*options, operands, directions)`` empty tensors of their shapes and dtypes.
+Job = tuple[Any, ...]
+
 _CALL = (
-    "Tensor[] operands, str mode, bool[] reverse, bool batch_first, Tensor? lengths, "
+    "Tensor[] operands, str job, bool[] reverse, bool batch_first, Tensor? lengths, "
     "Tensor? batch_sizes, Tensor? resets"
 )
 _library = torch.library.Library("rnncells", "FRAGMENT")
-_library.define(f"floor_infer({_CALL}) -> Tensor[]")
-_library.define(f"floor_forward(bool[] wanted, {_CALL}) -> Tensor[]")
-_library.define(f"floor_backward(Tensor token, Tensor[] grads, bool[] wanted, {_CALL}) -> Tensor[]")
+_library.define(f"opaque_infer({_CALL}) -> Tensor[]")
+_library.define(f"opaque_forward(bool[] wanted, {_CALL}) -> Tensor[]")
+_library.define(
+    f"opaque_backward(Tensor token, Tensor[] grads, bool[] wanted, {_CALL}) -> Tensor[]"
+)
+
+_jobs: dict[str, Job] = {}
 
 
-def run(call: Call, operands: Tensors) -> list[Tensor]:
-    """``masks.run`` while Dynamo compiles."""
-    mode, (_, _, reverse, batch_first, lengths, batch_sizes), resets = call
-    arguments = (list(operands), mode, list(reverse), batch_first, lengths, batch_sizes, resets)
+def run(job: Job, operands: Tensors, walk: Walk, resets: Tensor | None) -> list[Tensor]:
+    """The job's results, while Dynamo compiles. The first operand is a sequence."""
+    layout = (list(walk.reverse), walk.batch_first, walk.lengths, walk.batch_sizes)
+    arguments = (list(operands), _enroll(job), *layout, resets)
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in operands]
     if any(wanted):
-        return torch.ops.rnncells.floor_forward(wanted, *arguments)[:-1]
-    return torch.ops.rnncells.floor_infer(*arguments)
+        return torch.ops.rnncells.opaque_forward(wanted, *arguments)[:-1]
+    return torch.ops.rnncells.opaque_infer(*arguments)
+
+
+@constant
+def _enroll(job: Job) -> str:
+    """A name under which the operators find the job; it is the same in every process."""
+    _jobs[name := _spelled(job)] = job
+    return name
+
+
+def _spelled(part: Any) -> str:
+    if isinstance(part, tuple):
+        return f"({', '.join(map(_spelled, part))})"
+    return part.__name__ if callable(part) else repr(part)
 
 
 def _results(
     operands: Tensors,
-    mode: str,
+    name: str,
     reverse: Sequence[bool],
     batch_first: bool,
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
     resets: Tensor | None,
 ) -> list[Tensor]:
-    x = operands[0]
-    steps = x.shape[batch_first] if batch_sizes is None else len(batch_sizes)
+    (loop, _, *options), shape = _jobs[name], operands[0].shape
+    if batch_sizes is None:
+        steps, batch = shape[batch_first], shape[not batch_first]
+    else:
+        steps, batch = len(batch_sizes), operands[1].shape[1]
     lengths = None if lengths is None else whole_lengths(lengths, steps)
-    walk = Walk(steps, operands[1].shape[1], tuple(reverse), batch_first, lengths, batch_sizes)
-    with without_autocast(x):
-        return [y.contiguous() for y in masks.run(Call(mode, walk, resets), operands)]
+    walk = Walk(steps, batch, tuple(reverse), batch_first, lengths, batch_sizes)
+    return [y.contiguous() for y in loop(*options, operands, walk, resets)]
+
+
+def _fake_infer(operands: Tensors, name: str, reverse: Sequence[bool], *rest: Any) -> list[Tensor]:
+    _, like, *options = _jobs[name]
+    return like(*options, operands, len(reverse))
 
 
 def _infer(*arguments: Any) -> list[Tensor]:
     with torch.no_grad():
         return _results(*arguments)
-
-
-def _fake_infer(operands: Tensors, mode: str, reverse: Sequence[bool], *rest: Any) -> list[Tensor]:
-    x, states = operands[0], operands[1 : 3 if mode == "LSTM" else 2]
-    y = x.new_empty(*x.shape[:-1], len(reverse) * states[0].shape[2])
-    return [y, *(h.new_empty(h.shape) for h in states)]
 
 
 def _recorded(wanted: Sequence[bool], operands: Tensors, *rest: Any) -> tuple[Tensors, Tensors]:
@@ -124,18 +144,18 @@ def _differentiate(ctx: Any, grads: Tensors) -> tuple[Any, ...]:
             lambda xs: _results(xs, *rest), operands, ctx.leaves, grads
         )
     else:
-        given = iter(torch.ops.rnncells.floor_backward(token, grads, ctx.wanted, operands, *rest))
+        given = iter(torch.ops.rnncells.opaque_backward(token, grads, ctx.wanted, operands, *rest))
         found = [next(given) if is_wanted else None for is_wanted in ctx.wanted]
     return None, found, *[None] * len(rest)
 
 
 for _name, _real, _fake in (
-    ("floor_infer", _infer, _fake_infer),
-    ("floor_forward", _forward, _fake_forward),
-    ("floor_backward", _backward, _fake_backward),
+    ("opaque_infer", _infer, _fake_infer),
+    ("opaque_forward", _forward, _fake_forward),
+    ("opaque_backward", _backward, _fake_backward),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rnncells::{_name}", _fake, lib=_library)
 torch.library.register_autograd(
-    "rnncells::floor_forward", _differentiate, setup_context=_remember, lib=_library
+    "rnncells::opaque_forward", _differentiate, setup_context=_remember, lib=_library
 )

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from rnncells.backends.walk import Walk
-from rnncells.compat.modes import has_values
+from rnncells.compat.modes import has_values, transform_in_use
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import routing
 from rnncells.runtime.floor import operation, packing
-from rnncells.runtime.floor.stock import Call, by_reference
+from rnncells.runtime.floor.stock import Stock, by_reference
 
 # On the CPU torch's LSTM is 1.5 to 5 times as fast on padded rows as on packed ones, once there are
 # enough steps to repay oneDNN's start. It pays until so few of the steps are real.
@@ -22,7 +21,7 @@ _LEAST_STEPS, _LEAST_FILL = 8, 0.4
 _STOPS = {"LSTM": (-1, 1, 0, 0), "RNN_RELU": (-1,)}
 
 
-def run(call: Call, operands: Tensors) -> list[Tensor]:
+def run(call: Stock, operands: Tensors) -> list[Tensor]:
     """The results of any call with at least one step and row."""
     walk, x = call.walk, operands[0]
     if call.resets is not None:
@@ -32,7 +31,7 @@ def run(call: Call, operands: Tensors) -> list[Tensor]:
         return (_packed if can_read else by_reference)(call, operands)
     if walk.lengths is None:
         return _backward_only(call, operands) if walk.reverse[0] else operation.run(call, operands)
-    if not (walk.lengths.is_cpu and has_values(walk.lengths)) or routing.transform_in_use():
+    if not (walk.lengths.is_cpu and has_values(walk.lengths)) or transform_in_use():
         return (_padded if x.is_floating_point() else by_reference)(call, operands)
     fill = sum(walk.lengths.tolist()) / (walk.steps * walk.batch)
     if fill == 1:
@@ -44,13 +43,13 @@ def run(call: Call, operands: Tensors) -> list[Tensor]:
     return _packed(call, operands)
 
 
-def _backward_only(call: Call, operands: Tensors) -> list[Tensor]:
+def _backward_only(call: Stock, operands: Tensors) -> list[Tensor]:
     time, forward = int(call.walk.batch_first), call._replace(walk=call.walk.turned())
     y, *finals = operation.run(forward, [operands[0].flip(time), *operands[1:]])
     return [y.flip(time), *finals]
 
 
-def _padded(call: Call, operands: Tensors) -> list[Tensor]:
+def _padded(call: Stock, operands: Tensors) -> list[Tensor]:
     """Runs each direction of each level over all steps. It never reads the lengths on the host."""
     x, states, weights = call.split(operands)
     walk, count = call.walk._replace(batch_first=False), len(weights) // len(states[0])
@@ -63,7 +62,7 @@ def _padded(call: Call, operands: Tensors) -> list[Tensor]:
         for i, reverse in enumerate(walk.reverse, level):
             first, own = [h[i : i + 1] for h in firsts], weights[i * count : (i + 1) * count]
             marked, own = _with_stop(call.mode, walk.flipped(x) if reverse else x, own, valid)
-            y, _, *c = operation.run(Call(call.mode, Walk(*walk[:2])), [marked, *first, *own])
+            y, _, *c = operation.run(Stock(call.mode, Walk(*walk[:2])), [marked, *first, *own])
             outputs.append(walk.flipped(y) if reverse else y)
             finals.append([walk.last(y)[None], *c])
         x = (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]).where(valid, 0)
@@ -84,7 +83,7 @@ def _with_stop(mode: str, x: Tensor, weights: Tensors, valid: Tensor) -> tuple[T
     return marked, [torch.cat([weights[0], column], 1), *weights[1:]]
 
 
-def _packed(call: Call, operands: Tensors) -> list[Tensor]:
+def _packed(call: Stock, operands: Tensors) -> list[Tensor]:
     """One packed call for all stretches of all rows, which leaves the padding unread."""
     x, states, weights = call.split(operands)
     walk, found = call.walk, packing.of(call.walk, call.resets)
@@ -93,7 +92,7 @@ def _packed(call: Call, operands: Tensors) -> list[Tensor]:
     tokens, sizes = _index(found.tokens, x), torch.from_numpy(found.batch_sizes)
     firsts = states if call.resets is None else [_with_zeros(h) for h in states]
     count, reverse = len(found.sources[0]), (False, *walk.reverse[1:])
-    packed = Call(call.mode, Walk(len(found.batch_sizes), count, reverse, False, None, sizes))
+    packed = Stock(call.mode, Walk(len(found.batch_sizes), count, reverse, False, None, sizes))
     data = x.flatten(0, 1).index_select(0, tokens)
     y, *finals = operation.run(packed, [data, *_rows(firsts, found.sources), *weights])
     if found.has_empty_rows:

@@ -1,0 +1,164 @@
+"""A layer's forward pass: its arguments in any of torch's forms become one call of a time loop."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from rnncells.backends import cpu
+from rnncells.backends.walk import Walk
+from rnncells.compat.layers import registered
+from rnncells.compat.modes import is_observed
+from rnncells.compiler.ir.graph import Graph
+from rnncells.compiler.tracing.trace import Results, Tensors
+from rnncells.nn import checks
+from rnncells.nn.config import Config, Sizes, config_of, sizes_of
+from rnncells.runtime import entrance, routing, shortcut
+from rnncells.runtime.entrance import Call
+from rnncells.runtime.masks import as_lengths, as_resets, reset_flags
+
+options = operator.itemgetter(*Config._fields, "batch_first", "training", "dropout")
+
+
+def graphs_of(config: Config, has_resets: bool) -> list[Graph]:
+    """The step of each level."""
+    equations, states = config.equations(), tuple((width,) for width in config.state_widths())
+    return [
+        entrance.graph_of(equations, ((shapes[0][1:],), states, shapes), has_resets or None, True)[
+            0
+        ]
+        for shapes in map(config.weight_shapes, range(config.num_layers))
+    ]
+
+
+def stack_of(layer: torch.nn.RNNBase) -> shortcut.Stack | None:
+    """For the shortcut of a call with no masks; None if there is dropout between the levels."""
+    return None if _dropout_of(layer) else _stack(layer, config_of(layer), layer.batch_first, False)
+
+
+def _stack(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Stack:
+    graphs, names = graphs_of(config, has_resets), config.all_names()
+    return shortcut.Stack(graphs, names, "layer", config.reverse(), bool(batch_first))
+
+
+def _no_options(own: dict[str, Any]) -> None:
+    """For a stack that the arguments of ``_stack`` describe in full."""
+
+
+def _dropout_of(layer: torch.nn.RNNBase) -> float:
+    return layer.dropout if layer.num_layers > 1 and layer.training else 0
+
+
+def run(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
+    """``Layer.forward`` for any call. It checks the arguments, and says what is wrong."""
+    output: Any
+    if isinstance(input, PackedSequence):
+        output, states = _packed(layer, input, hx, lengths, resets)
+    else:
+        output, states = _padded(layer, input, hx, lengths, resets)
+    return output, tuple(states) if len(states) == 2 else states[0]
+
+
+def _padded(
+    layer: torch.nn.RNNBase, x: Any, hx: Any, lengths: Any, resets: Any
+) -> tuple[Tensor, Tensors]:
+    checks.check_padded(x)
+    sizes, shape = sizes_of(layer), x.shape
+    weights, batched = _weights(layer, sizes, x), len(shape) == 3
+    batch_first = batched and bool(layer.batch_first)
+    steps, batch = shape[int(batch_first)], shape[int(not batch_first)] if batched else 1
+    states = _states(sizes, hx, x, (sizes.entries, batch) if batched else (sizes.entries,))
+    if lengths is not None:
+        lengths = as_lengths(lengths, steps, batch if batched else None)
+    walk = Walk(steps, batch, sizes.reverse, batch_first, lengths)
+    if resets is not None:
+        resets = as_resets(resets, walk, batched, x.device)
+    if batched:
+        return _loop(layer, sizes, weights, x, states, hx is not None, walk, resets)
+    x, states = x.unsqueeze(1), [h.unsqueeze(1) for h in states]
+    y, states = _loop(layer, sizes, weights, x, states, hx is not None, walk, resets)
+    return y.squeeze(1), [h.squeeze(1) for h in states]
+
+
+def _packed(
+    layer: torch.nn.RNNBase, input: PackedSequence, hx: Any, lengths: Any, resets: Any
+) -> tuple[PackedSequence, Tensors]:
+    (x, batch_sizes, order, inverse), sizes = input, sizes_of(layer)
+    batch = checks.check_packed(input, lengths, resets)
+    weights, states = _weights(layer, sizes, x), _states(sizes, hx, x, (sizes.entries, batch))
+    walk = Walk(batch_sizes.shape[0], batch, sizes.reverse, False, None, batch_sizes)
+    states = states if hx is None else _reordered(states, order)
+    y, states = _loop(layer, sizes, weights, x, states, hx is not None, walk, None)
+    return PackedSequence(y, batch_sizes, order, inverse), _reordered(states, inverse)
+
+
+def _reordered(states: Tensors, order: Tensor | None) -> Tensors:
+    """Between the user's order of rows and that of a packed batch, which is longest first."""
+    return states if order is None else [h.index_select(1, order) for h in states]
+
+
+def _weights(layer: torch.nn.RNNBase, sizes: Sizes, x: Tensor) -> list[Tensor]:
+    weights = None if is_observed() else registered(layer.__dict__, sizes.names)
+    weights = weights or [getattr(layer, name) for name in sizes.names]
+    checks.check_weights(sizes, weights, x)
+    return weights
+
+
+def _states(sizes: Sizes, hx: Any, x: Tensor, leading: tuple[int, ...]) -> Tensors:
+    if hx is None:
+        return [x.new_zeros((*leading, width)) for width in sizes.widths]
+    return checks.checked_states(sizes.widths, hx, x, leading)
+
+
+def _loop(
+    layer: torch.nn.RNNBase,
+    sizes: Sizes,
+    weights: Tensors,
+    x: Tensor,
+    states: Tensors,
+    has_state: bool,
+    walk: Walk,
+    resets: Tensor | None,
+) -> tuple[Tensor, Tensors]:
+    config = sizes.config
+    call = Call(
+        sizes.equations,
+        weights,
+        [x],
+        states,
+        walk,
+        resets,
+        None,
+        None,
+        None,
+        config.mode,
+        has_state,
+    )
+    if rate := _dropout_of(layer):  # cuDNN's masks come from a state that no checkpoint restores
+        (y,), finals = entrance.by_levels(call, functools.partial(_levels, layer, config), rate)
+    else:
+        (y,), finals = _levels(layer, config, call)
+    return y, finals
+
+
+def _levels(layer: torch.nn.RNNBase, config: Config, call: Call) -> Results:
+    """Runs all levels, or one. The shortcut may take the call now that it is in a plain form."""
+    (x,), walk, resets = call.inputs, call.walk, call.resets
+    if x.is_cpu and routing.is_plain_cpu_call() and cpu.engine():
+        if call.states[0].shape[0] != config.num_layers * len(walk.reverse):
+            config = config._replace(input_size=x.shape[-1], num_layers=1)
+        masks = (walk.lengths, walk.batch_sizes, resets)
+        if resets is not None:
+            masks = (*masks[:2], reset_flags(resets, walk).to(x.dtype))
+        state = tuple(call.states) if len(call.states) == 2 else call.states[0]
+        form = (config, walk.batch_first, resets is not None)
+        if found := shortcut.run(
+            layer, _no_options, _stack, form, x, state, masks, list(call.params)
+        ):
+            return found[:1], found[1] if len(call.states) == 2 else found[1:]
+    return entrance.run(call)
