@@ -5,6 +5,7 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 
 import rnncells
 from helpers import gpu_checks
@@ -16,9 +17,11 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from helpers import ptx
+from rnncells.backends import cuda
 
 BACKENDS = {regime.name: regime.backend for regime in regimes.REGIMES}
 BARRIER = r"bar\.sync\s+0;"
+VOTE = r"bar\.red\.or\.pred\s+(%\w+), 0, %\w+;"
 
 
 @contextlib.contextmanager
@@ -59,8 +62,7 @@ def test_with_no_fault_the_check_passes(regime):
         ("single-block", 0, "shared"),  # after the boards are cleared
         ("single-block", 1, "shared"),  # the meeting
         ("cooperative", 0, "global"),  # before the release
-        ("cooperative", 1, "global"),  # after the acquire
-        ("cooperative", 2, "shared"),  # before the warps' sums are added
+        ("cooperative", 1, "shared"),  # before the warps' sums are added
         ("resident", 0, "shared"),
         ("resident", -1, "shared"),
     ],
@@ -103,6 +105,7 @@ def test_shared_memory_that_is_not_cleared():
     ("pattern", "replacement"),
     [
         pytest.param(r"ld\.acquire", "ld.relaxed", id="no acquire"),
+        pytest.param(VOTE, r"setp.ne.u32 \1, 0, 0;", id="no barrier after the acquire"),
         pytest.param(r"red\.release", "red.relaxed", id="no release"),
         pytest.param(r"ld\.acquire\S+ (%\w+)[^;]*;", r"mov.u32 \1, 1000;", id="no wait"),
         pytest.param(r"ld\.acquire\S+ (%\w+)[^;]*;", r"\g<0> add.u32 \1, \1, 1;", id="one short"),
@@ -125,10 +128,33 @@ def test_a_wait_for_a_block_that_is_not_running(edit):
         check("cooperative", edit)
 
 
-def test_the_kernel_itself_gives_up_waiting():
-    impatient = replacing(r"\b1677721[67]\b", "100")  # the limit of 2^24 polls
-    with pytest.raises(ptx.Fault, match="trap"):
-        check("cooperative", lambda launch: impatient(without_a_block(launch)))
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_a_kernel_that_gives_up_waiting_leaves_nan_and_the_next_call_raises(stage):
+    impatient = replacing(r"\b1677721[567]\b", "100")  # the limit of 2^24 polls
+    # A block's third arrival is lost.
+    forgetful = replacing(
+        r"(?s)\A(.*?\.entry[^{]*\{)(.*)(red\.release[^;]*;)",
+        r"\1 .reg .u32 n; .reg .pred p; mov.u32 n, 0; \2"
+        r" add.u32 n, n, 1; setp.ne.u32 p, n, 3; @p \3",
+    )
+    layer, x = rnncells.GRU(4, 32, dtype=torch.float16), torch.randn(5, 3, 4).half()
+    x.requires_grad_()
+    with ptx.emulated() as card, rnncells.use_backend("cuda"), gpu_checks.only("cooperative"):
+        expected, _ = layer(x)
+        assert not cuda.has_timed_out(x.device)
+        card.edit = lambda launch: (
+            impatient(forgetful(launch)) if "red.release" in launch.ptx else launch
+        )
+        if stage == "forward":
+            found, state = layer(x)
+            assert torch.equal(found[:2], expected[:2])
+            assert found[2:].isnan().all() and state.isnan().all()
+        else:
+            expected.sum().backward()
+            assert x.grad[:2].isnan().all() and layer.weight_hh_l0.grad.isnan().all()
+        assert cuda.has_timed_out(x.device)
+        with pytest.raises(RuntimeError, match="gave up waiting"):
+            layer(x)
 
 
 @pytest.mark.parametrize(

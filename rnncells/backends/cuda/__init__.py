@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import triton
-from rnncells.backends.gpu import call, regimes
+from rnncells.backends.gpu import call, regimes, timeouts
 from rnncells.backends.gpu.tasks import LoopTask, Task, TaskList
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Program
 from rnncells.compiler.planning import plan
 
+has_timed_out = timeouts.has_timed_out
+
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
+    if has_timed_out(device):
+        return timeouts.REASON
     precision = regimes.precision_of(dtype, graph.is_layer)
     found = _obstacle(device) or _regimes(graph, device, dtype, precision)
     return found if isinstance(found, str) else None

@@ -9,7 +9,7 @@ import torch
 from rnncells.backends.cuda import driver
 from rnncells.backends.cuda.placement import COUNTER_BYTES, GROUP, Card, Placement, place
 from rnncells.backends.cuda.source import Printer
-from rnncells.backends.gpu import regimes
+from rnncells.backends.gpu import regimes, timeouts
 from rnncells.backends.gpu.call import GpuCall, Variant
 from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.gpu.printing import parts_of
@@ -39,6 +39,7 @@ class Kernel:
         self.regime, placement = choose(loop, variant, driver.card(variant.device))
         printer = Printer(parts_of(loop.effects), placement, variant, work.buffers, program.params)
         self.placement, self.source = placement, printer.source()
+        self.timed_out = timeouts.flag_address(variant.device)
         threads = 32 * placement.warps
         self.function = driver.load(
             self.source.text, variant.device, threads, placement.shared_bytes
@@ -64,7 +65,7 @@ class Kernel:
     def _arguments(self, call: GpuCall, workspace: torch.Tensor | None) -> list[int]:
         """The fields of ``Arguments`` in ``loop.cuh``, from ``steps`` on."""
         tensors = [call.bounds, workspace, *call.tensors(self.source.arrays, self.source.params)]
-        return [*call.clock, *addresses(tensors)]
+        return [*call.clock, self.timed_out, *addresses(tensors)]
 
 
 def addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:

@@ -50,8 +50,13 @@ struct Step {{
   }}
 
   template <class F>
-  DEVICE void advance(Team& team, Place at, const Inputs& inputs, F look_ahead) {{
+  DEVICE bool advance(Team& team, Place at, const Inputs& inputs, F look_ahead) {{
 {advance}
+    return true;
+  }}
+
+  DEVICE void spoil(Place at) {{
+{spoil}
   }}
 
   DEVICE void finish(Place at) const {{
@@ -109,6 +114,7 @@ class Printer(Names):
             "prefetch": [f"prefetch<{x.width}>({row});" for x, row in loads],
             "start": self._start(),
             "advance": self._advance(),
+            "spoil": self._spoil(),
             "finish": [self._store(x.blocks[1], x, name(h, "s")) for h, x in parts.nexts.items()],
         }
         bodies["start"][:0] = self._pointers()
@@ -202,7 +208,7 @@ class Printer(Names):
             published.update(meeting.factors)
             self.lines += ["team.arrive();"] + ["look_ahead();"] * (index == 0)
             self._compute([x for x in parts.nodes if self.placement.levels[x] <= index])
-            self.lines.append("team.wait();")
+            self.lines.append("if (!team.wait()) return false;")
             self._compute(meeting.sums)
             if meeting.dots:
                 self._multiply(meeting)
@@ -212,6 +218,11 @@ class Printer(Names):
         for h, x in parts.nexts.items():
             self.lines.append(f"{name(h, 's')} = select(at.valid, {name(x.args[0])}, {name(h)});")
         return self.lines
+
+    def _spoil(self) -> list[str]:
+        nan = _literal(math.nan)
+        stores = [self._store(x.blocks[0], x, nan) for x in self.parts.nodes if x.op == "store"]
+        return stores + [f"{self.name(h, 's')} = {nan};" for h in self.parts.nexts]
 
     def _publish(self, factors: Sequence[Node], sums: Sequence[Node]) -> None:
         postings = [("factor", x, self.placement.board["factor", x]) for x in factors]

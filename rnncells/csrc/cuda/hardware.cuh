@@ -7,11 +7,17 @@
 
 // A barrier gives up after several seconds. It counts polls, since a clock also runs while preempted.
 DEVICE unsigned max_polls() { return 1u << 24; }
-DEVICE void fail() { __trap(); }
+
+DEVICE void tell_host(unsigned* flag) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], 1;" : : "l"(flag) : "memory");
+}
 
 DEVICE unsigned thread_index() { return threadIdx.x; }
 DEVICE unsigned block_index() { return blockIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
+
+// A barrier that also tells whether any thread of the block gave true.
+DEVICE bool sync_block_any(bool x) { return __syncthreads_or(x); }
 
 template <class T>
 DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }

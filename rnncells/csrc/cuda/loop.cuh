@@ -15,6 +15,7 @@ struct Arguments {
   Index team_rows;
   Index steps, batch, time_stride, row_stride;
   Index reverse;  // a bit for each direction
+  unsigned* timed_out;  // on the host: see backends/gpu/timeouts.py
   const Index* bounds;
   char* workspace;  // cooperative: [team][COUNTER_BYTES + 2 * BOARD_BYTES]
   void* tensors[TENSORS];  // the buffers, then each direction's parameters
@@ -66,11 +67,17 @@ DEVICE void run(const Arguments& args) {
   for (Index i = 0; i < args.steps; ++i) {
     const Place now = next;
     const typename Step::Inputs inputs = coming;
-    step.advance(team, now, inputs, [&] {  // called once, where the step would otherwise idle
+    const bool is_done = step.advance(team, now, inputs, [&] {  // where the step would idle
       next = clock.at(i + 1);
       step.fetch(coming, next);
       step.prefetch_inputs(clock.at(i + PREFETCH_STEPS));
     });
+    if (!is_done) {  // this step's results, the later ones and the final state become NaN
+      if (thread_index() == 0) tell_host(args.timed_out);
+#pragma unroll 1
+      for (; i < args.steps; ++i) step.spoil(clock.at(i));
+      break;
+    }
     team.turn_board();
   }
   step.finish(in_state);

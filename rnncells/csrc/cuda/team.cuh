@@ -91,13 +91,15 @@ class Team {
     if (is_signaller()) increment_release(counter());
   }
 
-  DEVICE void wait() const {
-    if (COOPERATIVE && is_signaller()) {
-      for (unsigned polls = 0; int(read_acquire(counter()) - expected) < 0; ++polls) {
-        if (polls > max_polls()) fail();
-      }
+  // False, for the whole block, if it gave up. It must then publish and arrive no more, so that
+  // the team's other blocks read nothing wrong, and give up in turn.
+  DEVICE bool wait() const {
+    if (!COOPERATIVE) return sync_block(), true;
+    bool is_late = is_signaller();
+    for (unsigned polls = 0; is_late && polls < max_polls(); ++polls) {
+      is_late = int(read_acquire(counter()) - expected) < 0;
     }
-    sync_block();
+    return !sync_block_any(is_late);
   }
 
  private:

@@ -12,6 +12,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from rnncells.backends import cuda, triton
+from rnncells.backends.gpu import timeouts
 from rnncells.backends.triton import kernels, launch
 from rnncells.compat import triton_internals
 from rnncells.compiler.planning import plan
@@ -34,6 +35,7 @@ def emulated(card=None, interpret_triton=False):
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_kernels)
         stack.enter_context(mock.patch.dict(os.environ, RNNCELLS_CACHE_DIR=str(CACHE / "nvrtc")))
+        stack.enter_context(mock.patch.dict(timeouts._flags, clear=True))
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield card

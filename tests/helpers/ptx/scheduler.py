@@ -11,6 +11,7 @@ from . import floats, integers, tensor_cores, transfers  # noqa: F401 (they fill
 from .errors import Fault, Unsupported
 from .memory import Global
 from .parser import CONSTANTS, Kernel
+from .registers import reader, writer
 from .table import Flow, decode, instruction
 from .threads import Threads
 
@@ -42,6 +43,19 @@ def stop(operands):
     if len(operands) > 1:
         raise Unsupported("a barrier for part of a block")
     return lambda threads: None
+
+
+@instruction("bar(?:rier)?.red.or(?:.aligned)?.pred", Flow.BARRIER)
+def vote_in_block(operands):
+    if len(operands) > 3:
+        raise Unsupported("a barrier for part of a block")
+    write, read = writer(operands[0], "pred"), reader(operands[2], "pred")
+
+    def run(threads):
+        votes = (read(threads) & threads.mask()).reshape(-1, threads.per_block)
+        write(threads, votes.any(1).repeat(threads.per_block))
+
+    return run
 
 
 @instruction("bar.warp.sync", Flow.WARP)
@@ -163,6 +177,9 @@ class _Paths:
         if len(arrived) > 1 and arrived.any(2).sum(0).max() > 1:
             raise Fault("divergence: the threads of a block wait at different barriers")
         self.threads.clocks.meet(arrived.any(0).reshape(blocks, -1, 32).any(2))
+        for position, mask in self.at_barrier.items():
+            self._activate(mask)
+            self.code[position].run(self.threads)
         self.ready = {position + 1: mask for position, mask in self.at_barrier.items()}
         self.at_barrier = {}
 
