@@ -69,10 +69,27 @@ def test_each_regime_and_precision(card, regime, dtype, walk):
     check_in(dtype, graph, WALKS[walk], "cpu")
 
 
-@cases(("regime", "dtype"), WITH_WEIGHTS, DTYPES, short=["cooperative-bf16"])
+class Leaky(rnncells.Cell):
+    """It has no recurrent product."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.decay = torch.nn.Parameter(torch.rand(width))
+
+    def initial_state(self, x):
+        return torch.zeros_like(x)
+
+    def forward(self, x, h):
+        h = torch.tanh(x + self.decay * h)
+        return h, h
+
+
+@cases(("regime", "dtype"), BACKENDS, DTYPES, short=["cooperative-bf16"])
 def test_a_layer_with_lengths_and_resets(card, regime, dtype):
     layer, _ = twins("gru", 5, 21, bidirectional=True)
     args = (torch.randn(4, 7, 5), random_state(layer, 7))
+    if regime == "weightless":
+        layer, args = rnncells.Recurrent(Leaky(5)), (args[0], torch.randn(7, 5))
     masks = {"lengths": torch.randint(5, (7,)), "resets": torch.rand(4, 7) < 0.3}
     with rnncells.use_backend("reference"):
         expected = evaluate(layer, args, **masks)

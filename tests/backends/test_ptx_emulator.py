@@ -54,6 +54,7 @@ def run(body, data=None, blocks=1, threads=64, cooperative=False):
         ("cvt.rna.tf32.f32 a, 0f3F801000", 0x3F802000),  # and here away from zero
         ("add.rz.f32 a, 0f3F800000, 0f80000001", 0x3F7FFFFF),
         ("fma.rp.f32 a, 0f3F800000, 0f3F800000, 0f00000001", 0x3F800001),
+        ("sub.bf16x2 a, 0x40403F80, 0x3F803F80", 0x40000000),  # (3, 1) - (1, 1)
         ("mul.f32 a, 0f00000001, 0f40000000", 2),
         ("mul.ftz.f32 a, 0f00000001, 0f40000000", 0),
     ],

@@ -105,6 +105,18 @@ def arithmetic(operands, name, flushes, kind):
     return elementwise(function, operands, kind, [kind] * arity(_ROUNDED[name]))
 
 
+@instruction("(add|sub|mul|neg|abs)(?:.rn)?.(f16|bf16)(x2)?")
+def arithmetic_in_16_bits(operands, name, kind, is_pair):
+    """LLVM makes these of a float32 operation between conversions, which gives the same bits."""
+    bits = "b32" if is_pair else "b16"
+
+    def function(*args):
+        values = [widened(x.view(np.uint16), kind).astype(np.float32) for x in args]
+        return _narrowed(_ROUNDED[name](*values), kind).view(DTYPES[bits])
+
+    return elementwise(function, operands, bits, [bits] * arity(_ROUNDED[name]))
+
+
 @instruction("(add|fma).(rz|rm|rp).f32")
 def directed(operands, name, mode):
     def function(*args):
