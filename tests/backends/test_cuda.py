@@ -14,7 +14,6 @@ from helpers.support import check, evaluate, on_target, random_state, tf32, twin
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import apply, const
-from rnncells.compiler.planning import plan
 from rnncells.runtime import fused, routing
 
 pytest.importorskip("triton")
@@ -35,7 +34,8 @@ WALKS = {
 
 
 def forget_kernels():
-    plan.inference.cache_clear(), plan.training.cache_clear(), cuda._regimes.cache_clear()
+    gpu_checks.forget_programs()
+    cuda._regimes.cache_clear()
 
 
 @pytest.fixture
@@ -195,13 +195,9 @@ def test_it_refuses_cpu_tensors():
 
 
 def test_auto_takes_a_regime_only_in_the_precisions_listed_as_faster(device, monkeypatch):
-    place = torch.empty(0, device=device).device
-
     def chosen(hidden, dtype):
         forget_kernels()
-        like = SimpleNamespace(device=place, dtype=dtype, is_cuda=True)
-        monkeypatch.setitem(routing._CANDIDATES, place.type, routing._CANDIDATES["cuda"])
-        return routing.kernel_for("auto", stock("GRU", hidden), like.device, like.dtype)[0]
+        return routing.kernel_for("auto", stock("GRU", hidden), torch.device("cuda", 0), dtype)[0]
 
     table = [regime._replace(won=()) for regime in regimes.REGIMES]
     monkeypatch.setattr(regimes, "REGIMES", table)

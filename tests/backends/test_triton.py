@@ -17,6 +17,7 @@ from helpers.gpu_checks import (
     assert_tf32_rounds_both_operands,
     check_float32_beside,
     check_graph,
+    forget_programs,
     hard_operands,
     loop_results,
     only,
@@ -57,7 +58,7 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """The template of each launch. Programs are planned afresh, so none has kernels yet."""
-    plan.inference.cache_clear(), plan.training.cache_clear()
+    forget_programs()
     found, bind = [], launch.Kernel.bind
 
     def recording(kernel, *args):
@@ -66,7 +67,7 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(launch.Kernel, "bind", recording)
     yield found
-    plan.inference.cache_clear(), plan.training.cache_clear()
+    forget_programs()
 
 
 @pytest.fixture(params=["resident", "stepped"])

@@ -34,6 +34,18 @@ def only(name):
     return mock.patch.object(regimes, "REGIMES", (unlimited,))
 
 
+def clear_caches(*modules):
+    for module in modules:
+        for value in vars(module).values():
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
+
+
+def forget_programs():
+    """A program keeps its kernels, so a test that changes how they are made needs new ones."""
+    clear_caches(plan, fused)
+
+
 def forced(graph, walk):
     """The loop on the back end in use."""
     return fused.Loop(graph, walk, setting.name, setting.name)

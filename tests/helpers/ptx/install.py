@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from cuda.bindings import driver, nvrtc
 
+from helpers.gpu_checks import clear_caches, forget_programs
 from rnncells.backends import cuda, triton
 from rnncells.backends.gpu import timeouts
 from rnncells.backends.triton import kernels, launch
 from rnncells.compat import triton_internals
-from rnncells.compiler.planning import plan
 
 from . import triton_compiler
 from .card import Card
@@ -42,12 +42,10 @@ def emulated(card=None, interpret_triton=False):
 
 
 def _forget_kernels():
-    """Programs keep their kernels, and the back ends what they have learned of a device."""
-    prefixes = (cuda.__name__, triton.__name__, plan.__name__)
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith(prefixes) else ():
-            if hasattr(value, "cache_clear"):
-                value.cache_clear()
+    """The back ends also keep loaded kernels, and what they have learned of a device."""
+    forget_programs()
+    packages = (cuda.__name__, triton.__name__)
+    clear_caches(*[module for name, module in sys.modules.items() if name.startswith(packages)])
 
 
 def _driver_patches(card):
