@@ -38,3 +38,8 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
 
 def widened(tensors: Tensors) -> list[Tensor]:
     return [x.float() if x.dtype in HALVES else x for x in tensors]
+
+
+def go_together(a: Tensor, b: Tensor) -> bool:
+    """Whether they have one device and one dtype, or two dtypes that autocast reconciles."""
+    return a.device == b.device and (a.dtype == b.dtype or (is_autocast(a) and is_autocast(b)))

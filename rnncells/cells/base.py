@@ -13,7 +13,7 @@ from rnncells import capture
 from rnncells.backends.walk import Walk, select
 from rnncells.capture.step import Step, run_plainly
 from rnncells.cells import stepwise
-from rnncells.cells.masks import put_masks_back, set_masks_aside
+from rnncells.cells.masks import with_new_masks
 from rnncells.compat.hooks import has_hooks
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import (
@@ -21,12 +21,11 @@ from rnncells.compat.trees import (
     tree_leaves,
     tree_map,
     tree_structure,
-    tree_unflatten,
 )
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime import recording
 from rnncells.runtime.masks import as_lengths, as_resets, directed_resets
-from rnncells.runtime.plain import stacked
+from rnncells.runtime.plain import stacked, steps_of
 from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
 
 # For a cell, the kinds of state that have been found to fit it.
@@ -104,19 +103,10 @@ class Cell(torch.nn.Module):
         lengths = None if lengths is None else as_lengths(lengths, steps, batch)
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), lengths)
         resets = None if resets is None else as_resets(resets, walk, True, first.device)
-        kept = set_masks_aside(self)
-        try:
-            if recording.is_exported(first):
-                with recording.LenWatch():
-                    outputs, state = self._unroll(inputs, state, walk, resets, None)
-            else:
-                outputs, state = self._unroll(inputs, state, walk, resets, None)
-        finally:
-            put_masks_back(kept)
+        loop = recording.watching_len(self._unroll, first)
+        outputs, state = with_new_masks(self, loop, inputs, state, walk, resets, None)
         if is_list:
-            leaves, spec = tree_flatten(outputs)
-            columns = [y.unbind(axis) for y in leaves]
-            outputs = [tree_unflatten([y[t] for y in columns], spec) for t in range(steps)]
+            outputs = list(steps_of(tree_map(walk.time_major, outputs), steps))
         return outputs, state
 
     def _default_state(self, x: Any) -> Any:

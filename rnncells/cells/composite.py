@@ -10,7 +10,7 @@ from rnncells.backends.walk import Walk
 from rnncells.capture.step import Step
 from rnncells.cells.base import Cell, Unroll, as_cell, first_step
 from rnncells.cells.composing import compose
-from rnncells.cells.masks import set_masks_aside
+from rnncells.cells.masks import renew_masks
 from rnncells.cells.runners import BY_HAND, ByHand, ByParts
 from rnncells.runtime.states import Deferred, settled
 
@@ -31,7 +31,7 @@ class Composite(Cell):
 
     def reset(self) -> None:
         """Makes every variational cell in this one draw new masks at its next step."""
-        set_masks_aside(self)
+        renew_masks(self)
 
     def _parts(self) -> list[Cell]:
         raise NotImplementedError

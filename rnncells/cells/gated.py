@@ -12,7 +12,7 @@ from torch.nn import Parameter, UninitializedParameter
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnncells.backends.precision import is_autocast
+from rnncells.backends.precision import go_together
 from rnncells.cells.base import Cell
 from rnncells.cells.equations import Activation, as_activation
 from rnncells.cells.lazy import LazyInput
@@ -133,13 +133,8 @@ class GatedCell(LazyInput, Cell):
         shapes, leaves = self._state_shapes(x), state if self.gates == 4 else (state,)
         if not isinstance(leaves, tuple | list) or len(leaves) != len(shapes):
             return False
-        return all(
-            isinstance(h, Tensor)
-            and h.shape == shape
-            and h.device == x.device
-            and (h.dtype == x.dtype or (is_autocast(h) and is_autocast(x)))
-            for h, shape in zip(leaves, shapes, strict=True)
-        )
+        pairs = zip(leaves, shapes, strict=True)
+        return all(isinstance(h, Tensor) and h.shape == n and go_together(h, x) for h, n in pairs)
 
     def _fitted(self, x: Any, state: Any) -> Any:
         if self._starts_at_zero() or self._inherits("forward", self._owner):
@@ -208,8 +203,7 @@ class GatedCell(LazyInput, Cell):
             raise TypeError(f"{name} must be a tensor, got {describe(param)}")
         if param.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, got {tuple(param.shape)}")
-        may_mix = param.dtype == x.dtype or (is_autocast(x) and is_autocast(param))
-        if param.device != x.device or not may_mix:
+        if not go_together(param, x):
             raise ValueError(
                 f"the input must be {param.dtype} on {param.device} like {name}, "
                 f"got {x.dtype} on {x.device}"

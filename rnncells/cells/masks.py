@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,16 +50,19 @@ class MaskKeeper(torch.nn.Module):
     _masks: dict[str, Tensor]
 
 
-Kept = list[tuple[MaskKeeper, dict[str, Tensor]]]
-
-
-def set_masks_aside(root: torch.nn.Module) -> Kept:
-    """Makes every keeper in ``root`` draw anew; gives what they had."""
+def renew_masks(root: torch.nn.Module) -> list[tuple[MaskKeeper, dict[str, Tensor]]]:
+    """Makes every keeper in ``root`` draw anew; gives the masks that they had."""
     kept = [(m, m._masks) for m in root.modules() if isinstance(m, MaskKeeper)]
-    put_masks_back([(keeper, {}) for keeper, _ in kept])
+    for keeper, _ in kept:
+        keeper._masks = {}
     return kept
 
 
-def put_masks_back(kept: Kept) -> None:
-    for keeper, masks in kept:
-        keeper._masks = masks
+def with_new_masks(root: torch.nn.Module, loop: Callable[..., Any], *args: Any) -> Any:
+    """``loop(*args)`` with masks of its own. Those kept for steps by hand are then put back."""
+    kept = renew_masks(root)
+    try:
+        return loop(*args)
+    finally:
+        for keeper, masks in kept:
+            keeper._masks = masks

@@ -43,14 +43,10 @@ NEEDED = (
 
 
 @constant
-def obstacle() -> str | None:
-    """Why this torch's Dynamo cannot capture a step for rnncells. It imports Dynamo."""
-    return _first_missing()
-
-
 @functools.cache
 @delaying_forks()
-def _first_missing() -> str | None:
+def obstacle() -> str | None:
+    """Why this torch's Dynamo cannot capture a step for rnncells. It imports Dynamo."""
     return next((lacks(path) for path in NEEDED if optional(path) is None), None)
 
 

@@ -40,8 +40,12 @@ def required(path: str, stand_in: Any = None) -> Any:
 def constant(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, which would import Dynamo (1.4 s).
 
-    Dynamo runs such a function while it traces, on constants.
+    Dynamo runs such a function while it traces, on constants. It would trace one that has a cache
+    all the same, so that is wrapped in a plain function.
     """
+    if hasattr(cached := function, "cache_info"):
+        function = functools.update_wrapper(lambda *args: cached(*args), cached, updated=())  # type: ignore[assignment]
+        del function.__wrapped__  # type: ignore[attr-defined]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rnncells import capture
 from rnncells.backends.walk import Walk, select
 from rnncells.cells.base import Cell, as_cell
-from rnncells.cells.masks import put_masks_back, set_masks_aside
+from rnncells.cells.masks import with_new_masks
 from rnncells.compat.trees import tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime.plain import stacked
@@ -32,11 +32,7 @@ def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
     Returns:
         The emits stacked along a new first axis, the final state, and the final loop state.
     """
-    kept = set_masks_aside(as_cell("cell", cell))  # a variational cell draws once per run
-    try:
-        return _run(cell, loop_fn)
-    finally:
-        put_masks_back(kept)
+    return with_new_masks(as_cell("cell", cell), _run, cell, loop_fn)
 
 
 def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:

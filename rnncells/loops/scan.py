@@ -87,10 +87,7 @@ def scan(
             found = chosen.capture()
         return chosen.run(verdict.note(found))
 
-    if recording.is_exported(like):
-        with recording.LenWatch():
-            return run()
-    return run()
+    return recording.watching_len(run, like)()
 
 
 def _count_steps(xs: list[Any], steps: int | None, axis: int) -> int:

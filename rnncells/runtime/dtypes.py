@@ -55,6 +55,7 @@ def as_promised(results: Results, x: Tensor, dtypes: Dtypes | None) -> Results:
 
 
 @constant
+@functools.lru_cache(CACHE_SIZE)
 def narrowed(
     text: str,
     products: torch.dtype,
@@ -69,18 +70,6 @@ def narrowed(
     back end the products' dtype, so there are none if it has to stay float32. The CPU engine
     rounds weights as it reads them; for the others, ``rounds_weights`` has that done here.
     """
-    return _narrowed(text, products, given, float_outputs, float_states, rounds_weights)
-
-
-@functools.lru_cache(CACHE_SIZE)  # Dynamo would trace a cached function, marked or not
-def _narrowed(
-    text: str,
-    products: torch.dtype,
-    given: tuple[torch.dtype, ...],
-    float_outputs: bool,
-    float_states: bool,
-    rounds_weights: bool,
-) -> tuple[str, tuple[torch.dtype, ...]] | None:
     graph = stored.loads(text)
     inputs, arrays = len(graph.inputs), len(graph.inputs) + len(graph.states)
     weights = {x.blocks[0].array for x in ancestors(graph.outputs + graph.updates) if x.op == "dot"}

@@ -201,12 +201,9 @@ def _engine_narrows(products: torch.dtype, params: Tensors, by_operator: bool) -
     """Whether the CPU multiplies in this 16-bit dtype. What is exported must run on any CPU."""
     is_portable = by_operator and (not is_dynamo_compiling() or dynamo.is_exporting())
     is_int8 = any(type(p) is Int8Weight for p in params)
-    return not (is_portable or is_int8 or setting.name == "reference") and _multiplies_in(products)
-
-
-@constant
-def _multiplies_in(dtype: torch.dtype) -> bool:
-    return cpu.multiplies_in(dtype)
+    return not (is_portable or is_int8 or setting.name == "reference") and cpu.multiplies_in(
+        products
+    )
 
 
 def _shapes(tensors: Tensors, skipped: int) -> Shapes:

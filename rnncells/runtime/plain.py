@@ -100,7 +100,7 @@ def _run(step: StepCallable, inputs: Any, state: Any, walk: Walk, like: Tensor) 
     if recording.is_exported(like) and (found := rolled.run(step, inputs, state, walk.reverse[0])):
         return map_leaves(walk.restore, found[0]), found[1]
     order = -1 if walk.reverse[0] else 1
-    first, *rest = list(_steps_of(inputs, walk.steps))[::order]
+    first, *rest = list(steps_of(inputs, walk.steps))[::order]
     result = step(first, state)
     checked(result, state)
     y, h = result
@@ -120,15 +120,15 @@ def _copied(first: Any, final: Any) -> Any:
     return map_pairs(lambda _, h: h.clone() if isinstance(h, Tensor) else h, like, final)
 
 
-def _steps_of(sequences: Any, steps: int) -> Iterable[Any]:
+def steps_of(sequences: Any, steps: int) -> Iterable[Any]:
     """A tree of sequences as one tree for each step."""
     if isinstance(sequences, Tensor):
         return sequences.unbind()
     if type(sequences) in (tuple, list) and len(sequences):
-        rows = zip(*[_steps_of(part, steps) for part in sequences], strict=True)
+        rows = zip(*[steps_of(part, steps) for part in sequences], strict=True)
         return rows if type(sequences) is tuple else [list(row) for row in rows]
     if type(sequences) is dict and len(sequences):
-        rows = zip(*[_steps_of(part, steps) for part in sequences.values()], strict=True)
+        rows = zip(*[steps_of(part, steps) for part in sequences.values()], strict=True)
         return [dict(zip(sequences, row, strict=True)) for row in rows]
     leaves, spec = tree_flatten(sequences)
     columns = [x.unbind() for x in leaves]

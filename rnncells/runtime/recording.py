@@ -6,6 +6,7 @@ The graph looks like one of Dynamo's: it holds torch's Python-level calls, each 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import pickle
 import random
@@ -113,9 +114,12 @@ def _generators() -> bytes:
     return pickle.dumps((random.getstate(), numpy.random.get_state()))
 
 
-class LenWatch(TorchFunctionMode):
-    """Raises where a user's ``len`` of a tensor would fix a size that the export leaves free."""
+def watching_len(loop: Callable[..., Any], x: Tensor) -> Callable[..., Any]:
+    """The loop, which under export raises where a user's ``len`` would fix a size that is free."""
+    return _LenWatch()(loop) if is_exported(x) else loop
 
+
+class _LenWatch(TorchFunctionMode, contextlib.ContextDecorator):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         _check_len(func, args)
         return func(*args, **(kwargs or {}))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rnncells.backends.precision import is_autocast
+from rnncells.backends.precision import go_together
 from rnncells.backends.walk import select
 from rnncells.compat.trees import (
     tree_flatten,
@@ -190,8 +190,7 @@ def _check_leaf(state: Any, initial: Tensor, name: str) -> None:
         for axis, (given, size) in enumerate(zip(state.shape, initial.shape, strict=True))
     ):
         raise ValueError(f"{name} must have shape {tuple(initial.shape)}, got {tuple(state.shape)}")
-    may_mix = is_autocast(state) and is_autocast(initial)
-    if state.device != initial.device or (state.dtype != initial.dtype and not may_mix):
+    if not go_together(state, initial):
         raise ValueError(
             f"{name} must be {initial.dtype} on {initial.device}, "
             f"got {state.dtype} on {state.device}"

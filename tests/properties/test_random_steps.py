@@ -15,7 +15,7 @@ from helpers.expressions import ELEMENTWISE, expressions
 from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
 from helpers.support import EMULATED_TARGETS, GPU_TARGETS, run_step
 from rnncells.backends.walk import Walk
-from rnncells.runtime.routing import Refused
+from rnncells.runtime.setting import Refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.* degrees")  # the oracle's steps with no row
 

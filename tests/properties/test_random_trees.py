@@ -121,7 +121,7 @@ def by_hand(call, cell, x, state):
     if not any(isinstance(part, BidirectionalCell) for part in cell.modules()):
 
         def step(x, state):
-            masks.set_masks_aside(cell)  # the number of rows changes
+            masks.renew_masks(cell)  # the number of rows changes
             return cell(x, state)
 
         fresh = cell.initial_state(x[0].nan_to_num())

@@ -18,6 +18,7 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compat import tensors
+from rnncells.compat.probes import constant
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
 
@@ -71,6 +72,7 @@ def _warn(cause: str, cure: str) -> None:
     warnings.warn(f"{cause}. {effect}; {cure}", stacklevel=3)
 
 
+@constant
 def multiplies_in(dtype: torch.dtype) -> bool:
     """Whether the processor has products of this 16-bit type. Parameters may then stay float32."""
     module = engine() if dtype == torch.bfloat16 else None
