@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compat.trees import arranged_like, tree_leaves
 from rnncells.compiler.tracing.trace import Equations, Tensors
 from rnncells.runtime import entrance, plain, routing
 from rnncells.runtime.dtypes import Dtypes
@@ -46,12 +46,11 @@ class Step(NamedTuple):
         if self.refusal and isinstance(self.equations[0], FlatCall):  # nothing is composed with it
             function = self.equations[0].function
             return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
-        states, spec = tree_flatten(state)
         call = entrance.Call(
             self.equations,
             self.params,
             self.sequences(inputs, walk),
-            [h.unsqueeze(0) for h in states],
+            [h.unsqueeze(0) for h in tree_leaves(state)],
             walk,
             resets,
             None if fresh is None else tree_leaves(fresh),
@@ -59,7 +58,7 @@ class Step(NamedTuple):
             self.dtypes,
         )
         outputs, finals = entrance.run(call)
-        return self.assemble(outputs), tree_unflatten([h.squeeze(0) for h in finals], spec)
+        return self.assemble(outputs), arranged_like(state, [h.squeeze(0) for h in finals])
 
 
 def plain_step(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:

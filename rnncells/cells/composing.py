@@ -19,10 +19,9 @@ from rnncells.backends.walk import Walk
 from rnncells.capture import noise
 from rnncells.capture.step import CONVOLUTION, Step
 from rnncells.cells.runners import OverWalk, moved
-from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compat.trees import Leaf, arranged_like, map_leaves, tree_leaves
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
 from rnncells.runtime.dtypes import Dtypes
-from rnncells.runtime.states import arranged_like
 
 Places = tuple[tuple[int, int | None], ...]  # each a group, and a position in it or None for all
 Link = tuple[Equations, tuple[Places, ...]]  # and where each of their operands is
@@ -45,7 +44,7 @@ class _Part:
         return self._output
 
 
-class _Value:
+class _Value(Leaf):
     """Stands for one tensor, which is ``like`` the given one, or for all of a ``part``'s output."""
 
     def __init__(self, group: int, position: int | None, like: Any, part: Any = None) -> None:
@@ -95,7 +94,7 @@ class Composer(OverWalk):
         return _values(group, self.like(first))
 
     def like(self, tree: Any) -> Any:
-        return tree_map(lambda x: x.like if x.part is None else x.part.output_like(), tree)
+        return map_leaves(lambda x: x.like if x.part is None else x.part.output_like(), tree)
 
     def _as_input(self, masks: Tensor) -> Any:
         self._masks.append(super()._as_input(masks))

@@ -13,11 +13,10 @@ from rnncells.cells.composite import Composite
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.runners import ByHand, ByParts, entries
 from rnncells.compat.layers import children
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compat.trees import arranged_like, tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import Equations, call
 from rnncells.runtime import entrance
-from rnncells.runtime.states import arranged_like
 
 _PER_CELL, _PER_SIDE = "one entry per cell", "the left cell's and the right cell's"
 

@@ -15,8 +15,8 @@ from rnncells.cells.composite import Composite, Wrapper
 from rnncells.cells.equations import Tensors
 from rnncells.cells.options import check_rate
 from rnncells.cells.runners import ByHand, ByParts, entries
-from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.runtime.states import Deferred, arranged_like, has_gaps, with_paths
+from rnncells.compat.trees import arranged_like, map_leaves, tree_leaves
+from rnncells.runtime.states import Deferred, has_gaps, with_paths
 
 Marks = tuple[bool, ...]  # which leaves of a tree are masked
 
@@ -82,7 +82,7 @@ class DropoutCell(Composite):
             return run.walk.restore(x)
 
         entries(state, 0, _NO_STATE)
-        return tree_map(drop, run.without_padding(inputs)), ()
+        return map_leaves(drop, run.without_padding(inputs)), ()
 
 
 class _DropoutAround(Wrapper):

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.cells.base import first_step, zero_padding
-from rnncells.compat.trees import tree_leaves, tree_map, tree_map_only
+from rnncells.compat.trees import arranged_like, map_leaves, tree_leaves, tree_map_only
 from rnncells.compiler.tracing.trace import Equations
-from rnncells.runtime.states import arranged_like, describe
+from rnncells.runtime.states import describe
 
 Draw = Callable[[Sequence[int], float, Tensor], Tensor]  # (shape, rate, like), as in masks.py
 
@@ -114,7 +114,7 @@ class ByParts(OverWalk):
         return first_step(tree, self.walk)
 
     def without_padding(self, tree: Any) -> Any:
-        return tree_map(lambda x: zero_padding(x, self.walk), tree)
+        return map_leaves(lambda x: zero_padding(x, self.walk), tree)
 
 
 def moved(tree: Any, device: torch.device) -> Any:

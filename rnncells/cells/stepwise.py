@@ -20,12 +20,11 @@ from rnncells.compat import dynamo
 from rnncells.compat.autograd import CAN_RESUME_AUTOGRAD
 from rnncells.compat.modes import transform_in_use
 from rnncells.compat.probes import lacking
-from rnncells.compat.trees import tree_leaves
+from rnncells.compat.trees import arranged_like, tree_leaves
 from rnncells.compiler.tracing.trace import Equations, Tensors, call
 from rnncells.runtime import opaque, plain
 from rnncells.runtime.dtypes import result_dtype
 from rnncells.runtime.setting import setting, use_backend
-from rnncells.runtime.states import arranged_like
 
 Counts = tuple[int, ...]  # of the inputs, the states, the states that resets go to, and the params
 

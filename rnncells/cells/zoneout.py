@@ -13,7 +13,7 @@ from rnncells.cells.composite import Wrapper
 from rnncells.cells.equations import Tensors
 from rnncells.cells.options import check_rate, fixed
 from rnncells.cells.runners import ByHand, entries
-from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compat.trees import map_leaves, tree_leaves
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime.dtypes import state_dtype
 from rnncells.runtime.states import Deferred, conform, has_gaps, resolved, settled
@@ -39,7 +39,7 @@ def _in_dtypes_of(outputs: Tensors, blended: Tensors) -> list[Tensor]:
 
 def _no_output(y: Any) -> Any:
     """The previous output before the first step. As a state, it is not rounded by autocast."""
-    return tree_map(lambda y: torch.zeros_like(y, dtype=state_dtype(y)), y)
+    return map_leaves(lambda y: torch.zeros_like(y, dtype=state_dtype(y)), y)
 
 
 class ZoneoutCell(Wrapper):

@@ -62,13 +62,44 @@ tree_map_only = optional(f"{_PYTREE}:tree_map_only", _map_only)
 register_namedtuple = optional(f"{_PYTREE}:_register_namedtuple", lambda kind, **options: None)
 
 
+class Leaf:
+    """A base for our stand-ins for tensors, which the quick functions then need not look up."""
+
+
+LEAVES = (Tensor, Leaf)
+
+
 def tree_leaves(tree: Any) -> list[Any]:
-    """Quicker than torch's for a tensor, and for tuples and lists of them."""
-    if isinstance(tree, Tensor):
+    """Several times as quick as torch's for tensors, and for tuples and lists of them."""
+    if isinstance(tree, LEAVES):
         return [tree]
-    if type(tree) is tuple or type(tree) is list:
+    if type(tree) is tuple or type(tree) is list or _is_named_tuple(tree):
         return [leaf for part in tree for leaf in tree_leaves(part)]
     return _leaves(tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """``tree_map`` of one tree, as quick as ``tree_leaves``."""
+    if isinstance(tree, LEAVES):
+        return function(tree)
+    if type(tree) is tuple or type(tree) is list or _is_named_tuple(tree):
+        return rebuilt(tree, [map_leaves(function, part) for part in tree])
+    return tree_map(function, tree)
+
+
+def arranged_like(tree: Any, leaves: Iterable[Any]) -> Any:
+    """The leaves in the containers of ``tree``."""
+    rest = iter(leaves)
+    return map_leaves(lambda _: next(rest), tree)
+
+
+def rebuilt(sequence: Any, items: list[Any]) -> Any:
+    """The items in a tuple or list of the same class as ``sequence``."""
+    return type(sequence)(*items) if _is_named_tuple(sequence) else type(sequence)(items)
+
+
+def _is_named_tuple(tree: Any) -> bool:
+    return isinstance(tree, tuple) and hasattr(tree, "_fields")
 
 
 def tree_structure(tree: Any) -> Any:

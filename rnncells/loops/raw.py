@@ -12,11 +12,11 @@ from rnncells import capture
 from rnncells.backends.walk import Walk, select
 from rnncells.cells.base import Cell, as_cell
 from rnncells.cells.masks import with_new_masks
-from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime.plain import stacked
 from rnncells.runtime.rows import Resting, repeated
-from rnncells.runtime.states import conform, describe, map_leaves, settled
+from rnncells.runtime.states import conform, describe, settled
 
 
 def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:

@@ -14,11 +14,11 @@ from rnncells.backends.walk import Walk
 from rnncells.capture import verdicts
 from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
-from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.runtime import recording
 from rnncells.runtime.masks import as_lengths, as_resets, as_tensor
 from rnncells.runtime.plain import StepCallable
-from rnncells.runtime.states import describe, has_none, map_leaves
+from rnncells.runtime.states import describe, has_none
 
 
 def scan(

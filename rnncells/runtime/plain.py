@@ -15,12 +15,12 @@ from torch import Tensor
 from rnncells.backends.walk import Walk, select
 from rnncells.compat import dynamo
 from rnncells.compat.modes import has_values
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import recording, rolled
 from rnncells.runtime.masks import directed_resets
 from rnncells.runtime.rows import Resting, advanced, repeated
-from rnncells.runtime.states import checked, has_gaps, map_leaves, map_pairs, settled
+from rnncells.runtime.states import checked, has_gaps, map_pairs, settled
 
 MOST_UNROLLED = 32  # steps; Inductor compiles each anew
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import select
-from rnncells.runtime.states import checked, map_leaves, map_pairs, settled
+from rnncells.compat.trees import map_leaves
+from rnncells.runtime.states import checked, map_pairs, settled
 
 
 def repeated(tree: Any, sources: Tensor) -> Any:

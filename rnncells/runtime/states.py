@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from rnncells.backends.precision import go_together
 from rnncells.backends.walk import select
 from rnncells.compat.trees import (
+    Leaf,
+    rebuilt,
     tree_flatten,
     tree_leaves,
     tree_map,
@@ -23,7 +25,7 @@ _HABIT = (
 )
 
 
-class Deferred:
+class Deferred(Leaf):
     """Stands for a cell's state until the cell has its input, from which it makes the state.
 
     That is ``old``, with the initial state wherever ``old`` is None and in the marked ``rows``.
@@ -56,13 +58,11 @@ def has_gaps(state: Any) -> bool:
     """Whether any part of the state is None or deferred."""
     if isinstance(state, Tensor):
         return False
-    if isinstance(state, tuple | list):
-        return any([has_gaps(part) for part in state])  # noqa: C419  Dynamo follows lists best
-    return any([x is None or isinstance(x, Deferred) for x in tree_leaves(state)])  # noqa: C419
+    return True in [x is None or isinstance(x, Deferred) for x in tree_leaves(state)]
 
 
 def has_none(state: Any) -> bool:
-    return any([x is None for x in tree_leaves(state)])  # noqa: C419
+    return True in [x is None for x in tree_leaves(state)]
 
 
 def settled(state: Any) -> Any:
@@ -72,22 +72,13 @@ def settled(state: Any) -> Any:
     return tree_map(lambda h: settled(h.made) if isinstance(h, Deferred) else h, state)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """``tree_map``, several times as quick on small trees."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if isinstance(tree, tuple | list):
-        return _like(tree, [map_leaves(function, part) for part in tree])
-    return tree_map(function, tree)
-
-
 def map_pairs(function: Callable[[Any, Any], Any], tree: Any, other: Any) -> Any:
     """As ``map_leaves`` for two trees. ``other`` may have a list for a tuple."""
     if isinstance(tree, Tensor | Deferred) or tree is None:
         return function(tree, other)
     if isinstance(tree, tuple | list):
         parts = [map_pairs(function, a, b) for a, b in zip(tree, other, strict=True)]
-        return _like(tree, parts)
+        return rebuilt(tree, parts)
     if type(tree) is dict:
         return {key: map_pairs(function, tree[key], other[key]) for key in tree}
     leaves, spec = tree_flatten(tree)
@@ -102,10 +93,6 @@ def with_paths(tree: Any, path: str = "") -> list[tuple[str, Any]]:
         return [pair for key, part in items for pair in with_paths(part, f"{path}[{key!r}]")]
     leaves = tree_leaves(tree)
     return [(path if x is tree else f"{path}[{i}]", x) for i, x in enumerate(leaves)]
-
-
-def _like(sequence: Any, items: list[Any]) -> Any:
-    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
 def conform(state: Any, initial: Any, name: str = "state") -> Any:
@@ -125,7 +112,7 @@ def conform(state: Any, initial: Any, name: str = "state") -> Any:
     if not isinstance(state, tuple | list) or len(state) != len(initial):
         raise TypeError(f"{name} must be {describe(initial)}, got {describe(state)}. {_HABIT}")
     items = [conform(state[i], initial[i], f"{name}[{i}]") for i in range(len(initial))]
-    return _like(initial, items)
+    return rebuilt(initial, items)
 
 
 def checked(result: Any, state: Any) -> tuple[Any, Any]:
@@ -195,8 +182,3 @@ def _check_leaf(state: Any, initial: Tensor, name: str) -> None:
             f"{name} must be {initial.dtype} on {initial.device}, "
             f"got {state.dtype} on {state.device}"
         )
-
-
-def arranged_like(tree: Any, leaves: Sequence[Any]) -> Any:
-    """The leaves in the containers of ``tree``."""
-    return tree_unflatten(list(leaves), tree_structure(tree))
