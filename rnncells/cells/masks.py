@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.compat.modes import is_observed, transform_in_use
+from rnncells.compat.modes import is_eager
 
 # Below this many elements the fixed cost of ``_from_bytes``, about ten calls, outweighs its gain.
 _BULK = 2**14
@@ -17,10 +17,11 @@ _BULK = 2**14
 
 def draw(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     """Independent ones, with probability ``rate``, among zeros; the same in every dtype."""
-    is_plain = like.is_cpu and not (is_observed() or transform_in_use())
-    if is_plain and math.prod(shape) >= _BULK:
+    if not (like.is_cpu and is_eager()):
+        return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)
+    if math.prod(shape) >= _BULK:
         return _from_bytes(math.prod(shape), rate).view(shape).to(like.dtype)
-    return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)
+    return torch.rand(shape, dtype=torch.float32, device="cpu").lt_(rate).to(like.dtype)
 
 
 def _from_bytes(count: int, rate: float) -> Tensor:

@@ -15,7 +15,7 @@ from rnncells.backends.precision import HALVES
 from rnncells.cells import equations
 from rnncells.cells.gated import GatedCell
 from rnncells.compat.layers import registered
-from rnncells.compat.modes import is_any_autocast_enabled, is_observed, transform_in_use
+from rnncells.compat.modes import is_any_autocast_enabled, is_eager
 from rnncells.runtime import routing
 from rnncells.runtime.floor.stock import GATES
 from rnncells.runtime.setting import setting
@@ -29,7 +29,7 @@ _FUNCTIONS = {
 
 def step(cell: GatedCell, x: Tensor, state: Any) -> Any:
     """The new state."""
-    if is_observed() or transform_in_use() or is_any_autocast_enabled():
+    if not is_eager() or is_any_autocast_enabled():
         return None
     states, params = state if cell.gates == 4 else (state,), registered(cell.__dict__, cell._names)
     if params is None or cell.input_size is None:

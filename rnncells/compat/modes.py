@@ -24,6 +24,17 @@ def is_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def is_eager() -> bool:
+    """``not (is_observed() or transform_in_use())``, in one call since every loop asks."""
+    return not (
+        is_dynamo_compiling()
+        or count_dispatch_modes()
+        or is_jit_tracing()
+        or is_transform_active()
+        or getattr(forward_ad, "_current_level", 0) >= 0
+    )
+
+
 required("torch.autograd.forward_ad:_current_level")
 
 

@@ -66,25 +66,21 @@ class Leaf:
     """A base for our stand-ins for tensors, which the quick functions then need not look up."""
 
 
-LEAVES = (Tensor, Leaf)
+_LEAVES = (Leaf, Tensor)
 
 
 def tree_leaves(tree: Any) -> list[Any]:
     """Several times as quick as torch's for tensors, and for tuples and lists of them."""
-    if isinstance(tree, LEAVES):
-        return [tree]
-    if type(tree) is tuple or type(tree) is list or _is_named_tuple(tree):
+    if _is_sequence(tree):
         return [leaf for part in tree for leaf in tree_leaves(part)]
-    return _leaves(tree)
+    return [tree] if isinstance(tree, _LEAVES) else _leaves(tree)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """``tree_map`` of one tree, as quick as ``tree_leaves``."""
-    if isinstance(tree, LEAVES):
-        return function(tree)
-    if type(tree) is tuple or type(tree) is list or _is_named_tuple(tree):
+    if _is_sequence(tree):
         return rebuilt(tree, [map_leaves(function, part) for part in tree])
-    return tree_map(function, tree)
+    return function(tree) if isinstance(tree, _LEAVES) else tree_map(function, tree)
 
 
 def arranged_like(tree: Any, leaves: Iterable[Any]) -> Any:
@@ -95,11 +91,14 @@ def arranged_like(tree: Any, leaves: Iterable[Any]) -> Any:
 
 def rebuilt(sequence: Any, items: list[Any]) -> Any:
     """The items in a tuple or list of the same class as ``sequence``."""
-    return type(sequence)(*items) if _is_named_tuple(sequence) else type(sequence)(items)
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
-def _is_named_tuple(tree: Any) -> bool:
-    return isinstance(tree, tuple) and hasattr(tree, "_fields")
+def _is_sequence(tree: Any) -> bool:
+    """A tuple, a list or a named tuple. To ``pytree``, their other subclasses are leaves."""
+    return isinstance(tree, (tuple, list)) and (
+        type(tree) in (tuple, list) or hasattr(tree, "_fields")
+    )
 
 
 def tree_structure(tree: Any) -> Any:

@@ -111,7 +111,12 @@ def _weights(layer: torch.nn.RNNBase, sizes: Sizes, x: Tensor) -> list[Tensor]:
 
 def _states(sizes: Sizes, hx: Any, x: Tensor, leading: tuple[int, ...]) -> Tensors:
     if hx is None:
-        return [x.new_zeros((*leading, width)) for width in sizes.widths]
+        h, width = x.new_zeros((*leading, sizes.widths[0])), sizes.widths[-1]
+        return (
+            [h] * len(sizes.widths)
+            if width == sizes.widths[0]
+            else [h, h.new_zeros((*leading, width))]
+        )
     return checks.checked_states(sizes.widths, hx, x, leading)
 
 

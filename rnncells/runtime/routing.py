@@ -17,7 +17,7 @@ from rnncells.backends.gpu import regimes
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
 from rnncells.compat import autograd, dynamo, probes
-from rnncells.compat.modes import is_jit_tracing, is_observed, transform_in_use
+from rnncells.compat.modes import is_eager, is_jit_tracing, is_observed, transform_in_use
 from rnncells.compat.probes import constant, lacking
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Graph
@@ -124,8 +124,11 @@ def kernel_for(
 
 def is_plain_cpu_call() -> bool:
     """Whether ``decide`` would send plain CPU tensors to the engine. It is quicker to ask this."""
-    return not (probes.missing or is_observed() or transform_in_use()) and (
-        setting.name in ("auto", "cpu") and setting.log is None
+    return (
+        is_eager()
+        and not probes.missing
+        and setting.name in ("auto", "cpu")
+        and setting.log is None
     )
 
 
@@ -147,12 +150,13 @@ def _is_ordinary(x: Tensor) -> bool:
 
 def _why_torch(x: Tensor, suits_cudnn: bool) -> str | None:
     """Why torch's own operation should run a stock step on this input; None if it should not."""
-    is_watched = is_observed()
+    is_special = not is_eager()
+    is_watched = is_special and is_observed()
     if x.is_meta or (is_watched and not _is_run_here(x)):
         return None
     if x.dtype not in FLOATS:
         return f"rnncells has no kernel for {x.dtype}"
-    if why := lacking() or transform_in_use():
+    if (is_special or probes.missing) and (why := lacking() or transform_in_use()):
         return why
     device = x.device
     if suits_cudnn and device.type in _CUDNN_DEVICES and not is_watched:

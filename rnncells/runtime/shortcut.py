@@ -95,7 +95,9 @@ def run(
     as long as ``options`` reads the same from the module's ``__dict__``, which is three times as
     quick to read as its attributes. Unless ``weights`` are given, they are the module's parameters.
     """
-    if not routing.is_plain_cpu_call() or (engine := cpu.engine()) is None:
+    if not (
+        getattr(x, "is_cpu", False) and routing.is_plain_cpu_call() and (engine := cpu.engine())
+    ):
         return None
     own = module.__dict__
     try:
@@ -108,7 +110,7 @@ def run(
     if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if not stack.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
-        if type(x) in _READABLE and x.dtype == torch.float32 and x.is_cpu:
+        if type(x) in _READABLE and x.dtype == torch.float32:
             x = x.bfloat16()  # only products read it; the state stays as it is
     if is_grad_enabled():
         if not (weights := weights or registered(own, stack.names)):

@@ -11,7 +11,7 @@ from torch import Tensor
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import HALVES, is_autocast, precise, without_autocast
 from rnncells.backends.walk import Walk
-from rnncells.compat.modes import is_forward_mode, is_observed, transform_in_use
+from rnncells.compat.modes import is_eager, is_forward_mode, transform_in_use
 from rnncells.compat.probes import lacking
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Tensors
@@ -114,8 +114,7 @@ def _converted(call: Stock, operands: Tensors, has_state: bool) -> Tensors:
 
 def _cast_as_block(weights: Tensors, dtype: torch.dtype) -> list[Tensor]:
     """Weights that lie in one block keep their order in a new one, which cuDNN need not copy."""
-    is_hidden = is_observed() or transform_in_use()
-    if weights[0].dtype == dtype or is_hidden or not any(w.storage_offset() for w in weights):
+    if weights[0].dtype == dtype or not is_eager() or not any(w.storage_offset() for w in weights):
         return cast(weights, dtype)
     order = sorted(range(len(weights)), key=lambda i: weights[i].storage_offset())
     block = torch.cat([weights[i].flatten() for i in order]).to(dtype)

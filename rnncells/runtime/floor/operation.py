@@ -76,6 +76,8 @@ def _one_step(call: Stock, operands: Tensors) -> list[Tensor] | None:
             finals.append((cell(y, states[0][i], *own),))
         y = finals[-1][0]
     y = torch.stack([y], time) if walk.batch_sizes is None else y.clone()
+    if levels == 1 and not y.requires_grad:  # with autograd, a user could change a saved tensor
+        return [y, *[h.unsqueeze(0) for h in finals[0]]]
     return [y, *map(torch.stack, zip(*finals, strict=True))]
 
 
