@@ -6,7 +6,6 @@ before any loop runs, and gives the error as its reason.
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -17,6 +16,10 @@ import triton.language as tl
 
 from rnncells.compat.probes import optional
 from rnncells.compat.triton_cache import checked_cache
+
+# Triton appends two parameters to every kernel, for scratch memory that ours do not use. The driver
+# reads as many as a kernel has, so the spare ones only keep it in bounds if a release adds more.
+HIDDEN_ARGUMENTS = (0,) * 4
 
 
 def is_interpreting() -> bool:
@@ -37,9 +40,12 @@ def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_kernel(
-    function: Any, signature: Mapping[str, str], warps: int, stages: int, target: Any
+    function: Any, signature: Mapping[str, str], warps: int, stages: int, architecture: int
 ) -> Any:
-    """For arguments of these types, each pointer on 16 bytes. No target means the current card."""
+    """For arguments of these types, each pointer on 16 bytes.
+
+    With the card named, Triton never starts its own driver, which it would build with a C compiler.
+    """
     aligned = {
         (i,): [["tt.divisibility", 16]]
         for i, kind in enumerate(signature.values())
@@ -52,31 +58,14 @@ def compile_kernel(
         "enable_reflect_ftz": False,  # or libdevice takes denormals for zero: log(1e-38) = -inf
     }
     source = triton.compiler.ASTSource(function, signature, attrs=aligned)
+    target = pkgutil.resolve_name("triton.backends.compiler:GPUTarget")("cuda", architecture, 32)
     with checked_cache():
         return triton.compile(source, target=target, options=options)
 
 
-def shared_memory_of_card(index: int) -> int:
-    """The most bytes for one block."""
-    with checked_cache():  # the driver is built when it is first used
-        return triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-
-
-def shared_memory_of(kernel: Any) -> int:
-    return kernel.metadata.shared
-
-
-def load(kernel: Any) -> None:
-    """Puts a compiled kernel on the current card, for good.
-
-    From 3.8 on, Triton unloads a kernel whose object is freed. A CUDA graph may still hold the
-    kernel then, and at exit the unloading fails with a traceback. So the object is never freed.
-    """
-    with checked_cache():
-        kernel[1, 1, 1]  # Triton 3.6 builds a launcher for it too
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
-
-
-def launcher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
-    """It takes the kernel's arguments, with addresses for pointers, and a ``stream``."""
-    return kernel[grid]
+def binary_of(kernel: Any) -> tuple[bytes, str, int, int]:
+    """A compiled kernel's image, its name there, and a block's threads and shared bytes."""
+    facts = kernel.metadata
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise RuntimeError("a kernel asks for scratch memory, which only Triton's launcher gives")
+    return kernel.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared

@@ -117,7 +117,7 @@ def test_a_batch_too_large_for_one_launch(device, monkeypatch, dtype):
 
     def on_a_small_card(*args):
         function = load(*args)
-        record = lambda *given: launches.append(given[0]) or function.launch(*given)  # noqa: E731
+        record = lambda *given: launches.append(given[0][0]) or function.launch(*given)  # noqa: E731
         return SimpleNamespace(resident_blocks=7, launch=record)
 
     monkeypatch.setattr(driver, "load", on_a_small_card)

@@ -14,7 +14,12 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
+import rnncells
+from bench import stub_driver
+from helpers.isolated import isolated
+from rnncells.backends import cuda
 from rnncells.backends.cuda import driver
+from rnncells.compat import streams
 
 LIBRARY = """
 extern "C" {
@@ -43,6 +48,7 @@ def fake_driver(notes):
     def launch(kind):
         def run(function, *args):
             notes.append([kind, function, *args[:8], args[8][0][:3], *args[9:]])
+            notes.append([args[8][i][0] for i in range(3)])  # as separate parameters
             return 720 if args[0] > 264 else 0
 
         return run
@@ -84,10 +90,13 @@ def drive(path):
         function = driver.load("text", device, 256, 70_000)
     notes.append([*driver.card(device), function.resident_blocks])
     for stream, blocks, cooperative in [(0, 5, False), (2**40, 6, True), (0, 265, True)]:
-        with mock.patch("torch.cuda.current_stream") as current:
+        with (
+            mock.patch.object(streams, "_raw_stream", None),
+            mock.patch("torch.cuda.current_stream") as current,
+        ):
             current.return_value = SimpleNamespace(cuda_stream=stream)
             try:
-                function.launch(blocks, [7, -1, 2**47], cooperative)
+                function.launch((blocks, 1, 1), [7, -1, 2**47], cooperative)
             except RuntimeError as error:
                 notes.append(str(error))
     return notes
@@ -103,14 +112,41 @@ def test_the_driver_is_given_what_a_launch_needs(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     push, pop, shape = ["push", 11], ["pop"], [1, 1, 256, 1, 1, 70_000]
+    given = [7, -1, 2**47]
     assert json.loads(done.stdout) == [
-        *(push, ["load", "sm90"], [22, "rnncells_loop"], ["set", 33, 8, 70_000]),
-        *(["occupancy", 33, 256, 70_000], pop, [90, 132, 232448, 264]),
-        *(push, ["plain", 33, 5, *shape, None, [7, -1, 2**47], None], pop),
-        *(push, ["cooperative", 33, 6, *shape, 2**40, [7, -1, 2**47]], pop),
-        *(push, ["cooperative", 33, 265, *shape, None, [7, -1, 2**47]], pop),
+        *(push, ["load", "sm90"], pop, push, [22, "rnncells_loop"], pop),
+        *(push, ["set", 33, 8, 70_000], pop, push, ["occupancy", 33, 256, 70_000], pop),
+        [90, 132, 232448, 264],
+        *(push, ["plain", 33, 5, *shape, None, given, None], given, pop),
+        *(push, ["cooperative", 33, 6, *shape, 2**40, given], given, pop),
+        *(push, ["cooperative", 33, 265, *shape, None, given], given, pop),
         "cuLaunchCooperativeKernel failed with CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
     ]
+
+
+def train_with_no_compiler(library, folder):
+    """Why a card is refused, if it is, and the launches of a training call on each back end."""
+    for name in ("TRITON_INTERPRET", "CC", "CXX"):
+        os.environ.pop(name, None)
+    os.environ.update(dict.fromkeys(("PATH", "TRITON_CACHE_DIR", "RNNCELLS_CACHE_DIR"), folder))
+    ctypes.CDLL(library)
+    with mock.patch("torch.cuda.get_device_capability", lambda device: (9, 0)):
+        found = [cuda._obstacle(torch.device("cuda", 0))]
+    launches = stub_driver.install(library)
+    for backend in ("cuda", "triton"):
+        with rnncells.use_backend(backend):
+            rnncells.RNN(4, 8)(torch.randn(3, 2, 4))[0].sum().backward()
+        found.append(launches.value)
+        launches.value = 0
+    return found
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+def test_neither_back_end_needs_a_c_compiler(tmp_path):
+    """The caches are empty. Triton multiplies around both loops, as torch's default flags ask."""
+    library, empty = stub_driver.build(tmp_path), tmp_path / "empty"
+    assert isolated(train_with_no_compiler, library, str(empty)) == [None, 5, 5]
+    assert list(empty.rglob("*.cubin")) and not list(empty.rglob("*.so"))
 
 
 if __name__ == "__main__":

@@ -59,13 +59,13 @@ def device():
 def launches(monkeypatch):
     """The template of each launch. Programs are planned afresh, so none has kernels yet."""
     forget_programs()
-    found, bind = [], launch.Kernel.bind
+    found, run = [], launch.Kernel.launch
 
     def recording(kernel, *args):
-        run = bind(kernel, *args)
-        return lambda i: found.append(template_of(kernel.source)) or run(i)
+        found.append(template_of(kernel.source))
+        run(kernel, *args)
 
-    monkeypatch.setattr(launch.Kernel, "bind", recording)
+    monkeypatch.setattr(launch.Kernel, "launch", recording)
     yield found
     forget_programs()
 

@@ -66,26 +66,16 @@ def cases(architecture):
 
 def compile_case(case, architecture):
     """Each kernel that the back end would launch for training on such a card."""
-    from triton.backends.compiler import GPUTarget
-
     graph, dtype, directions, ends, _ = case
     found = {}
 
-    def compiled(source, device):
-        found[source] = launch.compile_for(source, GPUTarget("cuda", architecture, 32))
-        return found[source]
+    def loaded(source, device):
+        kernel = launch.compile_for(source, architecture)
+        if kernel.metadata.shared > SHARED_MEMORY[architecture] and "all_steps" in source.text:
+            return None
+        return found.setdefault(source, kernel)
 
-    def fits(kernel):
-        if not original(kernel):
-            del found[kernel.source]
-        return kernel.source in found
-
-    original = launch.Kernel.fits
-    with (
-        mock.patch.object(launch, "_compiled", compiled),
-        mock.patch.object(launch, "_shared_memory", lambda _: SHARED_MEMORY[architecture]),
-        mock.patch.object(launch.Kernel, "fits", fits),
-    ):
+    with mock.patch.object(launch, "_loaded", loaded):
         wanted = (True,) * (len(graph.inputs) + len(graph.params))
         for program in plan.training(graph, wanted):
             shared = tuple(i == 0 and directions == 2 for i in range(len(program.arrays)))

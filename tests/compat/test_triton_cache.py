@@ -16,20 +16,18 @@ def compile_into(folder):
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     import torch
-    from triton.backends.compiler import GPUTarget
 
     from helpers.graphs import elementwise
     from rnncells.backends.gpu.call import FULL, Variant
     from rnncells.backends.triton import for_task, launch
     from rnncells.compiler.planning import plan
 
-    launch._compiled = lambda source, _: launch.compile_for(source, GPUTarget("cuda", 80, 32))
-    launch._shared_memory = lambda _: 1 << 16
+    launch._loaded = lambda source, _: launch.compile_for(source, 80)
     program = plan.inference(elementwise(4))
     shared = (False,) * len(program.arrays)
     variant = Variant(torch.device("cuda"), torch.float32, "single", 1, FULL, shared)
     tasks = variant.list_tasks(program)
-    kernel = for_task(tasks.tasks[-1], program, variant, tasks).args[0].compiled
+    kernel = for_task(tasks.tasks[-1], program, variant, tasks).args[0].function
     return kernel.kernel, kernel.packed_metadata
 
 

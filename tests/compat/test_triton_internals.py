@@ -1,12 +1,9 @@
 """A Triton that lacks an internal name costs speed and one warning. A mock driver is the card."""
 
-import contextlib
-import gc
 import importlib
 import os
 import pkgutil
 import warnings
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -24,22 +21,10 @@ def pretend_a_card(cache):
     """Kernels compile and load. It is never undone, so it needs a process of its own."""
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_CACHE_DIR"] = str(cache)
-    import triton
-    from triton.backends.compiler import GPUTarget
+    from rnncells.backends.cuda import driver
 
-    utils = SimpleNamespace(
-        get_device_properties=lambda index: {"max_shared_mem": 1 << 16},
-        load_binary=lambda *args: (1, 2, 32, 0, 1024),
-        unload_module=lambda module: None,
-    )
-    driver = SimpleNamespace(
-        utils=utils,
-        get_current_device=lambda: 0,
-        get_current_target=lambda: GPUTarget("cuda", 80, 32),
-        launcher_cls=lambda *args: None,
-    )
-    triton.runtime.driver.set_active(driver)
-    torch.cuda.device = lambda device: contextlib.nullcontext()
+    driver.card = lambda device: driver.Card(80, 108, 1 << 16)
+    driver.Function = lambda *args: object()
     torch.cuda.get_device_capability = lambda device: (8, 0)
 
 
@@ -84,12 +69,10 @@ def cache(tmp_path_factory):
     [
         "triton compile",
         "triton.compiler ASTSource",
-        "triton.compiler:CompiledKernel __getitem__",
         "triton.knobs runtime",
         "triton.language tuple",
         "triton.language.extra.libdevice exp",
-        "triton.runtime driver",
-        "triton.runtime:driver.active.utils get_device_properties",
+        "triton.backends.compiler GPUTarget",
         "triton.runtime.interpreter TensorHandle",
     ],
 )
@@ -109,18 +92,3 @@ def test_a_missing_name_is_the_reason_of_one_warning(tmp_path, path):
 )
 def test_kernels_do_without_a_name_that_has_a_substitute(cache, path):
     assert isolated(chosen_without, path, cache, True) == ({"triton"}, [])
-
-
-def outlives_its_owners(cache):
-    pretend_a_card(cache)
-    from rnncells.backends.triton import launch, source
-
-    kernel = weakref.ref(launch.Kernel(source.SMOKE_TEST, CARD).compiled)
-    launch._compiled.cache_clear()
-    gc.collect()
-    return kernel() is not None
-
-
-def test_a_loaded_kernel_is_never_freed(cache):
-    """Triton would unload it, while a CUDA graph still uses it or with a traceback at exit."""
-    assert isolated(outlives_its_owners, cache)

@@ -44,9 +44,10 @@ def _obstacle(device: torch.device) -> str | None:
     if reason := triton.obstacle(device):
         return reason
     try:
-        from rnncells.backends.cuda import driver
+        from rnncells.backends.cuda import driver, nvrtc
 
-        driver.card(device)
+        if (architecture := driver.card(device).architecture) not in nvrtc.architectures():
+            return f"the installed NVRTC does not know sm_{architecture}"
     except (ImportError, RuntimeError) as error:
         return f"it needs cuda-bindings and NVRTC, as torch's CUDA wheels bring them ({error})"
     return None

@@ -1,11 +1,10 @@
-"""Loads and launches kernels through the CUDA driver, in the context that torch uses."""
+"""Loads and launches the kernels of both GPU back ends, in the context that torch uses."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
+import array
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from rnncells.backends.cuda import nvrtc
 from rnncells.backends.cuda.nvrtc import checked
 from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import ENTRY
+from rnncells.compat.streams import current_stream
 
 _ATTRIBUTES = (
     "COMPUTE_CAPABILITY_MAJOR",
@@ -32,58 +32,55 @@ def _handle(device: torch.device) -> Any:
 
 @functools.cache
 def card(device: torch.device) -> Card:
-    """Raises ``RuntimeError`` if kernels cannot be made for the device."""
     keys = [getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{a}") for a in _ATTRIBUTES]
     major, minor, *sizes = (
         checked(driver.cuDeviceGetAttribute, key, _handle(device)) for key in keys
     )
-    if 10 * major + minor not in nvrtc.architectures():
-        raise RuntimeError(f"the installed NVRTC does not know sm_{major}{minor}")
     return Card(10 * major + minor, *sizes)
-
-
-@functools.cache
-def _context(device: torch.device) -> Any:
-    return checked(driver.cuDevicePrimaryCtxRetain, _handle(device))
-
-
-@contextlib.contextmanager
-def _current(device: torch.device) -> Iterator[None]:
-    """Makes torch's context current, which it is not in a thread that has yet to call CUDA."""
-    checked(driver.cuCtxPushCurrent, _context(device))
-    try:
-        yield
-    finally:
-        checked(driver.cuCtxPopCurrent)
 
 
 class Function:
     """A kernel on a device. It is never unloaded, since a CUDA graph may hold it."""
 
-    def __init__(self, text: str, device: torch.device, threads: int, shared_bytes: int) -> None:
+    def __init__(
+        self, image: bytes, name: str, device: torch.device, threads: int, shared_bytes: int
+    ) -> None:
         self.device, self.threads, self.shared_bytes = device, threads, shared_bytes
-        image = nvrtc.cubin(text, card(device).architecture)
+        self.context = checked(driver.cuDevicePrimaryCtxRetain, _handle(device))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        with _current(device):
-            module = checked(driver.cuModuleLoadData, image)
-            self.handle = checked(driver.cuModuleGetFunction, module, ENTRY.encode())
-            checked(driver.cuFuncSetAttribute, self.handle, limit, shared_bytes)
-            per_processor = checked(occupancy, self.handle, threads, shared_bytes)
+        module = self._call(driver.cuModuleLoadData, image)
+        self.handle = self._call(driver.cuModuleGetFunction, module, name.encode())
+        self._call(driver.cuFuncSetAttribute, self.handle, limit, shared_bytes)
+        per_processor = self._call(occupancy, self.handle, threads, shared_bytes)
         self.resident_blocks: int = per_processor * card(device).processors
 
-    def launch(self, blocks: int, arguments: Sequence[int], cooperative: bool) -> None:
-        """On the current stream. Blocks of a cooperative launch all run at once, or it fails."""
-        fields = (ctypes.c_int64 * len(arguments))(*arguments)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
-        stream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
-        shape = (blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
-        given = (self.handle, *shape, stream, ctypes.addressof(pointers))
-        with _current(self.device):
-            if cooperative:
-                checked(driver.cuLaunchCooperativeKernel, *given)
-            else:
-                checked(driver.cuLaunchKernel, *given, 0)
+    def launch(self, grid: Sequence[int], arguments: Sequence[int], cooperative: bool) -> None:
+        """On the current stream. Blocks of a cooperative launch all run at once, or it fails.
+
+        The kernel takes the arguments as parameters of 8 bytes each, or as one struct of them.
+        """
+        fields = array.array("q", arguments)
+        first, count = fields.buffer_info()
+        pointers = array.array("q", range(first, first + 8 * count, 8))
+        shape = (*grid, self.threads, 1, 1, self.shared_bytes)
+        given = (self.handle, *shape, current_stream(self.device), pointers.buffer_info()[0])
+        if cooperative:
+            self._call(driver.cuLaunchCooperativeKernel, *given)
+        else:
+            self._call(driver.cuLaunchKernel, *given, 0)
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        """In torch's context, which is not current in a thread that has yet to call CUDA."""
+        checked(driver.cuCtxPushCurrent, self.context)
+        try:
+            return checked(function, *args)
+        finally:
+            checked(driver.cuCtxPopCurrent)
 
 
-load = functools.cache(Function)
+@functools.cache
+def load(text: str, device: torch.device, threads: int, shared_bytes: int) -> Function:
+    """The kernel that NVRTC makes of this text."""
+    image = nvrtc.cubin(text, card(device).architecture)
+    return Function(image, ENTRY, device, threads, shared_bytes)

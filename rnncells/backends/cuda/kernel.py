@@ -50,7 +50,7 @@ class Kernel:
         placement, batch, directions = self.placement, call.walk.batch, call.variant.directions
         if not placement.cooperative:
             teams = directions * divide_up(batch, GROUP)
-            self.function.launch(teams, [0, GROUP, *self._arguments(call, None)], False)
+            self.function.launch((teams, 1, 1), [0, GROUP, *self._arguments(call, None)], False)
             return
         at_once = self.function.resident_blocks // placement.tiles
         rows = team_rows(batch, directions, at_once, GROUP * placement.groups)
@@ -60,7 +60,7 @@ class Kernel:
         arguments = self._arguments(call, workspace)
         for first in range(0, teams, at_once):
             blocks = min(at_once, teams - first) * placement.tiles
-            self.function.launch(blocks, [first, rows, *arguments], True)
+            self.function.launch((blocks, 1, 1), [first, rows, *arguments], True)
 
     def _arguments(self, call: GpuCall, workspace: torch.Tensor | None) -> list[int]:
         """The fields of ``Arguments`` in ``loop.cuh``, from ``steps`` on."""

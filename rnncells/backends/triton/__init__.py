@@ -32,7 +32,7 @@ def obstacle(device: torch.device) -> str | None:
         from rnncells.backends.triton import kernels, launch  # noqa: F401
 
         return launch.obstacle(device)
-    except Exception as error:  # such as no C compiler for its driver, or an internal name gone
+    except Exception as error:  # such as no cuda-bindings, or an internal name gone
         return f"Triton {getattr(triton, '__version__', '')} cannot start: {error}"
 
 

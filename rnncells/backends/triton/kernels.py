@@ -57,12 +57,12 @@ def for_task(
 
 def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[GpuCall], None]:
     kernel = Kernel(source.for_pass(scope, effects), scope.variant.device)
-    return lambda call: kernel.bind(call, call.tokens)(0)
+    return lambda call: kernel.launch(call, call.tokens)
 
 
 def _run_whole(kernel: Kernel, regime: regimes.Regime, call: GpuCall) -> None:
     regimes.report_use(regime)
-    kernel.bind(call, call.walk.batch)(0)
+    kernel.launch(call, call.walk.batch)
 
 
 def _holds(effects: Sequence[Node], op: str) -> bool:
@@ -131,12 +131,11 @@ class _Stepped:
 
         for width, initial, ring, _ in self.step.carried:
             in_ring(ring, width, 0).copy_(in_state(initial, width))
-        launches = [kernel.bind(call, batch, rings) for kernel in self.kernels]
         for i in range(steps):
-            for launch in launches:
-                launch(i)
+            for kernel in self.kernels:
+                kernel.launch(call, batch, i, rings)
         if self.overlaps:
-            launches[0](steps)
+            self.kernels[0].launch(call, batch, steps, rings)
         for width, _, ring, final in self.step.carried:
             if final is not None:
                 in_state(final, width).copy_(in_ring(ring, width, steps))

@@ -1,7 +1,8 @@
 """Compiles a kernel's text and launches it, on a card or under Triton's interpreter.
 
 Kernels are compiled for a stated signature, not through ``triton.jit``'s dispatch. So no value of
-T or B can specialize one, and a launch skips the inspection of its arguments.
+T or B can specialize one, and a launch skips the inspection of its arguments. They are loaded
+and launched by ``cuda/driver.py``, since Triton's own launcher needs a C compiler.
 """
 
 from __future__ import annotations
@@ -9,8 +10,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ from rnncells.backends.triton.source import SMOKE_TEST, Source
 from rnncells.compat import triton_internals as internals
 from rnncells.compat.forks import new_lock
 from rnncells.compiler.ir.graph import CACHE_SIZE
+
+if TYPE_CHECKING:
+    from rnncells.backends.cuda.driver import Function
 
 PIPELINE_DEPTH = 3  # of a streamed product's loads
 _interpreter = new_lock()  # it patches triton.language while it runs
@@ -37,7 +41,7 @@ def obstacle(device: torch.device) -> str | None:
         name = torch.cuda.get_device_name(device)
         return f"it takes NVIDIA cards of compute capability 8.0 or later, got {name}"
     index = torch.cuda.current_device() if device.index is None else device.index
-    _compiled(SMOKE_TEST, torch.device("cuda", index))
+    _loaded(SMOKE_TEST, torch.device("cuda", index))
     return None
 
 
@@ -52,53 +56,48 @@ def _function(text: str) -> Any:
     return namespace["kernel"]
 
 
-def compile_for(source: Source, target: Any = None) -> Any:
-    """The compiled kernel, for the current device or for a ``GPUTarget``."""
+def compile_for(source: Source, architecture: int) -> Any:
     stages = PIPELINE_DEPTH if source.tile.depth else 1
     function, signature = _function(source.text), dict(source.signature)
-    return internals.compile_kernel(function, signature, source.tile.warps, stages, target)
+    return internals.compile_kernel(function, signature, source.tile.warps, stages, architecture)
 
 
 @functools.cache  # with no limit, since a loaded kernel is never freed
-def _compiled(source: Source, device: torch.device) -> Any:
-    with torch.cuda.device(device):
-        compiled = compile_for(source)
-        if _fits(compiled, device):
-            internals.load(compiled)
-        return compiled
+def _loaded(source: Source, device: torch.device) -> Function | None:
+    """None if the kernel asks for more shared memory than the card has."""
+    from rnncells.backends.cuda import driver  # the interpreter does without cuda-bindings
 
-
-def _shared_memory(device: torch.device) -> int:
-    return internals.shared_memory_of_card(device.index)
-
-
-def _fits(compiled: Any, device: torch.device) -> bool:
-    return internals.shared_memory_of(compiled) <= _shared_memory(device)
+    card = driver.card(device)
+    image, name, threads, shared_bytes = internals.binary_of(compile_for(source, card.architecture))
+    if shared_bytes > card.shared_memory:
+        return None
+    return driver.Function(image, name, device, threads, shared_bytes)
 
 
 class Kernel:
     def __init__(self, source: Source, device: torch.device) -> None:
-        self.source, self.device = source, device
-        self.compiled = None if INTERPRETED else _compiled(source, device)
+        self.source = source
+        self.function = None if INTERPRETED else _loaded(source, device)
 
     def fits(self) -> bool:
         """Whether the device has the shared memory that the kernel asks for."""
-        return self.compiled is None or _fits(self.compiled, self.device)
+        return bool(INTERPRETED or self.function)
 
-    def bind(self, call: GpuCall, rows: int, rings: Sequence[Tensor] = ()) -> Callable[[int], None]:
-        """A function of the step's number that launches the kernel over ``rows`` rows."""
-        source, walk = self.source, call.walk
-        tensors = call.tensors(source.arrays, source.params, rings)
+    def launch(self, call: GpuCall, rows: int, number: int = 0, own: Sequence[Tensor] = ()) -> None:
+        """Over ``rows`` rows. ``own`` are the buffers that follow the call's."""
+        source = self.source
+        tensors = call.tensors(source.arrays, source.params, own)
         if call.bounds is not None:
             tensors.append(call.bounds)
-        sizes = (call.tokens, *call.clock)
-        grid = (divide_up(rows, source.tile.rows), source.column_blocks, len(walk.reverse))
-        if self.compiled is None:
-            return functools.partial(_interpret, _function(source.text)[grid], *tensors, *sizes)
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        addresses = [x.data_ptr() for x in tensors]
-        launch = internals.launcher(self.compiled, grid)
-        return functools.partial(launch, *addresses, *sizes, stream=stream)
+        sizes = (call.tokens, *call.clock, number)
+        grid = (divide_up(rows, source.tile.rows), source.column_blocks, call.variant.directions)
+        if self.function is not None:
+            addresses = [x.data_ptr() for x in tensors]
+            self.function.launch(grid, [*addresses, *sizes, *internals.HIDDEN_ARGUMENTS], False)
+        elif INTERPRETED:
+            _interpret(_function(source.text)[grid], *tensors, *sizes)
+        else:
+            raise RuntimeError("a Triton kernel needs more shared memory than the card has")
 
 
 def _interpret(kernel: Any, *args: Any) -> None:

@@ -64,6 +64,6 @@ def _add_gradient(
     share = max(_LEAST_SHARE, tile.depth * divide_up(call.tokens, wanted * tile.depth))
     shares = divide_up(call.tokens, share)
     sums = call.allocate(shares, parts)
-    kernel.bind(call, shares * tile.rows, [sums])(share)
+    kernel.launch(call, shares * tile.rows, share, [sums])
     for own, total in zip(call.params, sums.sum(0).view(directions, *shape), strict=True):
         block.matrix(own, *shape).add_(total)

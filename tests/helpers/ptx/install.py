@@ -4,10 +4,8 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import torch
 from cuda.bindings import driver, nvrtc
 
@@ -15,11 +13,10 @@ from helpers.gpu_checks import clear_caches, forget_programs
 from rnncells.backends import cuda, triton
 from rnncells.backends.gpu import timeouts
 from rnncells.backends.triton import kernels, launch
-from rnncells.compat import triton_internals
+from rnncells.compat import streams
 
 from . import triton_compiler
 from .card import Card
-from .scheduler import Launch
 
 # The compilers' caches. What they hold for a binary is PTX, so they must not be the user's own.
 CACHE = Path(__file__).parents[3] / "build" / "ptx"
@@ -30,7 +27,7 @@ def emulated(card=None, interpret_triton=False):
     """Gives the ``Card``. With ``interpret_triton``, Triton's kernels stay with its interpreter."""
     card = card or Card()
     patches = [*_driver_patches(card), *_nvrtc_patches()]
-    patches += [] if interpret_triton else _triton_patches(card)
+    patches += [] if interpret_triton else _triton_patches()
     _forget_kernels()
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_kernels)
@@ -57,7 +54,7 @@ def _driver_patches(card):
     return [
         *[(driver, name, getattr(card, name)) for name in dir(card) if name.startswith("cu")],
         (torch.Tensor, "data_ptr", data_ptr),
-        (torch.cuda, "current_stream", lambda device=None: SimpleNamespace(cuda_stream=0)),
+        (streams, "_raw_stream", lambda index: 0),
         (cuda, "_obstacle", lambda device: None),
     ]
 
@@ -75,25 +72,13 @@ def _nvrtc_patches():
     ]
 
 
-def _triton_patches(card):
-    def compile_for(source):
-        return triton_compiler.compile_for(source, card.architecture, CACHE / "triton")
-
-    def launcher(kernel, grid):
-        """Triton's own adds two null pointers, for scratch memory that these kernels do not use."""
-        shape = grid, (32 * kernel.metadata.num_warps, 1, 1), kernel.metadata.shared
-        return lambda *arguments, stream: card.run(
-            Launch(kernel.asm["ptx"], *shape, np.array([*arguments, 0, 0], np.int64).tobytes())
-        )
+def _triton_patches():
+    def compile_for(source, architecture):
+        return triton_compiler.compile_for(source, architecture, CACHE / "triton")
 
     return [
         (triton, "obstacle", lambda device: None),
         (launch, "INTERPRETED", False),
         (kernels, "_ABORTS_ON_EXACT_DOTS", kernels._VERSION >= (3, 9)),
         (launch, "compile_for", compile_for),
-        (torch.cuda, "device", contextlib.nullcontext),
-        # These three stand for Triton's own use of the driver, which is in C.
-        (triton_internals, "shared_memory_of_card", lambda index: card.shared_memory),
-        (triton_internals, "load", lambda kernel: None),
-        (triton_internals, "launcher", launcher),
     ]

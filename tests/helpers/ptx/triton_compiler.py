@@ -41,7 +41,6 @@ def serve():
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the compiler prints must not mix with the answers
 
-    from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
 
     from rnncells.backends.triton import launch
@@ -50,7 +49,7 @@ def serve():
     while sys.stdin.buffer.peek(1):
         source, architecture = pickle.load(sys.stdin.buffer)
         try:
-            kernel = launch.compile_for(source, GPUTarget("cuda", architecture, 32))
+            kernel = launch.compile_for(source, architecture)
             metadata = SimpleNamespace(**kernel.metadata._asdict() | {"target": None})
             asm = {name: kernel.asm[name] for name in ("ptx", "cubin")}
             found = SimpleNamespace(name=kernel.name, hash=kernel.hash, metadata=metadata, asm=asm)
