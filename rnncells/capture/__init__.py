@@ -1,4 +1,4 @@
-"""The step of a cell that a user wrote.
+"""Turns a step that a user wrote into a prologue for PyTorch and a graph for the kernels.
 
 Such a step can change in any way between calls, so it is looked at once per unroll, through Dynamo:
 its guards say whether the last graph still holds, and the graph's arguments are the tensors that
@@ -83,12 +83,12 @@ def output_like(function: StepCallable, x: Any, state: Any) -> Any:
 
 
 def initial_like(cell: Any, x: Any) -> Any:
-    """``output_like`` for the cell's initial state."""
+    """Zeros like the cell's initial state, without calling it. Raises ``Unfusable``."""
     return output_like(functools.partial(_starting, cell), x, ())
 
 
 def ignores_values(cell: Any, x: Any) -> bool:
-    """Whether the cell's initial state is known to depend on neither chance nor the values of x."""
+    """Whether the cell's initial state is known not to be random, nor to read the values of x."""
     seen = _peek(functools.partial(_starting, cell), x, (), True)
     return not isinstance(seen, str) and _reads_only(
         seen.recipe.graph, len(tree_leaves(x)), len(seen.recipe.per_row)
@@ -107,13 +107,15 @@ def _reads_only(text: str, first: int, count: int) -> bool:
 
 
 def for_walk(function: StepCallable, x: Any, state: Any, walk: Walk) -> StepCallable:
-    """What a plain loop calls. With no steps that is a stand-in, which shows the output's shape."""
+    """What a plain loop is to call. A loop of no steps gets a stand-in with the same output shape,
+    since the user's own loop would not call the function.
+    """
     if walk.steps != 0:
         return function
     seen = _peek(function, x, state, False)
     if isinstance(seen, str) and not (is_observed() or _obstacle(x, state)):
         seen = despite_effects(function, x, state) or seen
-    if isinstance(seen, str):  # only a call would tell, and most cells put out their first state
+    if isinstance(seen, str):  # the shape cannot be found; guess that of the first state
         tensors = [h for h in tree_leaves((state, x)) if isinstance(h, Tensor) and h.dim()]
         y = tensors[0].new_zeros(walk.batch, *tensors[0].shape[1:])
     else:
@@ -143,7 +145,10 @@ def _outside_reason(x: Tensor) -> str | None:
 
 
 def _no_kernel(x: Tensor) -> str | None:
-    """Why a graph of the step would gain nothing. An unbroken or exported program needs one."""
+    """Why capturing the step would gain nothing.
+
+    An exported program, or one compiled with ``fullgraph=True``, needs the graph in any case.
+    """
     is_compiled = torch.compiler.is_dynamo_compiling()
     if recording.is_exported(x) or (is_compiled and not dynamo.may_break_graph()):
         return None
@@ -163,7 +168,7 @@ def _obstacle(x: Any, state: Any) -> str | None:
 
 
 def _peek(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
-    """``look`` on any back end, for what a wrapper has to know before the first step."""
+    """``look`` even if no kernel will run, for the shapes that a wrapper needs in advance."""
     try:
         return _obstacle(x, state) or look(function, x, state, to_fuse)
     except graphs.NotReady as reason:
@@ -181,7 +186,10 @@ def _zeros(seen: Seen, x: Any) -> Any:
 
 
 def _dtypes(function: StepCallable, x: Any, state: Any, first: Recipe, walk: Walk) -> Dtypes | str:
-    """Those of the plain loop under autocast, where the first steps may change a state's dtype."""
+    """The dtypes of the plain loop under autocast.
+
+    Its first steps may change a state's dtype, so the step is followed until they settle.
+    """
     leaves, spec = tree_flatten(state)
     given, recipe, outputs = tuple([h.dtype for h in leaves]), first, first.output_dtypes
     for step in range(1, len(leaves) + 3):
@@ -216,7 +224,7 @@ def _assemble(seen: Seen, x: Tensor, walk: Walk, dtypes: Dtypes | None) -> Step:
     for param, *where in recipe.parts:  # a part may be of an earlier part
         params.append(part_of(params[param], *where))
     per_row = [fit(values[i]).expand(walk.steps, *values[i].shape) for i in recipe.per_row]
-    per_row = [walk.time_major(extra) for extra in per_row]  # a transpose is its own inverse
+    per_row = [walk.time_major(extra) for extra in per_row]  # into the walk's layout
     return Step(
         (stored_step, recipe.graph, recipe.output_shapes),
         params,

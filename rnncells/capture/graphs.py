@@ -1,7 +1,7 @@
 """Keeps Dynamo's graphs of users' steps, and decides when a new capture is worth its 0.2 s.
 
 Steps of one kind share their graphs, so a second instance of a cell costs nothing. Whatever goes
-wrong is charged to the model alone: a refusal, or more graphs than are shared.
+wrong, such as a refusal or too many graphs, is held against that model alone and slows no other.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ from rnncells.runtime.setting import setting
 # After so many refusals in a row, of steps that differ only in their numbers or of any steps, a
 # model's step is captured again only once it has stopped changing.
 _REFUSALS_ALIKE, _REFUSALS = 2, 8
-_RETRIES = (16, 256)  # the looks at which a refusal is doubted, since an outline misses some things
-_MOST_ITEMS = 16  # of a container that tell one step from another
+_RETRIES = (16, 256)  # calls at which a refusal is tried again; an outline can miss a change
+_MOST_ITEMS = 16  # of a container, that are read to tell one step from another
 
 
 class NotReady(Unfusable):
@@ -40,7 +40,7 @@ class NotReady(Unfusable):
 
 @dataclasses.dataclass
 class Captured:
-    """What each result of a probe's graph is, in place of a tensor. Nothing has run."""
+    """What the compiled ``probe`` returns in place of each tensor: the graph and its arguments."""
 
     probed: Probed
     prologue: Callable[..., Sequence[Any]]
@@ -67,7 +67,7 @@ def _shared(kind: Any, signature: Any) -> Guarded:
 
 
 def owner_of(function: Any) -> Any:
-    """What stays the same from call to call, though a closure is made anew each time."""
+    """The module or the code behind a step, which lasts even if its closure is made anew."""
     while not isinstance(function, torch.nn.Module) and hasattr(function, "func"):  # a partial
         code = getattr(function.func, "__code__", None)
         is_adapter = code is not None and not is_users(code.co_filename)  # ours, around the step
@@ -96,7 +96,7 @@ class _Model:
 
 
 _models: weakref.WeakKeyDictionary[Any, dict[Any, _Model]] = weakref.WeakKeyDictionary()
-_refused: dict[_Outline, str] = {}  # it serves a first call: some code makes a model for each call
+_refused: dict[_Outline, str] = {}  # for all models, since some code makes one for each call
 
 
 def find(
@@ -161,13 +161,14 @@ def _without_effects(signature: Any) -> Guarded:
 
 
 def _spare_a_capture(model: _Model, outline: _Outline, own: Guarded | None, to_fuse: bool) -> None:
-    """Raises ``Unfusable`` if a capture would fail, or would probably serve just this call."""
+    """Raises ``Unfusable`` if a new capture would probably fail, or serve just this call."""
     del model.refusals[:-_REFUSALS]
     kinds = [outline.structure, *[(outline.structure, "traced")] * to_fuse]
     alike = [reason for structure, reason in model.refusals if structure in kinds]
     last, count = [outline, *model.recent][-1], model.recent.pop(outline, 0) + 1
     _remember(model.recent, outline, count, 4)
-    # Each refusal doubles the wait. A checkpoint has to recompute as its forward pass ran.
+    # A step that has stopped changing gets another try, after twice as many calls for each refusal.
+    # Not in a checkpoint, whose recomputation must take the same route as its forward pass.
     is_steady = count >= 2 ** max(1, len(alike) - 1) and checkpoints.innermost() is None
     if is_steady and (outline not in model.tried or (model.tried[outline] and count in _RETRIES)):
         return
@@ -188,7 +189,7 @@ def _remember(table: dict[_Outline, Any], outline: _Outline, value: Any, most: i
 
 
 def _model_of(kind: Any, reached: Sequence[Named]) -> _Model:
-    """A model is known by its modules. A step that holds none is known by its code."""
+    """The record of the model that has these modules; with none, of the step's code."""
     modules = [x for _, x in reached if isinstance(x, torch.nn.Module) and _has_identity(x)]
     found = _models.setdefault(modules[0] if modules else kind, {})
     key = (weakref.ref(kind), *map(weakref.ref, modules))

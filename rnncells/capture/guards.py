@@ -1,4 +1,4 @@
-"""The guards that Dynamo leaves out: it takes much of a program's code to be fixed.
+"""Guards on the code that a step calls, much of which Dynamo assumes will never change.
 
 It misses a method that is replaced on a base class, on a module's class or on the class of an
 object made in the step, new code or defaults in a method, and a name that comes to hide another.

@@ -24,7 +24,7 @@ from rnncells.runtime.plain import StepCallable
 
 
 def look(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
-    """The recipe if ``to_fuse``, or else the outputs' shapes; or why they cannot be had."""
+    """The step's recipe if ``to_fuse``, else its outputs' shapes; or why Dynamo cannot tell."""
     if hooks.has_global_hooks():
         return reasons.for_global_hooks()
     if torch.compiler.is_dynamo_compiling():
@@ -44,7 +44,10 @@ def _outside_graph(function: StepCallable, x: Any, state: Any, to_fuse: bool) ->
 
 
 def _sampled(x: Any, state: Any) -> tuple[Any, Any]:
-    """A signature, and stand-ins for the input and state: strides and aliases make no new graph."""
+    """A key for the input and state, and fresh tensors like them to trace with.
+
+    Dynamo would make a new graph for the real ones whenever their strides or aliases changed.
+    """
     leaves, spec = tree_flatten((x, state))
     batch = leaves[0].shape[0]
     examples = tuple([(h.shape[1:], h.dtype, h.device) for h in leaves])

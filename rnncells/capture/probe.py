@@ -1,4 +1,4 @@
-"""Dynamo's graph of one step, split into what is fixed over time and what the compiler traces.
+"""Splits Dynamo's graph of one step into what is fixed over time and what the compiler traces.
 
 Whatever does not depend on the input, the state or chance, such as a weight computed from
 parameters, is the prologue: PyTorch runs it once per unroll, and its results are the parameters of
@@ -26,28 +26,16 @@ from rnncells.compiler.tracing.addresses import DiffersByRow
 from rnncells.compiler.tracing.strided import Part
 from rnncells.compiler.tracing.trace import BATCH, Shapes, Tensors, record
 from rnncells.compiler.tracing.tracer import Draw, UnknownOperation
-from rnncells.runtime.places import code_of, is_users, users_line
+from rnncells.runtime.places import users_line
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.states import checked
 
 _SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-# These use B only as a size, so one trace can serve every B.
+# These take the batch size B only to shape a tensor, so one trace can still serve every B.
 _SIZED = (
     *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
     *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
 )
-_SETS_DATA = ("set_", "shallow_copy_data_")  # Dynamo's spellings of `x.data = y`
-# Calls that are never traced. Most start a block, which a trace that stopped would leave open.
-_REFUSED = {
-    **dict.fromkeys(_SETS_DATA, "it assigns to a tensor's data"),
-    "_enter_autocast": "it turns autocast on or off",
-    "_enter_inference_mode": "it turns inference mode on or off",
-    "_enter_dual_level": "it uses forward-mode differentiation",
-    "_saved_tensors_hooks_disable": "it uses a torch.func transform",
-    "_vmap_increment_nesting": "it uses a torch.func transform",
-    "_jvp_increment_nesting": "it uses a torch.func transform",
-    "_sdpa_kernel": "it chooses a kernel for attention",
-}
 
 # Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
 _library = torch.library.Library("rnncells", "FRAGMENT")
@@ -59,7 +47,7 @@ _library.define(
 
 @torch.library.impl(_library, "step_begins", "CompositeImplicitAutograd")
 def _step_begins(inputs: list[Tensor], states: list[Tensor]) -> list[Tensor]:
-    """New tensors that need gradients; without that, Dynamo would drop a custom backward."""
+    """Gives tensors that need gradients, or Dynamo would not show an ``autograd.Function``."""
     new = [x.new_empty(x.shape).detach() for x in (*inputs, *states)]
     return [x.requires_grad_(x.is_floating_point()).clone() for x in new]
 
@@ -72,7 +60,10 @@ def _step_ends(
 
 
 def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
-    """Calls the step for Dynamo to see. Gives a token, and stand-ins shaped like the output."""
+    """The function that Dynamo traces to see one call of the step; it is never run.
+
+    It returns a placeholder, so that the graph is never empty, and tensors like the output.
+    """
     if not torch.compiler.is_dynamo_compiling():
         return None
     start, draws = dynamo.mark()
@@ -103,22 +94,29 @@ Like = tuple[tuple[Any, ...], torch.dtype, torch.device]  # in the shape, None s
 
 
 class Recipe(NamedTuple):
-    """How to run a traced step; ``params`` and ``per_row`` count the prologue's results."""
+    """How to run a traced step. ``params`` and ``per_row`` index the prologue's results."""
 
     graph: str
     output_shapes: Shapes
     params: tuple[int, ...]
-    per_row: tuple[int, ...]  # these follow the step's own inputs, and the draws follow them
-    output_dtypes: tuple[torch.dtype, ...]  # these three are as the plain step has them
+    per_row: tuple[
+        int, ...
+    ]  # results with a row for each batch row; the graph reads them as inputs
+    output_dtypes: tuple[
+        torch.dtype, ...
+    ]  # this and the next two are what the plain loop would have
     state_dtypes: tuple[torch.dtype, ...]
     rounds_products: bool  # to 16 bits
     draws: tuple[Draw, ...]
-    parts: tuple[Part, ...]  # of the params, and following them
+    parts: tuple[Part, ...]  # strided parts of the params, which are further parameters
     may_depend_on_batch: bool  # as in Trace
 
 
 class Probed:
-    """One graph of ``probe``. It must be made while Dynamo's fake values are alive."""
+    """Dynamo's graph of ``probe``, split into a prologue and a step.
+
+    It must be made during the compilation, while the graph's fake tensors are alive.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
@@ -136,8 +134,8 @@ class Probed:
         for x in fixed:
             copies[x] = self.prologue.node_copy(x, copies.__getitem__)
         self.prologue.output([copies[x] for x in self._frontier])
-        found = [self._end.args[3], *map(_refusal, module.graph.nodes)]
-        self.refusal: Any = next(filter(None, found), None)  # a reason that holds at every size
+        found = [self._end.args[3], *map(reasons.for_node, module.graph.nodes)]
+        self.refusal: Any = next(filter(None, found), None)  # why it fuses at no size
         self._batch_sized = self._find_batch_sized()
         self._dtypes = self._find_dtypes()
         self._recipes: dict[Any, Recipe | str] = {}
@@ -162,14 +160,15 @@ class Probed:
         return list(step), fixed
 
     def _is_pure(self, x: fx.Node, assigned: set[int]) -> bool:
-        """Whether the node gives the same every time, and nothing changes what it gave."""
+        """Whether the node can run once for all steps: it is not random, and is not changed."""
         value = dynamo.example(x)
-        if x.op == "get_attr" or value is None or _refusal(x):
+        if x.op == "get_attr" or value is None or reasons.for_node(x):
             return False
         tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
         if not tensors or any(dispatch.memory_of(y) in assigned for y in tensors):
             return not tensors
-        # The fake of an argument with a storage offset starts with a version, as do its views.
+        # A nonzero version means a change in place, except in an argument with a storage offset:
+        # its fake tensor starts with one, as do its views. Those are checked by running the node.
         changed = {dispatch.memory_of(y) for y in tensors if dispatch.version_of(y)}
         given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
         if changed and not changed <= {
@@ -186,8 +185,8 @@ class Probed:
         return not watch.seen
 
     def _find_batch_sized(self) -> set[int] | None:
-        """The prologue's results that are B or have B rows; None if the step may depend on B."""
-        # An input and a state that never meet each keep their own symbol for B.
+        """The prologue's results that are B or have B rows; None if the step computes with B."""
+        # Dynamo may have several symbols for B: it equates two only when an operation joins them.
         batches: list[Any] = [x.shape[0] for x in dynamo.example(self._begin)]
         if not all(isinstance(n, torch.SymInt) and n.node.expr.free_symbols for n in batches):
             return None
@@ -219,7 +218,9 @@ class Probed:
     def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
         outputs, states = fx.map_arg(self._end.args[1:3], lambda x: dynamo.example(x).dtype)
         rounds = any(getattr(dynamo.example(x), "dtype", None) in HALVES for x in self._step)
-        is_exact = any(_name(x) in ("mv", "addmv") for x in self._step)  # autocast may skip these
+        is_exact = any(
+            reasons.name_of(x) in ("mv", "addmv") for x in self._step
+        )  # autocast may skip these
         return tuple(outputs), tuple(states), rounds and not is_exact
 
     def outputs(self, evaluate: Callable[[Any], Any]) -> tuple[Like, ...]:
@@ -363,7 +364,9 @@ class Probed:
             except DiffersByRow:
                 raise
             except (Unfusable, RuntimeError, IndexError, ValueError) as reason:
-                why = reasons.for_operation(_name(x), str(reason)) + users_line(x.stack_trace or "")
+                why = reasons.for_operation(reasons.name_of(x), str(reason)) + users_line(
+                    x.stack_trace or ""
+                )
                 self.refusal = why if isinstance(reason, UnknownOperation) else self.refusal
                 raise Unfusable(why) from None
         return interpreter.fetch_args_kwargs_from_env(self._end)[0][1:3]
@@ -389,41 +392,16 @@ def _describe(value: Any, batch: int | None, mixed: bool) -> Any:
     return _SYMBOLS[type(value)](value) if type(value) in _SYMBOLS else value
 
 
-def _name(x: fx.Node) -> str:
-    """Of the function or method that the node calls."""
-    return str(x.target) if x.op == "call_method" else getattr(x.target, "__name__", "")
-
-
-def _refusal(x: fx.Node) -> str | None:
-    """Why the node can be neither traced nor computed once for all steps."""
-    name, reason = _name(x), _REFUSED.get(_name(x))
-    if name == "autograd_function_apply":
-        reason = "it calls an autograd.Function, whose backward pass is its own"
-    elif dispatch.is_higher_order(x.target):
-        reason = f"it calls {name}, which has rules of its own"
-    elif x.op == "call_function" and _is_opaque(x.target):
-        reason = f"it calls {name}, which may give something else each time"
-    return reason and reason + users_line(x.stack_trace or "")
-
-
-def _is_opaque(target: Any) -> bool:
-    """Whether it is a custom operator, or a function that the user has kept Dynamo out of."""
-    if dispatch.is_operator(target):
-        return not str(target).startswith(("aten.", "prims.", "rnncells.step_"))
-    code = code_of(target)
-    return code is not None and is_users(code.co_filename)
-
-
 def _has_effect(x: fx.Node) -> bool:
-    """False for what is left of a comparison of sizes."""
+    """False for an unused comparison of sizes, which Dynamo leaves behind for a shape check."""
     return bool(x.users) or type(dynamo.example(x)) not in (bool, torch.SymBool)
 
 
 class _ChanceWatch(dispatch.DispatchMode):
-    """Also sees a batch norm in training, which updates its statistics without saying so."""
+    """Notices operations that must run at each step: random ones, and a batch norm in training."""
 
     seen = False
-    stops_changes = False  # a change in place is then seen, and not made
+    stops_changes = False  # if set, a change in place is noticed too, and skipped
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.stops_changes and dispatch.is_in_place(func):
@@ -435,7 +413,7 @@ class _ChanceWatch(dispatch.DispatchMode):
 
 
 class Seen(NamedTuple):
-    """What a look at one call of a step has shown."""
+    """What Dynamo has shown of one call of a step."""
 
     spec: Any  # of the output
     outputs: Sequence[Like] = ()  # if no recipe was asked for

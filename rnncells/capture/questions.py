@@ -1,4 +1,8 @@
-"""Finds code that asks a step's tensors what a trace would answer for its stand-ins instead."""
+"""Finds code that inspects a tensor's properties, such as ``requires_grad`` or its strides.
+
+A step is traced on stand-in tensors, which may answer differently than the loop's own would. Such a
+step must run as a plain loop.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 @constant
 def asks_how_it_runs(start: int) -> str:
-    """A reason if the user's code, that Dynamo has followed since ``start``, asks or hooks."""
+    """Why the user's code that Dynamo has traced since ``start`` must not fuse; "" if it may."""
     for code in dynamo.code_since(start):
         if not is_users(code.co_filename):
             continue

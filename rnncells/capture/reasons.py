@@ -8,16 +8,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from rnncells.compat import hooks
+from rnncells.compat import dispatch, hooks
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
 from rnncells.runtime.dtypes import FLOATS
-from rnncells.runtime.places import code_of, first_line, is_users, named
+from rnncells.runtime.places import code_of, first_line, is_users, named, users_line
 from rnncells.runtime.reach import Named, users_code
 from rnncells.runtime.states import with_paths
 
 RANDOM = "it draws from Python's random module"
+
+_SETS_DATA = ("set_", "shallow_copy_data_")  # Dynamo's spellings of `x.data = y`
+# Calls that are refused before tracing. Most enter a context, such as autocast, which would stay in
+# force if the trace stopped halfway.
+_REFUSED = {
+    **dict.fromkeys(_SETS_DATA, "it assigns to a tensor's data"),
+    "_enter_autocast": "it turns autocast on or off",
+    "_enter_inference_mode": "it turns inference mode on or off",
+    "_enter_dual_level": "it uses forward-mode differentiation",
+    "_saved_tensors_hooks_disable": "it uses a torch.func transform",
+    "_vmap_increment_nesting": "it uses a torch.func transform",
+    "_jvp_increment_nesting": "it uses a torch.func transform",
+    "_sdpa_kernel": "it chooses a kernel for attention",
+}
 
 # What Dynamo's messages hold, and what that means. The first that matches is taken.
 _MEANINGS = (
@@ -68,7 +82,7 @@ def _for_code(failure: CannotCapture) -> str:
 
 
 def _for_change(change: Change) -> str:
-    """``attributes`` may be variables too, which Dynamo takes for those of a cell or a module."""
+    """For a side effect. Dynamo reports an assignment to a variable as one to an attribute."""
     owner = re.findall(r"\w+", change.owner)[-1:] or ["an object"]
     place = _users_frame(change.stack)
     names = [name for name in change.attributes if name != "cell_contents"]
@@ -114,3 +128,28 @@ def for_global_hooks() -> str:
     if torch.compiler.is_dynamo_compiling() or not hooks.global_hooks():
         return "a hook is registered for all modules"
     return f"all modules have the hook {named(hooks.global_hooks()[0])}"
+
+
+def name_of(x: fx.Node) -> str:
+    """Of the function or method that the node calls."""
+    return str(x.target) if x.op == "call_method" else getattr(x.target, "__name__", "")
+
+
+def for_node(x: fx.Node) -> str | None:
+    """Why the node can be neither traced nor computed once for all steps."""
+    name, reason = name_of(x), _REFUSED.get(name_of(x))
+    if name == "autograd_function_apply":
+        reason = "it calls an autograd.Function, whose backward pass is its own"
+    elif dispatch.is_higher_order(x.target):
+        reason = f"it calls {name}, which has rules of its own"
+    elif x.op == "call_function" and _is_opaque(x.target):
+        reason = f"it calls {name}, which may give something else each time"
+    return reason and reason + users_line(x.stack_trace or "")
+
+
+def _is_opaque(target: Any) -> bool:
+    """Whether it is a custom operator, or a function that the user has kept Dynamo out of."""
+    if dispatch.is_operator(target):
+        return not str(target).startswith(("aten.", "prims.", "rnncells.step_"))
+    code = code_of(target)
+    return code is not None and is_users(code.co_filename)

@@ -36,7 +36,7 @@ class Step(NamedTuple):
     dtypes: Dtypes | None = None  # given under autocast, unless there is a refusal
 
     def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
-        """The equations' inputs for a whole walk. Each call draws the step's own noise anew."""
+        """The equations' inputs for a whole walk. Pending random numbers are drawn now."""
         return [*tree_leaves(inputs), *noise.settle(self.extras, walk, self.refusal is None)]
 
     def run(

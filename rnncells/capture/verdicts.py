@@ -1,6 +1,6 @@
-"""Spares a step that keeps being refused most of the looks at it.
+"""Remembers that a step does not fuse, so that most of its calls skip the attempt.
 
-A look takes a few hundred microseconds, which a short plain loop would feel. The plain loop is
+An attempt takes a few hundred microseconds, which a short plain loop would feel. The plain loop is
 always right, so a verdict that is out of date costs only speed, and for at most 64 calls.
 """
 
@@ -44,7 +44,7 @@ class Verdict:
         if self._key is None:
             return outcome
         if not isinstance(outcome, str):
-            self._has_fused = True  # so what decides is not in the key, and each call has to look
+            self._has_fused = True  # the key misses what decides, so no refusal may be reused
             return outcome
         self._reason, self._refusals = outcome, self._refusals + 1
         if self._refusals >= _LEAST_REFUSALS and not self._has_fused:

@@ -28,7 +28,7 @@ from rnncells.runtime.masks import as_lengths, as_resets, directed_resets
 from rnncells.runtime.plain import stacked, steps_of
 from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
 
-# For a cell, the kinds of state that have been found to fit it.
+# For each cell, the shapes and dtypes of state that have passed its check, which takes a capture.
 _fitting: weakref.WeakKeyDictionary[Cell, set[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -125,7 +125,7 @@ class Cell(torch.nn.Module):
     def _planned(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> Unroll:
-        """All that has to be known before the first step; the arguments are ``_unroll``'s."""
+        """Fills in the state and finds the step. The arguments are those of ``_unroll``."""
         x = first_step(inputs, walk)
         state = self._filled(x, state)
         if resets is not None and fresh is None and not self._starts_at_zero():
@@ -134,14 +134,15 @@ class Cell(torch.nn.Module):
             return Unroll(self, None, state, fresh, walk)
         try:
             return Unroll(self, self._step(x, state, walk, inputs), state, fresh, walk)
-        except Unfusable:  # a wrapper needs an output's shape, which only a call would tell
+        except Unfusable:  # a wrapper needs the shape of an output that cannot be found in advance
             return Unroll(self, None, state, fresh, walk)
 
     def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
-        """The state, with the initial one in its gaps and in the marked ``rows``.
+        """The state, with the initial one wherever it is None and in the marked ``rows``.
 
-        Unless ``is_real``, ``x`` is only shaped like the input, or is None if even that is unknown.
-        What cannot be made from it is deferred to the step. A whole state is only checked.
+        ``initial_state`` may read the values of its input. Unless ``is_real``, ``x`` has only the
+        input's shape, or is None. A part that needs more than that becomes ``Deferred``, and the
+        cell makes it in its first step. A state with nothing to fill in is only checked.
         """
         if rows is None and not has_gaps(state):
             return state if x is None else self._fitted(x, state)
@@ -151,13 +152,15 @@ class Cell(torch.nn.Module):
         if x is None or not (is_real or self._starts_at_zero() or capture.ignores_values(self, x)):
             return later
         initial = self.initial_state(x)
-        if not (self._starts_at_zero() or is_observed() or self in _fitting):  # spares a capture
+        if not (
+            self._starts_at_zero() or is_observed() or self in _fitting
+        ):  # saves a capture later
             _note_fitting(self, _kind_of(x, initial))
         is_whole = state is None and rows is None and not has_gaps(initial)
         return initial if is_whole else later.make(self, initial)
 
     def _fitted(self, x: Any, state: Any) -> Any:
-        """A given state in the containers of the initial one, without a call of the user's code."""
+        """A given state, checked against the initial one's structure without running user code."""
         if is_observed() or self._has_no_initial_state():
             return state
         if (kind := _kind_of(x, state)) in _fitting.get(self, ()):
@@ -183,7 +186,7 @@ class Cell(torch.nn.Module):
         return False
 
     def _is_one_loop(self) -> bool:
-        """Whether nothing is lost by unrolling the cell as its ``_step``."""
+        """Whether the cell runs best as a single loop of its ``_step``, and not part by part."""
         return True
 
     def _why_no_step(self) -> str | None:
@@ -218,7 +221,7 @@ class Cell(torch.nn.Module):
         return is_inherited and "initial_state" not in self.__dict__
 
     def _is_as_written(self, allowed_hooks: tuple[type, ...] = ()) -> bool:
-        """Whether a call runs a built-in cell's ``forward``, and no hook of another type."""
+        """Whether a call would run just the built-in ``forward``, with no override or hook."""
         return (
             self._inherits("forward", self._owner)
             and type(self).__call__ is Cell.__call__
@@ -230,7 +233,7 @@ class Unroll(NamedTuple):
     """How one cell is about to be unrolled."""
 
     cell: Cell
-    step: Step | None  # None if the cell has to be called, since it is not all known in advance
+    step: Step | None  # None if the cell has to be called at each step
     state: Any
     fresh: Any  # what resets go to; None for zeros
     walk: Walk
@@ -267,7 +270,7 @@ class Unroll(NamedTuple):
 
 
 def _kind_of(x: Any, state: Any) -> tuple[Any, ...]:
-    """All that decides whether a state fits, but for the batch size."""
+    """The structure, shapes and dtypes of the input and the state, without the batch size."""
     batch = tree_leaves(x)[0].shape[:1]
 
     def kind(tree: Any) -> Any:

@@ -61,7 +61,7 @@ class Composite(Cell):
         return is_ours and all(part._starts_at_zero() for part in self._parts())
 
     def _filled(self, x: Any, state: Any, is_real: bool = True, rows: Tensor | None = None) -> Any:
-        # A user's hook or method gets the state when the cell is called, with tensors in it.
+        # If a user's hook or method will see the state, it must be whole when this cell is called.
         is_ours = self._inherits("initial_state", self._owner)
         if isinstance(state, Deferred) or not (
             is_ours and (x is not None or self._is_as_written())
@@ -86,7 +86,7 @@ class Composite(Cell):
         return parts[0]._input_like(batch) if parts and self._is_as_written() else None
 
     def _default_state(self, x: Any) -> Any:
-        """None if that is passed on to the parts, so that each starts from its own input."""
+        """None if the parts can get None too, so that each starts from its own input."""
         is_ours = self._inherits("initial_state", self._owner) and self._is_as_written()
         return None if is_ours else self.initial_state(x)
 

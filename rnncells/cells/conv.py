@@ -71,7 +71,7 @@ def _recur(
     inputs: Tensors,
     states: Tensors,
 ) -> Results:
-    """A step whose last input is its first one, already convolved."""
+    """A step whose input has been convolved already; the result of that is its last input."""
     names, gates, activations, reset_after, dilate = options
     p, from_x, h = dict(zip(names, params, strict=True)), inputs[-1], states[0]
 

@@ -129,7 +129,7 @@ class GatedCell(LazyInput, Cell):
         raise NotImplementedError
 
     def _fits(self, x: Tensor, state: Any) -> bool:
-        """Makes no zeros to compare with, which would tie a captured step to one batch size."""
+        """Whether the state is right. Comparing it with new zeros would fix B in a capture."""
         shapes, leaves = self._state_shapes(x), state if self.gates == 4 else (state,)
         if not isinstance(leaves, tuple | list) or len(leaves) != len(shapes):
             return False

@@ -16,7 +16,7 @@ _BULK = 2**14
 
 
 def draw(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
-    """Independent ones, with probability ``rate``, among zeros; the same in every dtype."""
+    """A mask that is 1 with probability ``rate``, else 0. A seed gives the same in every dtype."""
     if not (like.is_cpu and is_eager()):
         return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)
     if math.prod(shape) >= _BULK:

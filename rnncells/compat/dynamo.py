@@ -76,7 +76,7 @@ def may_break_graph() -> bool:
 
 @constant
 def is_exporting() -> bool:
-    """Dynamo in torch 2.11 takes ``torch.compiler.is_exporting`` to be always true."""
+    """``torch.compiler.is_exporting``, which Dynamo in torch 2.11 takes to be always true."""
     return torch.compiler.is_exporting()
 
 
@@ -132,7 +132,7 @@ class _AfterImport:
 
 
 def translator() -> Any:
-    """What is tracing in this thread."""
+    """Dynamo's bytecode interpreter that is tracing in this thread."""
     return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
 
 

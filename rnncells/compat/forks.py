@@ -16,14 +16,14 @@ _locks: list[threading.Lock] = []
 
 
 def new_lock() -> threading.Lock:
-    """A lock for a module, which a child finds open."""
+    """A lock that is released in a forked child, since the thread that held it is not there."""
     _locks.append(lock := threading.Lock())
     return lock
 
 
 @contextlib.contextmanager
 def delaying_forks() -> Iterator[None]:
-    """For a first call's work, which holds import locks and Dynamo's. Threads may share it."""
+    """Makes a fork wait for this block, which may hold import locks or Dynamo's."""
     with _gate:
         _busy.append(threading.get_ident())
     try:

@@ -121,7 +121,7 @@ class Guarded:
 
 @contextlib.contextmanager
 def _without_advice() -> Iterator[None]:
-    """Ours replaces Dynamo's warning. ``catch_warnings`` would undo other threads' filters."""
+    """Hides Dynamo's warning, as we give our own. ``catch_warnings`` is not thread-safe."""
     warnings.filterwarnings("ignore", "Dynamo does not know how to trace")
     ours = warnings.filters[0]
     try:

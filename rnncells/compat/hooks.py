@@ -24,7 +24,7 @@ _TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward
 
 
 def has_hooks(module: torch.nn.Module, ignored: tuple[type, ...] = ()) -> bool:
-    """Its own or global ones, other than forward pre-hooks of the ``ignored`` types."""
+    """Whether a call runs any hook, other than forward pre-hooks of the ``ignored`` types."""
     if torch.compiler.is_dynamo_compiling() and not dynamo.guard_lengths(module, _TABLES):
         return True
     before = [hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, ignored)]

@@ -12,7 +12,7 @@ from rnncells.compat.probes import optional, required
 # A quick test before the public one, which has to be asked for each kind of device.
 is_any_autocast_enabled = optional("torch._C:_is_any_autocast_enabled", lambda: True)
 
-# The stand-ins of these two give the answer under which only plain operations run.
+# If one of these two is missing, the safe answer is yes: then only plain operations run.
 is_transform_active = required("torch._C:_are_functorch_transforms_active", lambda: True)
 is_batched_gradient = required("torch._C:_functorch.is_legacy_batchedtensor", lambda x: True)
 

@@ -59,14 +59,14 @@ def _check_tf1(place: Place, forget_bias: float) -> None:
 
 def _namings(found: list[Place]) -> list[list[str]]:
     """The direction may stand before or after ``cell_N``: shapes tell the two designs apart."""
-    routes = [place.route for place in found]
-    choices = [[place.short_route for place in found], routes]
+    nested = [place.scopes for place in found]
+    choices = [[place.short_scopes for place in found], nested]
     for last in (True, False):
         choices.append(
-            [tuple(sorted(r, key=lambda s: (s in ("fw", "bw")) == last)) for r in routes]
+            [tuple(sorted(r, key=lambda s: (s in ("fw", "bw")) == last)) for r in nested]
         )
     distinct = [choice for choice in choices if len(set(choice)) == len(choice)]
-    return [["".join(f"{scope}/" for scope in route) for route in choice] for choice in distinct]
+    return [["".join(f"{scope}/" for scope in scopes) for scopes in choice] for choice in distinct]
 
 
 def _by_tf1_scopes(arrays: dict[str, Tensor]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from rnncells.cells.containers import BidirectionalCell, SequentialRNNCell
 from rnncells.cells.gated import GatedCell
 from rnncells.weights.slots import Slot, cell_slot, fused_slots
 
-Route = tuple[str, ...]
+Scopes = tuple[str, ...]
 
 
 class Place(NamedTuple):
@@ -20,16 +20,16 @@ class Place(NamedTuple):
 
     slot: Slot
     path: str  # of its owner in the module, as a state dict's prefix
-    route: Route  # TF1's scopes: fw, bw and cell_N
-    short_route: Route  # without cell_0 where a stack has one cell, as TF1 then needs no stack
+    scopes: Scopes  # TF1's scopes: fw, bw and cell_N
+    short_scopes: Scopes  # without cell_0 where a stack has one cell, as TF1 then needs no stack
 
     def label(self) -> str:
         return f"{type(self.slot.owner).__name__} {self.path.rstrip('.')}".strip()
 
     def under(self, child: str, scope: str | None = None, is_alone: bool = False) -> Place:
         scopes = () if scope is None else (scope,)
-        short = self.short_route if is_alone else scopes + self.short_route
-        return Place(self.slot, child + self.path, scopes + self.route, short)
+        short = self.short_scopes if is_alone else scopes + self.short_scopes
+        return Place(self.slot, child + self.path, scopes + self.scopes, short)
 
 
 def places(module: Any) -> list[Place]:

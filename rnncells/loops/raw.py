@@ -45,7 +45,7 @@ def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
         if count != ended:
             ended, (running, sources) = count, _running(finished)
             state = resting.change(state, running, sources)
-        elif ended and torch.is_grad_enabled():  # a copy must not drift to infinity
+        elif ended and torch.is_grad_enabled():  # or the copies might diverge, to infinity
             state = repeated(state, sources)
         output, stepped = cell(repeated(x, sources) if ended else x, state)
         done, x, state, emit, new = _checked(loop_fn(len(emits) + 1, output, stepped, loop_state))

@@ -25,10 +25,10 @@ from rnncells.runtime.states import has_gaps
 
 @dataclasses.dataclass
 class _Kept:
-    """Apart from the module, whose ``__setattr__`` would take a fifth of a streaming step."""
+    """Holds the state: setting a module's attribute would take a fifth of a streaming step."""
 
     state: Any = None
-    restarted: Tensor | None = None  # the rows of a cell's state that are due their initial one
+    restarted: Tensor | None = None  # rows to set to the cell's initial state at the next call
 
 
 class Stateful(torch.nn.Module):

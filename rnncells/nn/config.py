@@ -14,7 +14,7 @@ from rnncells.compiler.tracing.trace import Equations, Shapes
 
 
 class Config(NamedTuple):
-    """The fields are attributes of the layer."""
+    """A layer's options, under the names of its attributes."""
 
     mode: str
     input_size: int

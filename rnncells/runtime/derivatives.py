@@ -1,4 +1,4 @@
-"""What the autograd nodes share: keeping their operands, and gradients that can be derived again.
+"""Saving a loop's operands for its backward pass, and gradients that can be derived again.
 
 ``p.data = new`` gives a tensor other memory and leaves its version alone, so a node that saved the
 tensor itself would read the new values in its backward pass. The nodes save aliases, which keep the
@@ -22,12 +22,12 @@ from rnncells.compiler.tracing.trace import Tensors
 
 
 def steady(operands: Sequence[Any]) -> list[Any]:
-    """What to give a node: an alias of each computed tensor. ``save`` deals with the leaves."""
+    """The operands for a node, with an alias of each that is not a leaf; ``save`` does those."""
     return [x if getattr(x, "is_leaf", True) else x[...] for x in operands]
 
 
 def save(ctx: Any, operands: Tensors, *others: Tensor | None) -> None:
-    """Leaves are saved detached, since a further node for each weight would slow small calls."""
+    """Saves a detached alias of each leaf. A view would add a node to the graph for each weight."""
     ctx.leaves = [x if x.requires_grad and x.is_leaf else None for x in operands]
     ctx.save_for_backward(*[x.detach() if x.is_leaf else x for x in operands], *others)
 
@@ -46,9 +46,9 @@ def attached(carrier: Tensor) -> Any:
 
 
 def attach_aliases(saved: Tensor, operands: Tensors) -> None:
-    """``save`` for a compiled program, which itself saves the very tensors that it was given.
+    """Keeps aliases of the operands for a compiled program, which saves only the originals.
 
-    On a GPU it keeps none of the program's own buffers, since CUDA graphs account for those.
+    On a GPU it leaves out the program's own buffers: CUDA graphs raise if one outlives its use.
     """
     own = [x for x in operands if x.is_cpu or x.requires_grad]
     attach(saved, {id(x): (weakref.ref(x), x.detach()) for x in own})

@@ -140,7 +140,7 @@ def _loop(operands: Tensors, graph: str, name: str, *rest: Any) -> Tensors:
 
 
 def _under_autocast(loop: Loop, operands: Tensors) -> Tensors:
-    """A program that was exported in float32 may find any operand rounded. States are widened."""
+    """Under autocast, a program exported in float32 may get some operands in 16 bits."""
     inputs, states, params = loop.split(operands)
     if inputs[0].dtype == torch.float32:
         return widened(operands)
@@ -170,7 +170,7 @@ def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
 
 
 def _infer(operands: Tensors, *description: Any) -> Tensors:
-    """Dynamo's guards and the engine check the tensors."""
+    """It skips ``_check``, since Dynamo's guards and the engine cover that."""
     loop, scales = _placed(_parse(operands, *description[:-1]), operands[0]), description[-1]
     if not scales:
         return fused.forward(loop, operands)
@@ -195,7 +195,7 @@ def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
 
 
 def _clear_padding(saved: Tensor, loop: Loop) -> None:
-    """Back ends leave it unwritten, but all that an operator returns has to be defined."""
+    """Zeroes the saved values' padding, since an operator must not return unwritten memory."""
     valid = loop.walk.valid(saved.device)
     assert valid is not None
     padding = ~(

@@ -82,7 +82,7 @@ def _loop(
     valid = walk.valid(like.device)
     if walk.batch_first or walk.batch_sizes is not None:
         inputs = map_leaves(walk.time_major, inputs)
-    if walk.steps == 0:  # the caller sees to it that this calls nothing of the user's
+    if walk.steps == 0:  # the step is then a stand-in, called only for its output's shape
         y, _ = step(map_leaves(lambda x: x.new_zeros(x.shape[1:]), inputs), state)
         return map_leaves(lambda y: walk.restore(y[None][:0]), y), _copied(state, settled(state))
     if resets is not None:
@@ -115,7 +115,7 @@ _eagerly = dynamo.untraced(_loop)
 
 
 def _copied(first: Any, final: Any) -> Any:
-    """The final state in the first one's containers. It shares memory with no input or output."""
+    """A copy of the final state, so that it shares no memory with an input or an output."""
     like = final if has_gaps(first) else first
     return map_pairs(lambda _, h: h.clone() if isinstance(h, Tensor) else h, like, final)
 
@@ -157,10 +157,10 @@ def _with_resets(step: StepCallable, fresh: Any, pair: tuple[Any, Tensor], state
 def _with_lengths(
     step: StepCallable, inputs: Any, state: Any, walk: Walk, valid: Tensor, like: Tensor
 ) -> tuple[Any, Any]:
-    """Time-major outputs with anything in their padding, and the final state; see ``rows.py``."""
+    """Time-major outputs whose padding is not cleared yet, and the final state; see ``rows.py``."""
     counts, donor = valid.sum(1), valid.sum(0).argmax()[None]
     sources = torch.where(valid, torch.arange(walk.batch, device=valid.device), donor)
-    times = torch.arange(walk.steps, device=valid.device) * (counts > 0)  # or else the first step
+    times = torch.arange(walk.steps, device=valid.device) * (counts > 0)  # step 0 if no row runs
     tokens = (times[:, None] * walk.batch + sources).flatten()
     is_known = walk.lengths is not None and walk.lengths.is_cpu and has_values(walk.lengths)
     on_host = walk.valid(torch.device("cpu")) if is_known else None
@@ -184,7 +184,9 @@ def _with_lengths(
         t, count = next(order)
         if count != last:
             state, last = resting.change(state, running[t], sources[t]), count
-        elif count < walk.batch and torch.is_grad_enabled():  # a copy must not drift to infinity
+        elif (
+            count < walk.batch and torch.is_grad_enabled()
+        ):  # or the copies might diverge, to infinity
             state = repeated(state, resting.sources)  # type: ignore[arg-type]
         if count or has_gaps(state):
             return step(x, state)

@@ -32,10 +32,10 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace, Tensor, torch.nn.Paramete
 
 
 class Reach:
-    """All that ``roots`` lead to, in ``found``, through at most ``most`` items of a container.
+    """``found`` lists the objects that ``roots`` lead to, through ``most`` items per container.
 
-    An attribute of a user's object, or a later entry of a dict, is followed only if some code on
-    the way spells its name. ``others`` has the remaining ones.
+    To keep it short, an attribute of a user's object, or a further entry of a dict, is followed
+    only if its name occurs in some function found on the way. ``others`` has those not followed.
     """
 
     def __init__(self, roots: Iterable[Any], most: int) -> None:

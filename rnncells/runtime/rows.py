@@ -1,7 +1,7 @@
-"""Rows that have no step to take while others do, in a plain loop.
+"""Rows that have ended, or not yet begun, while a plain loop steps the others.
 
-Such a row repeats one that runs, and its result is discarded. On anything else, zeros too, a step
-may give infinity, and the zero gradient of the discarded result would turn into NaN.
+Such a row gets a copy of a running row's input and state, and its result is discarded. Given zeros
+or padding, the step might give infinity, and zero times that would put NaN into the gradients.
 """
 
 from __future__ import annotations

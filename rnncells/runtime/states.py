@@ -26,10 +26,10 @@ _HABIT = (
 
 
 class Deferred(Leaf):
-    """Stands for a cell's state until the cell has its input, from which it makes the state.
+    """A state that cannot be made until its cell has a real input to give to ``initial_state``.
 
-    That is ``old``, with the initial state wherever ``old`` is None and in the marked ``rows``.
-    The step gets ``edit(cell, state)`` if that is given. ``made`` then holds what it got.
+    It will be ``old``, with the initial state wherever ``old`` is None and in the marked ``rows``,
+    and then passed through ``edit(cell, state)`` if that is given. ``made`` keeps the result.
     """
 
     def __init__(self, old: Any = None, rows: Tensor | None = None, edit: Any = None) -> None:

@@ -3,6 +3,8 @@
 import ast
 import re
 
+import torch
+
 from helpers.paths import PACKAGE
 
 # Lowest first. A part may import those of earlier rows, and none of its own row.
@@ -58,6 +60,19 @@ def test_tracing_and_planning_import_the_ir_and_not_each_other():
     imports = set(imports_between_parts("rnncells.compiler"))
     assert ("planning", "ir", "plan.py") in imports
     assert against_the_order(imports, COMPILER_ORDER) == []
+
+
+def test_only_compat_reads_private_attributes_of_torchs_objects():
+    objects = (torch.nn.LSTM(1, 1), torch.ones(1), torch.ones(1).untyped_storage())
+    private = {name for x in objects for name in dir(x) if re.match("_[^_]", name)}
+    private -= {"_apply", "_save_to_state_dict", "_load_from_state_dict"}  # made to be overridden
+    found = []
+    for file in PACKAGE.rglob("*.py"):
+        text = file.read_text(encoding="utf-8")
+        ours = re.findall(r"(?:def |self\.)(_\w+)(?=\(self|[:,].* = | = )", text)
+        used = re.findall(r"""[."](_\w+)\b""", text) if file.parent.name != "compat" else []
+        found += [(file.name, name) for name in used if name in private and name not in ours]
+    assert found == []
 
 
 def test_only_compat_names_private_parts_of_torch_and_triton():

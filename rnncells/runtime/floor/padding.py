@@ -12,12 +12,12 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime.floor import operation, packing
 from rnncells.runtime.floor.stock import Stock, by_reference
 
-# On the CPU torch's LSTM is 1.5 to 5 times as fast on padded rows as on packed ones, once there are
-# enough steps to repay oneDNN's start. It pays until so few of the steps are real.
+# On the CPU torch's LSTM is 1.5 to 5 times as fast on padded rows as on packed ones. So a call
+# stays padded if it has enough steps to repay oneDNN's start, and a large enough share are real.
 _LEAST_STEPS, _LEAST_FILL = 8, 0.4
 
-# For each gate, the sign of the push that ends a row. An LSTM then keeps its c, and a ReLU layer
-# cannot grow to infinity. The others' states stay bounded as they are.
+# In the padding, a huge number of this sign is added to each gate. An LSTM then keeps its c, and a
+# ReLU layer cannot grow to infinity. The other layers' states are bounded anyway.
 _STOPS = {"LSTM": (-1, 1, 0, 0), "RNN_RELU": (-1,)}
 
 
