@@ -5,6 +5,7 @@ The suite takes a few cases. ``make ptx-check`` sets ``RNNCELLS_PTX_CHECK``, and
 
 import itertools
 import os
+import struct
 from unittest import mock
 
 import pytest
@@ -96,6 +97,32 @@ def test_a_layer_with_lengths_and_resets(card, regime, dtype):
     with tf32(dtype == "tf32"):
         found = evaluate(layer, args, "cpu", DTYPES[dtype], **masks)
     assert_close(found, expected, torch.float16 if dtype == "tf32" else DTYPES[dtype])
+
+
+@cases(
+    ("regime", "layout"),
+    BACKENDS,
+    ["time_major", "batch_first"],
+    short=["cooperative-time_major", "stepped-batch_first"],
+)
+def test_a_loop_stops_at_the_longest_row(card, regime, layout):
+    """The results are NaN until written, so the padding past that row must be zeroed."""
+    graph = graphs.elementwise(20) if regime == "weightless" else stock("GRU", 20)
+    walk = Walk(7, 3, BOTH, layout == "batch_first", torch.tensor([2, 0, 3]))
+    check_in("fp16", graph, walk, "cpu")
+    for launch in card.launches:  # each has the clock: the steps, the batch and the strides
+        assert struct.pack("3q", 3, 3, 1 if walk.batch_first else 3) in launch.parameters
+
+
+@cases(("shape", "processors"), ["layer_norm", "chained"], [2, 6], short=["layer_norm-6"])
+def test_stepped_blocks_take_several_tiles_on_a_small_card(shape, processors):
+    with (
+        ptx.emulated(ptx.Card(processors=processors)) as card,
+        rnncells.use_backend("triton"),
+        gpu_checks.only("stepped"),
+    ):
+        check_in("fp16", getattr(graphs, shape)(40), Walk(3, 18, BOTH), "cpu")
+    assert {x.grid for x in card.launches if x.cooperative} == {(processors // 2, 1, 2)}
 
 
 @cases(("regime", "dtype"), WITH_WEIGHTS, DTYPES, short=["stepped-tf32"])

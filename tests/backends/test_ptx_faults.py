@@ -158,6 +158,35 @@ def test_a_kernel_that_gives_up_waiting_leaves_nan_and_the_next_call_raises(stag
 
 
 @pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        pytest.param(r"gpu\.acquire", "gpu.relaxed", id="no acquire"),
+        pytest.param(r"gpu\.release", "gpu.relaxed", id="no release"),
+        pytest.param(r"(?s)bar\.sync\s+0;(((?!bar\.sync).)*?gpu\.release)", r"\1", id="early"),
+    ],
+)
+def test_a_meeting_of_stepped_blocks_that_orders_nothing(pattern, replacement):
+    with pytest.raises(ptx.Fault, match=r"race: .* global memory"):
+        check("stepped", replacing(pattern, replacement), hidden=40)
+
+
+def test_a_stepped_kernel_that_gives_up_waiting_leaves_nan_and_the_next_call_raises():
+    """The meeting after the first step lacks its arrivals."""
+    impatient = replacing(r"\b1677721[567]\b", "100")
+    forgetful = replacing(r"atom\.global\.gpu\.release[^;]*;", "mov.u32 %r1, %r1;", -1)
+    layer, x = rnncells.GRU(4, 40, dtype=torch.float16), torch.randn(3, 2, 4).half()
+    with ptx.emulated() as card, rnncells.use_backend("triton"), gpu_checks.only("stepped"):
+        expected, _ = layer(x)
+        assert not cuda.has_timed_out(x.device)
+        card.edit = lambda launch: impatient(forgetful(launch))
+        found, state = layer(x)
+        assert torch.equal(found[0], expected[0])
+        assert found[1:].isnan().all() and state.isnan().all()
+        with pytest.raises(RuntimeError, match="gave up waiting"):
+            layer(x)
+
+
+@pytest.mark.parametrize(
     ("wait", "which", "fault"),
     [
         (r"cp\.async\.wait_group", None, "unfinished copy"),

@@ -74,7 +74,7 @@ def launches(monkeypatch):
 def regime(request, launches):
     with only(request.param):
         yield request.param
-    assert ("all_steps" if request.param == "stepped" else "one_step") not in launches
+    assert ("all_steps" if request.param == "stepped" else "stepped") not in launches
     assert launches
 
 
@@ -182,17 +182,17 @@ def test_lengths_on_the_device_may_hold_anything(device, regime):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_a_wide_lstm_takes_one_launch_a_step_each_way(device, launches):
+def test_a_wide_lstm_takes_one_launch_each_way(device, launches):
     ours, theirs = twins("lstm", 3, 131)
     args = (torch.randn(3, 2, 3),)
     assert_close(evaluate(ours, args, device, torch.float32), evaluate(theirs, args))
-    assert launches == ["one_step"] * 3 + ["between_steps"] * 4
+    assert launches == ["stepped"] * 2
 
 
 def test_a_loop_that_outgrows_shared_memory_is_stepped(device, launches, monkeypatch):
     monkeypatch.setattr(launch.Kernel, "fits", lambda kernel: False)
     check_graph(stock("RNN_TANH", 5), Walk(2, 2), device)
-    assert "one_step" in launches and "all_steps" not in launches
+    assert "stepped" in launches and "all_steps" not in launches
 
 
 @pytest.mark.parametrize("mode", ["LSTM", "GRU"])

@@ -41,23 +41,24 @@ def cases(architecture):
     found = {}
     for i, (dtype, size) in enumerate(LARGEST_RESIDENT.items()):
         crashes = dtype == "fp32" and TorchVersion(triton.__version__) >= "3.9"  # if resident
-        small = "between_steps" if crashes else "all_steps"
-        for j, (hidden, template) in enumerate([(size, small), (1150, "between_steps")]):
+        small = "stepped" if crashes else "all_steps"
+        for j, (hidden, template) in enumerate([(size, small), (1150, "stepped")]):
             walk = 1 + i % 2, (FULL, LENGTHS, PACKED)[(i + j) % 3]
             found[f"lstm {hidden} {dtype}"] = steps.stock("LSTM", hidden), dtype, *walk, template
         found[f"weightless {dtype}"] = steps.elementwise(300), dtype, 2, LENGTHS, "all_steps"
     with_resets = plan.with_resets(steps.stock("GRU", 384), True)
-    hopper_only = "all_steps" if architecture == 90 else "between_steps"
+    hopper_only = "all_steps" if architecture == 90 else "stepped"
     return found | {
         "gru 128 tf32": (steps.stock("GRU", 128), "tf32", 1, FULL, hopper_only),
-        "gru with resets": (with_resets, "bf16", 2, LENGTHS, "between_steps"),
-        "projection": (steps.stock("LSTM", 512, 200), "fp16", 1, FULL, "between_steps"),
-        "odd width": (steps.stock("LSTM", 301), "fp16", 1, FULL, "between_steps"),
+        "gru with resets": (with_resets, "bf16", 2, LENGTHS, "stepped"),
+        "projection": (steps.stock("LSTM", 512, 200), "fp16", 1, FULL, "stepped"),
+        "odd width": (steps.stock("LSTM", 301), "fp16", 1, FULL, "stepped"),
         "elman": (steps.stock("RNN_RELU", 128), "tf32", 1, FULL, "all_steps"),
         "small layer norm": (steps.layer_norm(64), "fp16", 1, LENGTHS, "all_steps"),
-        "large layer norm": (steps.layer_norm(512), "bf16", 1, FULL, "one_step"),
+        "large layer norm": (steps.layer_norm(512), "bf16", 1, FULL, "stepped"),
+        "widest layer norm": (steps.layer_norm(2048), "bf16", 1, FULL, "stepped"),
         "small narrow": (steps.narrow(19), "tf32", 1, FULL, "all_steps"),
-        "large narrow": (steps.narrow(300), "fp16", 1, FULL, "one_step"),
+        "large narrow": (steps.narrow(300), "fp16", 1, FULL, "stepped"),
         "no parameter": (steps.no_parameter(7), "fp32", 1, FULL, "all_steps"),
         "operations fp32": (every_operation(), "fp32", 1, FULL, "all_tokens"),
         "operations fp64": (every_operation(), "fp64", 1, FULL, "all_tokens"),
@@ -119,7 +120,7 @@ def test_every_variant_compiles_within_the_cards_limits(tmp_path, architecture):
     assert all(kernel["divides exactly"] for kernel in report["operations fp32"])
     for name, (*_, template) in cases(architecture).items():
         templates = {kernel["template"] for kernel in report[name]}
-        assert template in templates and (template != "all_steps" or "one_step" not in templates)
+        assert template in templates and (template != "all_steps" or "stepped" not in templates)
 
 
 def test_a_card_with_less_shared_memory_steps_and_a_second_process_finds_the_cache(tmp_path):

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, is_cublas_precision, precision_of
-from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Span, Task, TaskList, list_tasks
+from rnncells.backends.gpu.tasks import (
+    GradientTask,
+    LoopTask,
+    ProductTask,
+    Span,
+    Task,
+    TaskList,
+    list_tasks,
+)
 from rnncells.backends.precision import without_autocast
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
@@ -138,6 +146,7 @@ class GpuCall:
     Step t of row b is token ``t * time_stride + b * row_stride``; with ``LENGTHS`` it is padding
     unless ``t < bounds[b]``. With ``PACKED`` it is token ``bounds[t] + b``, if that is less than
     ``bounds[t + 1]``. ``saved`` has this order too, since only the back end that wrote it reads it.
+    The ``clock`` starts with the steps that a loop takes, which may be fewer than the tensors have.
     """
 
     def __init__(
@@ -152,7 +161,7 @@ class GpuCall:
         self.tokens = arrays[0].shape[:-1].numel()
         strides = (1, walk.steps) if walk.batch_first else (walk.batch, 1)  # of time, and of rows
         reverse = sum(flag << d for d, flag in enumerate(walk.reverse))
-        self.clock = (walk.steps, walk.batch, *strides, reverse)
+        self.clock = (_longest(walk), walk.batch, *strides, reverse)
         self.bounds = _bounds(walk, variant.device)
         self.buffers = [_dense(x) for x in arrays]
         self.buffers += [self.allocate(self.tokens, b) for b in work.buffers[len(arrays) :]]
@@ -181,6 +190,8 @@ class GpuCall:
         sums: dict[tuple[Span, int], Tensor] = {}  # two biases often have one gradient
         with torch.cuda.device_of(self.buffers[0]), without_autocast(self.buffers[0]):
             for task, kernel in zip(self.work.tasks, kernels, strict=True):
+                if isinstance(task, LoopTask) and self.clock[0] < self.walk.steps:
+                    self._zero_skipped_steps(task)
                 if kernel is not None:
                     kernel(self)
                     continue
@@ -189,6 +200,16 @@ class GpuCall:
                         self._product(task, d)
                     elif isinstance(task, GradientTask):
                         self._gradient(task, d, sums)
+
+    def _zero_skipped_steps(self, loop: LoopTask) -> None:
+        """A loop zeroes the padding only in the steps that it takes."""
+        taken, batch, time_stride, row_stride, _ = self.clock
+        for array in {x.blocks[0].array for x in loop.effects if x.op == "store"}:
+            x = self.buffers[array]
+            width = x.shape[-1]
+            shape = (self.walk.steps - taken, batch, width)
+            strides = (time_stride * width, row_stride * width, 1)
+            x.as_strided(shape, strides, x.storage_offset() + taken * strides[0]).zero_()
 
     def _matrix(self, span: Span, d: int) -> Tensor:
         buffer, tensor = self.work.buffers[span.start.array], self.buffers[span.start.array]
@@ -224,6 +245,13 @@ def _dense(x: Tensor) -> Tensor:
     if x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg():
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def _longest(walk: Walk) -> int:
+    """The steps of the longest row, if that is known without waiting for the device."""
+    if walk.lengths is None or not walk.lengths.is_cpu:
+        return walk.steps
+    return min(max(1, int(walk.lengths.max())), walk.steps)
 
 
 def _bounds(walk: Walk, device: torch.device) -> Tensor | None:

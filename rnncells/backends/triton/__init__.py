@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rnncells.backends.gpu import call
+from rnncells.backends.gpu import call, timeouts
 from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Task, TaskList
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import Graph
@@ -16,7 +16,7 @@ from rnncells.compiler.ir.program import Program
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
-    return obstacle(device)
+    return timeouts.REASON if timeouts.has_timed_out(device) else obstacle(device)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The kernels for a list of tasks: their tiles, and the order of their launches."""
+"""The kernels for a list of tasks: their regimes and their tiles."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 
 import triton
-from torch import Tensor
 
-from rnncells.backends.gpu import regimes
+from rnncells.backends.gpu import regimes, timeouts
 from rnncells.backends.gpu.call import GpuCall, Variant
+from rnncells.backends.gpu.memory import Buffer
 from rnncells.backends.gpu.regimes import Precision, tile_width
 from rnncells.backends.gpu.tasks import GradientTask, PassTask, ProductTask, Task, TaskList
 from rnncells.backends.triton import phases, products, source
@@ -18,12 +18,13 @@ from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.launch import Kernel
 from rnncells.backends.triton.printer import Scope, Tile
 from rnncells.backends.triton.templates import SLOTS
-from rnncells.compiler.ir.graph import Block, Node, ancestors
+from rnncells.compiler.ir.graph import Node, ancestors
 from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program
 
 # The operand columns read at a time: four products, three tiles each, fit 99 KB of shared memory.
 _DEPTH: dict[Precision, int] = {"half": 64, "tf32": 32, "single": 16, "double": 16}
+_SUMMED_PER_WARP = 256  # columns of a whole row; more would spill registers
 
 _VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 # Triton 3.9's LLVM aborts the process on the resident loop in full float32 for sm_90.
@@ -52,7 +53,8 @@ def for_task(
         if kernel.fits():
             return functools.partial(_run_whole, kernel, regime)
     step = phases.cut_step(task.effects, work.buffers, variant.precision == "half")
-    return _Stepped(step, regime, program, variant)
+    kernel = Kernel(_stepped_source(step, program, variant), variant.device)
+    return functools.partial(_run_stepped, kernel, regime, step.buffers[len(work.buffers) :])
 
 
 def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[GpuCall], None]:
@@ -63,6 +65,14 @@ def _over_tokens(scope: Scope, effects: Sequence[Node]) -> Callable[[GpuCall], N
 def _run_whole(kernel: Kernel, regime: regimes.Regime, call: GpuCall) -> None:
     regimes.report_use(regime)
     kernel.launch(call, call.walk.batch)
+
+
+def _run_stepped(
+    kernel: Kernel, regime: regimes.Regime, rings: Sequence[Buffer], call: GpuCall
+) -> None:
+    regimes.report_use(regime)
+    own = [call.allocate(SLOTS.value * call.walk.batch, ring) for ring in rings]
+    kernel.launch(call, call.walk.batch, timeouts.flag_address(call.variant.device), own)
 
 
 def _holds(effects: Sequence[Node], op: str) -> bool:
@@ -86,56 +96,23 @@ def _plain_tile(effects: Sequence[Node], precision: Precision) -> Tile:
     return Tile(elements // columns, columns, 4)
 
 
-def _phase_tile(parts: Sequence[Sequence[Node]], precision: Precision) -> Tile:
-    """Narrow for products: a small batch spreads over many SMs, and 32 columns would spill."""
-    effects = [x for part in parts for x in part]
-    if _holds(effects, "dot"):
-        return Tile(32, 16, 4, _DEPTH[precision])
-    return _plain_tile(effects, precision)
+def _stepped_source(step: phases.Phases, program: Program, variant: Variant) -> source.Source:
+    stages = [[effects] for effects in step.effects]
+    # To save a meeting, an elementwise first phase runs with the previous step's last phase.
+    if len(stages) > 1 and not any(has(x, "whole_row") for x in ancestors(step.effects[0])):
+        stages[0].insert(0, stages.pop()[0])
+    nodes = ancestors([x for effects in step.effects for x in effects])
+    summed = max((x.args[0].width for x in nodes if x.op == "sum"), default=1)
+    warps = min(16, max(4, tile_width(summed) // _SUMMED_PER_WARP))
+    # Triton lays the warps along the longer side, so each gets its own 16 by 8 results.
+    for_products = Tile(16, 8 * warps, warps, _DEPTH[variant.precision], 16 // warps)
 
+    def tiled(*parts: Sequence[Node]) -> source.Stage:
+        effects = [x for part in parts for x in part]
+        if _holds(effects, "dot"):
+            return source.Stage(parts, for_products)
+        return source.Stage(parts, _plain_tile(effects, variant.precision))
 
-class _Stepped:
-    """A loop as a few launches for each step; the stream keeps them in order."""
-
-    def __init__(
-        self, step: phases.Phases, regime: regimes.Regime, program: Program, variant: Variant
-    ) -> None:
-        self.step, self.regime = step, regime
-        launches = [[effects] for effects in step.effects]
-        # To save a launch, an elementwise first phase runs with the previous step's last phase.
-        needs_whole_rows = any(has(x, "whole_row") for x in ancestors(step.effects[0]))
-        self.overlaps = len(launches) > 1 and not needs_whole_rows
-        if self.overlaps:
-            launches[0].insert(0, launches.pop()[0])
-        self.kernels = []
-        for parts in launches:
-            scope = Scope(
-                variant, step.buffers, program.params, _phase_tile(parts, variant.precision)
-            )
-            self.kernels.append(Kernel(source.for_phases(scope, parts), variant.device))
-
-    def __call__(self, call: GpuCall) -> None:
-        regimes.report_use(self.regime)
-        steps, batch = call.walk.steps, call.walk.batch
-        rings = [
-            call.allocate(SLOTS.value * batch, b) for b in self.step.buffers[len(call.buffers) :]
-        ]
-        buffers = call.buffers + rings
-
-        def in_state(block: Block, width: int) -> Tensor:
-            return buffers[block.array].narrow(2, block.column, width)
-
-        def in_ring(block: Block, width: int, i: int) -> Tensor:
-            slots = buffers[block.array].view(SLOTS.value, batch, call.variant.directions, -1)
-            return slots[i % SLOTS.value].transpose(0, 1).narrow(2, block.column, width)
-
-        for width, initial, ring, _ in self.step.carried:
-            in_ring(ring, width, 0).copy_(in_state(initial, width))
-        for i in range(steps):
-            for kernel in self.kernels:
-                kernel.launch(call, batch, i, rings)
-        if self.overlaps:
-            self.kernels[0].launch(call, batch, steps, rings)
-        for width, _, ring, final in self.step.carried:
-            if final is not None:
-                in_state(final, width).copy_(in_ring(ring, width, steps))
+    scope = Scope(variant, step.buffers, program.params, for_products)
+    each_step = [tiled(*parts) for parts in stages]
+    return source.for_stages(scope, tiled(step.start), each_step, tiled(step.finish))

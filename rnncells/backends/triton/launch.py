@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from rnncells.backends.gpu.call import GpuCall
 from rnncells.backends.gpu.memory import divide_up
 from rnncells.backends.triton.functions import INTERPRETED
 from rnncells.backends.triton.source import SMOKE_TEST, Source
+from rnncells.backends.triton.templates import COUNTER_STRIDE
 from rnncells.compat import triton_internals as internals
 from rnncells.compat.forks import new_lock
 from rnncells.compiler.ir.graph import CACHE_SIZE
@@ -85,15 +87,21 @@ class Kernel:
 
     def launch(self, call: GpuCall, rows: int, number: int = 0, own: Sequence[Tensor] = ()) -> None:
         """Over ``rows`` rows. ``own`` are the buffers that follow the call's."""
-        source = self.source
+        source, directions = self.source, call.variant.directions
         tensors = call.tensors(source.arrays, source.params, own)
         if call.bounds is not None:
             tensors.append(call.bounds)
+        tiles = [(divide_up(rows, height), across) for height, across in source.tilings]
+        grid = (*tiles[0], directions)
+        if source.is_cooperative:  # the interpreter runs one block at a time
+            at_once = self.function.resident_blocks // directions if self.function else 1
+            grid = (min(at_once, max(map(math.prod, tiles))), 1, directions)
+            size = directions * COUNTER_STRIDE.value
+            tensors.append(torch.zeros(size, dtype=torch.int64, device=call.variant.device))
         sizes = (call.tokens, *call.clock, number)
-        grid = (divide_up(rows, source.tile.rows), source.column_blocks, call.variant.directions)
         if self.function is not None:
-            addresses = [x.data_ptr() for x in tensors]
-            self.function.launch(grid, [*addresses, *sizes, *internals.HIDDEN_ARGUMENTS], False)
+            arguments = [*[x.data_ptr() for x in tensors], *sizes, *internals.HIDDEN_ARGUMENTS]
+            self.function.launch(grid, arguments, source.is_cooperative)
         elif INTERPRETED:
             _interpret(_function(source.text)[grid], *tensors, *sizes)
         else:

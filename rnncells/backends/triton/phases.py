@@ -1,8 +1,8 @@
-"""Cuts a step into launches, for loops whose rows are too wide for one block.
+"""Cuts a step into phases, for loops whose rows are too wide for one block.
 
-A product needs whole rows from the launch before it, and is tiled over its results. A row sum
+A product needs whole rows from the phase before it, and is tiled over its results. A row sum
 needs a block that holds whole rows. So odd phases have the products and even ones the sums.
-What passes between launches goes through rings: buffers with rows for a few steps.
+What passes between phases goes through rings: buffers with rows for a few steps.
 """
 
 from __future__ import annotations
@@ -12,23 +12,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rnncells.backends.gpu.memory import Buffer, Scratch, cut
-from rnncells.compiler.ir.graph import Block, Node, ancestors, node, store
-
-
-class Carried(NamedTuple):
-    """A piece of the state, and its places."""
-
-    width: int
-    initial: Block
-    ring: Block
-    final: Block | None  # None for a 16-bit copy, which only products read
+from rnncells.compiler.ir.graph import Node, ancestors, node, store
 
 
 class Phases(NamedTuple):
     buffers: tuple[Buffer, ...]  # the task list's, then the rings
-    # The effects of each launch. A dot's factors are loads, and a next has the old state too.
+    # The effects of each phase. A dot's factors are loads, and a next has the old state too.
     effects: list[tuple[Node, ...]]
-    carried: list[Carried]
+    start: list[Node]  # copies the initial state into the rings
+    finish: list[Node]  # copies the final state out of them
 
 
 def cut_step(effects: Sequence[Node], buffers: Sequence[Buffer], is_16_bit: bool) -> Phases:
@@ -53,17 +45,19 @@ class _PhaseBuilder:
         new: dict[Node, Node] = {}
         for x in ancestors(self.effects):
             new[x] = self._rebuild(x, [new[arg] for arg in x.args])
-        first, carried = min([*self.roots, *self.home.values()], default=0), []
+        first, start, finish = min([*self.roots, *self.home.values()], default=0), [], []
         for x in self.effects:
             roots = self.roots[self.home.get(new[x], first)]
             roots.append(new[x])
             if x.op == "next":
-                carried.append(Carried(x.width, x.blocks[0], new[x].blocks[0], x.blocks[1]))
-                if copy := self.places.get(self.states[x.blocks[0]]):
+                state, initial = self.states[x.blocks[0]], node("load", x.width, (), x.blocks[:1])
+                start.append(store(initial, state.blocks[0]))
+                finish.append(store(state, x.blocks[1]))
+                if copy := self.places.get(state):
                     roots.append(node("next", x.width, new[x].args, copy.blocks))
-                    carried.append(Carried(x.width, x.blocks[0], copy.blocks[0], None))
-        launches = list(cut(self.roots, self.home, self.values).values())
-        return Phases(tuple(self.buffers), launches, carried)
+                    start.append(store(initial, copy.blocks[0]))
+        effects = list(cut(self.roots, self.home, self.values).values())
+        return Phases(tuple(self.buffers), effects, start, finish)
 
     def _rebuild(self, x: Node, args: list[Node]) -> Node:
         phases = [self.home[arg] for arg in args if arg in self.home]

@@ -81,8 +81,8 @@ def _literal(value: float) -> str:
 class Body:
     """The statements of one generated function."""
 
-    def __init__(self, scope: Scope, known: Iterable[Node] = ()) -> None:
-        self.scope, self.name, self.tile = scope, scope.name, scope.tile
+    def __init__(self, scope: Scope, known: Iterable[Node] = (), tile: Tile | None = None) -> None:
+        self.scope, self.name, self.tile = scope, scope.name, tile or scope.tile
         self.known = set(known)  # values that need no statement
         self.lines: list[str] = []
         self._indices: dict[str, str] = {}
@@ -151,7 +151,7 @@ class Body:
         size = self._span(width)
         name, value = f"first{size}", f"{_range(size)}[None, :]"
         if width > 1 and self.tile.columns:
-            name, value = "columns", f"tl.program_id(1) * {size} + {value}"
+            name, value = "columns", f"column_block * {size} + {value}"
         self._indices[name] = value
         return name
 
@@ -178,7 +178,7 @@ class Body:
         return f"tl.load({address}, {columns} < {x.width}, 0.0).to({real})"
 
     def _effect(self, x: Node) -> None:
-        old = self.name(x.args[1]) if x.op == "next" else "0.0"
+        old = self.name(x.args[1]) if x.op == "next" else "blank"
         value = f"tl.where(valid, {self.name(x.args[0])}, {old})"
         self.store(x.blocks[0], x.width, value, "next_slot" if x.op == "next" else "slot")
 

@@ -60,7 +60,8 @@ def _add_gradient(
 ) -> None:
     """Each block of the kernel sums a share of the tokens, and torch adds the shares."""
     tile, directions = kernel.source.tile, call.variant.directions
-    wanted = divide_up(_BLOCKS, kernel.source.column_blocks * directions)
+    ((_, tiles),) = kernel.source.tilings
+    wanted = divide_up(_BLOCKS, tiles * directions)
     share = max(_LEAST_SHARE, tile.depth * divide_up(call.tokens, wanted * tile.depth))
     shares = divide_up(call.tokens, share)
     sums = call.allocate(shares, parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -28,20 +29,22 @@ import triton.language as tl
 from rnncells.backends.triton.functions import (
     device_function, divide, libdevice, product, sigmoid, tanh, to_tf32, weights
 )
-from rnncells.backends.triton.templates import {template}
+from rnncells.backends.triton.templates import {template}, meet, own_tiles
 """
-_UNPACKING = {"at": "token, exists, valid = at", "ring": "slot, next_slot, inside = ring"}
+_IN_GRID = "column_block, blank = tl.program_id(1), 0.0"  # ``blank`` is stored for padding
+_IN_RINGS = "slot, next_slot, inside, column_block, blank = ring"
 
 
 class Source(NamedTuple):
-    """Its ``kernel`` takes the arrays, each direction's parameters, the clock and a step."""
+    """Its ``kernel`` takes the arrays, each direction's parameters, the clock and a number."""
 
     text: str
     signature: tuple[tuple[str, str], ...]  # names and types
     arrays: tuple[int, ...]
     params: tuple[int, ...]
     tile: Tile
-    column_blocks: int
+    tilings: tuple[tuple[int, int], ...]  # for each stage, a tile's rows and the tiles across
+    is_cooperative: bool = False  # it takes counters too, and its blocks wait for each other
 
 
 # Never launched. If it compiles and loads, this Triton works on this card.
@@ -52,8 +55,15 @@ SMOKE_TEST = Source(
     (),
     (),
     Tile(16, None, 1),
-    1,
+    (),
 )
+
+
+class Stage(NamedTuple):
+    """One phase of a step, or the last of one step and the first of the next, on the same tiles."""
+
+    phases: Sequence[Sequence[Node]]
+    tile: Tile
 
 
 class _Function(NamedTuple):
@@ -65,21 +75,34 @@ class _Function(NamedTuple):
 def for_pass(scope: Scope, effects: Sequence[Node]) -> Source:
     body = Body(scope)
     body.compute(effects)
-    return _assemble(
-        scope, "all_tokens", [_Function("body", ("at",), body)], _blocks(scope, effects)
-    )
+    functions = [_Function("body", ("at",), body)]
+    return _on_grid(scope, "all_tokens", functions, _blocks(scope.tile, effects))
 
 
-def for_phases(scope: Scope, phases: Sequence[Sequence[Node]]) -> Source:
-    """One phase of a step, or the last of one step and the first of the next."""
-    functions = []
-    names = ("closing", "opening") if len(phases) == 2 else ("phase",)
-    for name, effects in zip(names, phases, strict=True):
-        functions.append(_Function(name, ("at", "ring"), Body(scope)))
-        functions[-1].body.compute(effects)
-    template = "between_steps" if len(phases) == 2 else "one_step"
-    blocks = _blocks(scope, [x for xs in phases for x in xs])
-    return _assemble(scope, template, functions, blocks, "i")
+def for_stages(scope: Scope, start: Stage, stages: Sequence[Stage], finish: Stage) -> Source:
+    """The stepped loop. The blocks meet after each stage."""
+    functions, tilings = [], []
+
+    def on_tiles(stage: Stage, ends: int | None) -> str:
+        names = ["None"]
+        for effects in stage.phases:
+            names.append(f"phase{len(functions)}")
+            functions.append(_Function(names[-1], ("at", "ring"), Body(scope, tile=stage.tile)))
+            functions[-1].body.compute(effects)
+        tilings.append((stage.tile.rows, _blocks(stage.tile, itertools.chain(*stage.phases))))
+        given = ("memory", "clock", "team", "i", *names[-2:], *tilings[-1], ends)
+        return f"own_tiles({', '.join(map(str, given))})"
+
+    step = [line for x in stages for line in (on_tiles(x, scope.variant.ends), "team = meet(team)")]
+    callers = {
+        "start": [on_tiles(start, None)],
+        "step": [*step, "return team"],
+        "finish": [on_tiles(finish, None)],
+    }
+    arguments = ("memory", "clock", "team", "i")
+    texts = [_define("device_function", name, arguments, lines) for name, lines in callers.items()]
+    given = ["counters", "number", len(stages[0].phases) - 1, *callers]
+    return _assemble(scope, "stepped", functions, tilings, given, texts)
 
 
 def for_gradient(scope: Scope, left: Span, right: Span) -> Source:
@@ -91,7 +114,7 @@ def for_gradient(scope: Scope, left: Span, right: Span) -> Source:
         given += [scope.array(block), scope.buffers[block.array].stride(scope.variant.directions)]
     blocks = divide_up(left.width, tile.rows) * divide_up(right.width, tile.columns)
     sizes = (left.width, right.width, scope.precision, tile.depth, tile.columns)
-    return _assemble(scope, "token_sums", [], blocks, "i", *given, *sizes)
+    return _on_grid(scope, "token_sums", [], blocks, "number", *given, *sizes)
 
 
 def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
@@ -131,13 +154,12 @@ def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
         _Function("step", ("at", "fixed", "inputs", "state"), step),
         _Function("finish", ("at", "state"), finish),
     ]
-    return _assemble(scope, "all_steps", functions, _blocks(scope, effects))
+    return _on_grid(scope, "all_steps", functions, _blocks(scope.tile, effects))
 
 
-def _blocks(scope: Scope, effects: Sequence[Node]) -> int:
-    """The number of blocks across the columns."""
-    columns = scope.tile.columns
-    return divide_up(max(x.width for x in effects), columns) if columns else 1
+def _blocks(tile: Tile, effects: Iterable[Node]) -> int:
+    """The number of tiles across the columns."""
+    return divide_up(max(x.width for x in effects), tile.columns) if tile.columns else 1
 
 
 def _tuple(items: Iterable[str]) -> str:
@@ -150,34 +172,42 @@ def _define(decorator: str, name: str, arguments: Iterable[str], lines: Iterable
     return f"@{decorator}\ndef {name}({', '.join(arguments)}):\n{body}"
 
 
+def _on_grid(
+    scope: Scope, template: str, functions: Sequence[_Function], blocks: int, *extra: object
+) -> Source:
+    """A kernel with a block for each tile."""
+    given = [*extra, *(f.name for f in functions), scope.tile.rows, scope.variant.ends]
+    return _assemble(scope, template, functions, [(scope.tile.rows, blocks)], given)
+
+
 def _assemble(
     scope: Scope,
     template: str,
     functions: Sequence[_Function],
-    blocks: int,
-    *extra: object,
+    tilings: Sequence[tuple[int, int]],
+    given: Sequence[object],
+    texts: Sequence[str] = (),
 ) -> Source:
-    variant, tile = scope.variant, scope.tile
+    """``given`` are the template's arguments after the clock; ``texts`` are further functions."""
     memory = _tuple([*scope.arrays.values(), *scope.params.values()])
-    parts = [_HEADER.format(template=template)]
+    parts, is_cooperative = [_HEADER.format(template=template)], template == "stepped"
     for name, arguments, body in functions:
-        lines = [f"{memory} = memory", *(_UNPACKING[a] for a in arguments if a in _UNPACKING)]
-        lines += body.statements()
+        lines = [f"{memory} = memory", "token, exists, valid = at"]
+        lines += [_IN_RINGS if is_cooperative else _IN_GRID, *body.statements()]
         parts.append(_define("device_function", name, ("memory", *arguments), lines))
-    signature = _signature(scope)
-    clock = _tuple(["tokens" if variant.ends == FULL else "bounds", *_SIZES])  # FULL has no bounds
-    given = [memory, "clock", *extra, *(f.name for f in functions), tile.rows, variant.ends]
+    signature = _signature(scope, is_cooperative)
+    bounds = "tokens" if scope.variant.ends == FULL else "bounds"  # FULL has no bounds
     lines = [
         *_select_direction(scope),
-        f"clock = {clock}",
-        f"{template}({', '.join(map(str, given))})",
+        f"clock = {_tuple([bounds, *_SIZES])}",
+        f"{template}({', '.join(map(str, [memory, 'clock', *given]))})",
     ]
-    parts.append(_define("triton.jit", "kernel", dict(signature), lines))
-    text = "\n\n".join(parts)
-    return Source(text, signature, tuple(scope.arrays), tuple(scope.params), tile, blocks)
+    text = "\n\n".join([*parts, *texts, _define("triton.jit", "kernel", dict(signature), lines)])
+    used = tuple(scope.arrays), tuple(scope.params)
+    return Source(text, signature, *used, scope.tile, tuple(tilings), is_cooperative)
 
 
-def _signature(scope: Scope) -> tuple[tuple[str, str], ...]:
+def _signature(scope: Scope, has_counters: bool) -> tuple[tuple[str, str], ...]:
     variant = scope.variant
     found = [(name, _TYPES[variant.dtype_of(scope.buffers[i])]) for i, name in scope.arrays.items()]
     for suffix in ("", "_second")[: variant.directions]:
@@ -186,7 +216,9 @@ def _signature(scope: Scope) -> tuple[tuple[str, str], ...]:
         ]
     if variant.ends != FULL:
         found.append(("bounds", "*i64"))
-    return (*found, *((name, "i64") for name in (*_SIZES, "i")))
+    if has_counters:
+        found.append(("counters", "*i64"))
+    return (*found, *((name, "i64") for name in (*_SIZES, "number")))
 
 
 def _select_direction(scope: Scope) -> list[str]:

@@ -1,6 +1,7 @@
 """The loops. Each takes generated functions, and hands them the kernel's pointers as ``memory``.
 
-The grid is (blocks of rows, blocks of columns, directions), and no block waits for another.
+The grid is (blocks of rows, blocks of columns, directions), and no block waits for another, except
+in ``stepped``.
 ``clock`` is ``(bounds, tokens, steps, batch, time_stride, row_stride, reverse)``: see ``GpuCall``.
 A generated function is told where it is by ``at``, which is ``(token, exists, valid)``, each
 ``[rows, 1]``: a token that exists has memory, and one that is valid is not padding.
@@ -14,9 +15,12 @@ from rnncells.backends.triton.functions import device_function, product, to_tf32
 LENGTHS = tl.constexpr(call.LENGTHS)
 PACKED = tl.constexpr(call.PACKED)
 
-# The steps that a ring holds. A launch may close step i - 1 and open step i, so that one block
+# The steps that a ring holds. A stage may close step i - 1 and open step i, so that one block
 # sets the state of step i + 1 while another still reads that of step i - 1.
 SLOTS = tl.constexpr(3)
+
+COUNTER_STRIDE = tl.constexpr(16)  # each direction's counter has a cache line of its own
+MOST_POLLS = tl.constexpr(1 << 24)  # some seconds; a clock would also run while preempted
 
 
 @device_function
@@ -60,13 +64,13 @@ def all_tokens(
     memory: tl.tuple, clock: tl.tuple, body: tl.constexpr, ROWS: tl.constexpr, ENDS: tl.constexpr
 ) -> None:
     """Runs ``body`` on a block of tokens."""
-    bounds, tokens, steps, batch, time_stride, row_stride, _ = clock
+    bounds, tokens, _, batch, time_stride, row_stride, _ = clock
     token = own_rows(ROWS)
     exists = token < tokens
     valid = exists
     if ENDS == LENGTHS:
-        lengths = tl.load(bounds + token // row_stride % batch)
-        valid = exists & (token // time_stride % steps < lengths)
+        row = token // row_stride % batch
+        valid = exists & ((token - row * row_stride) // time_stride < tl.load(bounds + row))
     body(memory, (token, exists, valid))
 
 
@@ -138,34 +142,92 @@ def all_steps(
 
 
 @device_function
-def one_step(
+def stepped(
     memory: tl.tuple,
     clock: tl.tuple,
-    i: tl.tensor,
-    phase: tl.constexpr,
-    ROWS: tl.constexpr,
-    ENDS: tl.constexpr,
+    counters: tl.tensor,  # zero at first
+    flag: tl.tensor,  # an address: see gpu/timeouts.py
+    EXTRA_STEPS: tl.constexpr,  # 1 if a step's last phase runs with the next step's first
+    start: tl.constexpr,
+    step: tl.constexpr,
+    finish: tl.constexpr,
 ) -> None:
-    """Runs a phase of step ``i``, if there is such a step, on one tile."""
-    _, _, steps, batch, _, _, _ = clock
-    if (i >= 0) & (i < steps):
-        rows = own_rows(ROWS)
-        at = locate(clock, i, rows, row_lengths(clock, rows, ENDS), ENDS)
-        ring = (i % SLOTS * batch + rows, (i + 1) % SLOTS * batch + rows, rows < batch)
-        phase(memory, at, ring)
+    """A loop whose blocks share each stage's tiles, and meet between stages.
+
+    The grid is (blocks, 1, directions), and all of it must run at once. ``team`` is the counter,
+    the arrivals on it so far, and whether this block has come through every meeting.
+    """
+    _, _, steps, _, _, _, _ = clock
+    counter = counters + tl.program_id(2) * COUNTER_STRIDE
+    team = (counter, tl.full((), 0, tl.int64), tl.full((), 1, tl.int1))
+    start(memory, clock, team, 0)
+    team = meet(team)
+    for i in range(steps + EXTRA_STEPS):
+        team = step(memory, clock, team, i)
+    finish(memory, clock, team, steps)
+    if not team[2]:
+        tl.store(flag.to(tl.pointer_type(tl.int32)), 1)
 
 
 @device_function
-def between_steps(
+def meet(team: tl.tuple) -> tl.tuple:
+    """Waits for the direction's other blocks. One that gives up never arrives or waits again."""
+    counter, expected, is_in_time = team
+    expected += tl.num_programs(0)
+    tl.debug_barrier()  # so that the release covers the whole block's writes
+    if is_in_time:
+        tl.atomic_add(counter, 1, sem="release")
+        arrived, polls = tl.full((), 0, tl.int64), 0
+        while (arrived < expected) & (polls < MOST_POLLS):
+            arrived = tl.atomic_add(counter, 0, sem="acquire")  # Triton makes a load of this
+            polls += 1
+        is_in_time = arrived >= expected
+    return counter, expected, is_in_time
+
+
+@device_function
+def own_tiles(
     memory: tl.tuple,
     clock: tl.tuple,
+    team: tl.tuple,
     i: tl.tensor,
-    closing: tl.constexpr,
-    opening: tl.constexpr,
+    closing: tl.constexpr,  # None, or a phase of step i - 1 that ``phase`` needs on its own tile
+    phase: tl.constexpr,
     ROWS: tl.constexpr,
+    ACROSS: tl.constexpr,  # tiles in a row
+    ENDS: tl.constexpr,  # None if the phase copies the state into the rings, or out of them
+) -> None:
+    """Runs a stage of step ``i`` on this block's share of the tiles."""
+    _, _, steps, batch, _, _, _ = clock
+    for tile in range(tl.program_id(0), tl.cdiv(batch, ROWS) * ACROSS, tl.num_programs(0)):
+        rows = tile // ACROSS * ROWS + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        if closing is not None:
+            if i > 0:
+                one_tile(memory, clock, team, i - 1, rows, tile % ACROSS, closing, ENDS)
+            tl.debug_barrier()  # the thread that reads an element need not be the one that wrote it
+        if ENDS is None or i < steps:
+            one_tile(memory, clock, team, i, rows, tile % ACROSS, phase, ENDS)
+
+
+@device_function
+def one_tile(
+    memory: tl.tuple,
+    clock: tl.tuple,
+    team: tl.tuple,
+    i: tl.tensor,
+    rows: tl.tensor,
+    column_block: tl.tensor,
+    phase: tl.constexpr,
     ENDS: tl.constexpr,
 ) -> None:
-    """The last phase of one step and the first of the next, which reads only its own tile."""
-    one_step(memory, clock, i - 1, closing, ROWS, ENDS)
-    tl.debug_barrier()  # the thread that reads an element need not be the one that wrote it
-    one_step(memory, clock, i, opening, ROWS, ENDS)
+    """A block that has given up leaves the rings alone, and stores NaN for all its results."""
+    _, _, _, batch, _, _, _ = clock
+    i = tl.cast(i, tl.int64)
+    if ENDS is None:
+        token, exists, valid = tl.program_id(2) * batch + rows, rows < batch, rows < batch
+    else:
+        token, exists, valid = locate(clock, i, rows, row_lengths(clock, rows, ENDS), ENDS)
+    inside, blank = rows < tl.where(team[2], batch, 0), tl.where(team[2], 0.0, float("nan"))
+    slot, next_slot = i % SLOTS * batch + rows, (i + 1) % SLOTS * batch + rows
+    ring = (slot, next_slot, inside, tl.cast(column_block, tl.int32), blank)
+    phase(memory, (token, exists, valid & inside), ring)

@@ -130,6 +130,7 @@ def _read_strongly(threads, thread, address, dtype, is_acquire):
     return row.view(dtype)
 
 
+@instruction("ld.global.gpu.(acquire|relaxed).(b32|b64)", Flow.POLL)  # Triton's order of words
 @instruction("ld.(?:(acquire|relaxed).(?:gpu|sys)|volatile).global.([bsu](?:32|64))", Flow.POLL)
 def load_strongly(operands, order, kind):
     write, address = writer(operands[0], kind), address_reader(operands[1])
@@ -159,6 +160,7 @@ def store_strongly(operands, order, kind):
     return run
 
 
+@instruction("(atom).global.gpu.(relaxed|acquire|release|acq_rel).add.([su]32|u64)")
 @instruction("(red|atom)(?:.(relaxed|acquire|release|acq_rel))?(?:.gpu)?.global.add.([su]32|u64)")
 def add_atomically(operands, name, order, kind):
     address, read = address_reader(operands[-2]), reader(operands[-1], kind)
