@@ -22,9 +22,13 @@ def innermost() -> Any:
     return hooks and hooks[0]
 
 
+def is_checkpoint(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 def wrap_recomputation(hook: Any, decorator: Callable[[Any], Any]) -> None:
     """If ``hook`` is a checkpoint's, decorates its recomputation, unless that is done already."""
-    if getattr(hook, "__module__", None) == "torch.utils.checkpoint":
+    if is_checkpoint(hook):
         frame: Any = inspect.getclosurevars(hook).nonlocals.get("frame")
         if hasattr(frame, "recompute_fn") and not hasattr(frame, "_rnncells"):
             frame.recompute_fn, frame._rnncells = decorator(frame.recompute_fn), True

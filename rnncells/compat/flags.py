@@ -1,10 +1,11 @@
-"""Reads torch's flags on the precision of CUDA products. Nothing here changes one, or raises."""
+"""Torch's flags on the precision of CUDA products. Reading one never raises."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from typing import Literal
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -12,6 +13,36 @@ from rnncells.compat.probes import optional
 
 # In some releases a submodule of the same name hides the public torch.backends.cudnn.rnn.
 _fp32_precision = optional("torch._C:_get_fp32_precision_getter")
+_sums_in_float16 = optional("torch._C:_get_cublas_allow_fp16_accumulation")
+_has_cudnn = optional("torch._C:_get_cudnn_enabled")
+
+
+class Flags(NamedTuple):
+    """All that decide which kernels a call runs, or how fast torch's own operation is."""
+
+    rnn_tf32: bool
+    matmul_tf32: bool
+    sums_in_float16: bool
+    has_cudnn: bool
+
+
+def read() -> Flags:
+    has_cudnn = bool(torch.backends.cudnn.enabled)
+    return Flags(allows_tf32("rnn"), allows_tf32("matmul"), sums_in_float16(), has_cudnn)
+
+
+def write(flags: Flags) -> None:
+    """Only for a process of rnncells' own; a user's flags are never changed."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn.allow_tf32, matmul.allow_tf32, matmul.allow_fp16_accumulation, cudnn.enabled = flags
+
+
+def stamp() -> Hashable:
+    """It changes when ``read`` would, in a fraction of the time."""
+    if not (_fp32_precision and _sums_in_float16 and _has_cudnn):
+        return read()
+    rnn, matmul = _fp32_precision("cuda", "rnn"), _fp32_precision("cuda", "matmul")
+    return rnn, matmul, _sums_in_float16(), _has_cudnn()
 
 
 def allows_tf32(operation: Literal["matmul", "rnn"]) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +25,20 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, Graph, Unfusable
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Equations, Results, Shapes, Tensors, feature_rows, trace
 from rnncells.compiler.tracing.tracer import as_matrix
-from rnncells.runtime import floor, fused, operators, plain, routing
-from rnncells.runtime.dtypes import Dtypes, as_promised, cast_each, mismatch, narrowed, result_dtype
+from rnncells.runtime import floor, fused, opaque, operators, plain, routing
+from rnncells.runtime.admission import Request, card
+from rnncells.runtime.dtypes import (
+    Dtypes,
+    as_promised,
+    cast_each,
+    mismatch,
+    narrowed,
+    result_dtype,
+    state_dtype,
+)
 from rnncells.runtime.floor.stock import Stock, mode_of
 from rnncells.runtime.masks import reset_flags
-from rnncells.runtime.routing import OPERATOR, PLAIN, TORCH, Route, Traced
+from rnncells.runtime.routing import DEFERRED, OPERATOR, PLAIN, TORCH, Route, Traced
 from rnncells.runtime.setting import keep_for_recomputation, setting
 
 
@@ -67,6 +76,8 @@ def run(call: Call) -> Results:
             routing.note(route, call.walk)
             return found[:1], found[1:]
         route = _decide(call, operands, False)
+    if route.name == DEFERRED:
+        return _deferred(call, operands)
     if call.count_levels() > 1:
         return by_levels(call, run)
     routing.note(route, call.walk)
@@ -107,8 +118,65 @@ def _decide(call: Call, operands: Tensors, may_use_torch: bool) -> Route:
         (lambda: _as_stock(call, operands)) if is_offered else None,
         lambda by_operator: _traced(call, by_operator),
         refusal,
-        is_layer and call.walk.lengths is None and call.resets is None,
+        _request(call, operands) if card.holds(operands[0]) else None,
     )
+
+
+def _request(call: Call, operands: Tensors) -> Request:
+    x, params, step = operands[0], call.params, None
+    autocast = result_dtype(x) if is_autocast(x) else None
+    if call.mode:  # these settle a layer's graph, and spare it a look-up of its trace
+        step = (call.equations, x.shape[-1], params[1].shape, call.resets is None, autocast)
+    operands = [*operands, *call.fresh] if call.fresh else operands
+    narrows_state = autocast is not None and not call.has_state
+    return Request(step, call.walk, operands, lambda: _as_loop(call), narrows_state)
+
+
+def _as_loop(call: Call) -> tuple[fused.Loop, Tensors, tuple[torch.dtype, ...]] | str:
+    if isinstance(step := _traced(call, False), str):
+        return step
+    rows = _as_rows(call)[: len(step.dtypes)]
+    loop = fused.Loop(stored.loads(step.graph), call.walk, "auto", None)
+    needed = [torch.is_grad_enabled() and x.requires_grad for x in rows]
+    return loop.for_gradients(needed), rows, step.dtypes
+
+
+def _deferred(call: Call, operands: Tensors) -> Results:
+    """Puts a stock step into a compiled program as an operator that makes the eager call."""
+    x, given = operands[0], call.dtypes
+    if given is None:
+        results = (result_dtype(x), *[state_dtype(x)] * len(call.states))
+    else:
+        results = (*given.outputs, *given.states)
+    autocast = result_dtype(x) if is_autocast(x) else None
+    options = (call.equations, call.mode, call.has_state, autocast, given and given.products)
+    job = (_eager_call, _results_like, results, options)
+    y, *finals = opaque.run(job, operands, call.walk, call.resets)
+    return [y], finals
+
+
+def _eager_call(
+    results: tuple[torch.dtype, ...],
+    options: tuple[Any, ...],
+    operands: Tensors,
+    walk: Walk,
+    resets: Tensor | None,
+) -> Tensors:
+    equations, mode, has_state, autocast, products = options
+    x, states, params = operands[0], operands[1 : len(results)], operands[len(results) :]
+    dtypes = products and Dtypes(products, results[:1], results[1:])
+    call = Call(equations, params, [x], states, walk, resets, None, None, dtypes, mode, has_state)
+    with torch.autocast(x.device.type, autocast) if autocast else without_autocast(x):
+        outputs, finals = run(call)
+    return [*outputs, *finals]
+
+
+def _results_like(
+    results: tuple[torch.dtype, ...], options: tuple[Any, ...], operands: Tensors, directions: int
+) -> Tensors:
+    x, states = operands[0], operands[1 : len(results)]
+    shapes = [(*x.shape[:-1], directions * states[0].shape[2]), *(h.shape for h in states)]
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, results, strict=True)]
 
 
 def _as_stock(call: Call, operands: Tensors) -> Stock | None:

@@ -21,7 +21,7 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Array, Program
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import derivatives, floor, plain, routing
+from rnncells.runtime import admission, derivatives, floor, plain, routing
 from rnncells.runtime.dtypes import cast, cast_each
 from rnncells.runtime.setting import allow_fall_back
 
@@ -125,6 +125,9 @@ def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> 
         tuple([g is not None for g in grads]),
     )
     if backend != "cpu":  # only the engine reads None as zeros
+        if not admission.admits_backward(loop, operands, fed):
+            backend = routing.PLAIN  # which lays out the saved values in its own way
+            kept = forward(loop._replace(backend=backend), operands)[-1:]
         grads = _with_zeros(loop, operands, grads)
     output_grads, final_grads = grads[: len(graph.outputs)], grads[len(graph.outputs) :]
     entries, count = (1 + len(above)) * directions, len(graph.params) * directions
@@ -281,10 +284,10 @@ def _again(loop: Loop, operands: Tensors) -> Tensors:
     return plainly(loop, operands)
 
 
-def plainly(loop: Loop, operands: Tensors) -> list[Tensor]:
-    """The results of one level from the plain loop."""
+def plainly(loop: Loop, operands: Tensors, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """The results of one level from the plain loop, by default in at least float32."""
     graph, walk = loop.graph, loop.walk
-    inputs, states, params = loop.split(cast(operands, precise(operands[0].dtype)))
+    inputs, states, params = loop.split(cast(operands, dtype or precise(operands[0].dtype)))
     count, step, results = len(graph.params), functools.partial(evaluate.step, graph), []
     for d, reverse in enumerate(walk.reverse):
         xs = [

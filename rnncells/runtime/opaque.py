@@ -32,9 +32,11 @@ _CALL = (
 )
 _library = torch.library.Library("rnncells", "FRAGMENT")
 _library.define(f"opaque_infer({_CALL}) -> Tensor[]")
-_library.define(f"opaque_forward(bool[] wanted, {_CALL}) -> Tensor[]")
+# Inductor's CUDA graphs must know of every live tensor, and the token's autograd graph hides some.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"opaque_forward(bool[] wanted, {_CALL}) -> Tensor[]", tags=_TAGS)
 _library.define(
-    f"opaque_backward(Tensor token, Tensor[] grads, bool[] wanted, {_CALL}) -> Tensor[]"
+    f"opaque_backward(Tensor token, Tensor[] grads, bool[] wanted, {_CALL}) -> Tensor[]", tags=_TAGS
 )
 
 _jobs: dict[str, Job] = {}

@@ -18,9 +18,10 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import is_autocast, precise, widened
 from rnncells.backends.walk import Walk
 from rnncells.compat import dynamo
-from rnncells.compat.modes import has_values
+from rnncells.compat.modes import has_values, is_eager
 from rnncells.compiler.ir import stored
-from rnncells.runtime import derivatives, floor, fused, recording, routing
+from rnncells.runtime import admission, derivatives, floor, fused, recording, routing
+from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import Dtypes, cast, cast_each
 from rnncells.runtime.floor.stock import Stock
 from rnncells.runtime.fused import Loop, Tensors
@@ -36,6 +37,8 @@ _library.define(f"loop({_LOOP}) -> Tensor[]")
 _library.define(f"infer({_LOOP}, Tensor[] scales) -> Tensor[]")
 _library.define(f"forward({_LOOP}, bool[]? wanted) -> Tensor[]")
 _library.define(f"backward({_LOOP}, bool[] wanted, Tensor saved, Tensor?[] grads) -> Tensor[]")
+
+_WRITER = "back end"  # attached to the saved values, which only that back end can read
 
 # Each gives a loop's results from a node of ONNX's own, or None. Other loops become a Scan.
 onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
@@ -80,14 +83,30 @@ def _prepare(operands: Tensors, *description: Any) -> Loop:
     """As ``_parse``, for real tensors: checked, and with a back end."""
     loop = _parse(operands, *description)
     _check(loop, operands)
-    return _placed(loop, operands[0])
+    return _placed(loop, operands)
 
 
-def _placed(loop: Loop, x: Tensor) -> Loop:
-    graph, walk, name, _, wanted, _ = loop
-    if walk.lengths is not None:
-        walk = walk._replace(lengths=whole_lengths(walk.lengths, walk.steps))
-    return Loop(graph, walk, name, routing.kernel_for(name, graph, x.device, x.dtype)[0], wanted)
+def _placed(loop: Loop, operands: Tensors) -> Loop:
+    (graph, walk, name, _, wanted, _), x = _with_whole_lengths(loop), operands[0]
+    if name == "auto" and card.holds(x):  # torch's operation is no choice: it saves other values
+        request = _request(loop, operands)
+        backend = admission.choose(request, request.step, False).backend or routing.PLAIN
+    else:
+        backend = routing.kernel_for(name, graph, x.device, x.dtype)[0]
+    return Loop(graph, walk, name, backend, wanted)
+
+
+def _with_whole_lengths(loop: Loop) -> Loop:
+    walk = loop.walk
+    if walk.lengths is None:
+        return loop
+    return loop._replace(walk=walk._replace(lengths=whole_lengths(walk.lengths, walk.steps)))
+
+
+def _request(loop: Loop, operands: Tensors) -> Request:
+    widths = tuple([x.shape[-1] for x in loop.split(operands)[0]])
+    found = loop, operands, tuple([x.dtype for x in operands])
+    return Request((loop.graph, loop.wanted, widths), loop.walk, operands, lambda: found)
 
 
 def _check(loop: Loop, operands: Tensors) -> None:
@@ -122,17 +141,22 @@ def _loop(operands: Tensors, graph: str, name: str, *rest: Any) -> Tensors:
         operands = _under_autocast(loop, operands)
     if recording.is_exported(operands[0]) and recording.is_onnx():
         return _for_onnx(loop, operands)
-    stock = functools.partial(_as_stock, loop, operands) if _is_real(operands) else None
-    route = routing.decide(operands, stock, name=name)
+    if torch.is_grad_enabled():
+        loop = loop.for_gradients([x.requires_grad for x in operands])
+    stock, request = None, None
+    if _is_real(operands):
+        stock = functools.partial(_as_stock, loop, operands)
+        request = _request(loop, operands) if card.holds(operands[0]) else None
+    route = routing.decide(operands, stock, None, None, request, name)
     routing.note(route, loop.walk)
     if route.name == routing.TORCH:
         (call, tensors), dtypes = route.step, loop.result_dtypes(operands)
         if results := floor.run(call, tensors, Dtypes(dtypes[0], dtypes[:1], dtypes[1:])):
             return results
+    if route.name in admission.BACKENDS:
+        return fused.run(_with_whole_lengths(loop)._replace(backend=route.name), operands)
     if route.name != routing.OPERATOR:
         return fused.plainly(loop, operands)
-    if torch.is_grad_enabled():
-        loop = loop.for_gradients([x.requires_grad for x in operands])
     if loop.wanted is not None and _is_real(operands):
         operands = derivatives.steady(operands)
     results = torch.ops.rnncells.forward(operands, graph, name, *rest, loop.wanted)
@@ -171,7 +195,7 @@ def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
 
 def _infer(operands: Tensors, *description: Any) -> Tensors:
     """It skips ``_check``, since Dynamo's guards and the engine cover that."""
-    loop, scales = _placed(_parse(operands, *description[:-1]), operands[0]), description[-1]
+    loop, scales = _placed(_parse(operands, *description[:-1]), operands), description[-1]
     if not scales:
         return fused.forward(loop, operands)
     dtype, rest = operands[0].dtype, iter(scales)
@@ -185,10 +209,17 @@ def _fake_infer(operands: Tensors, *description: Any) -> Tensors:
 
 
 def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
+    is_auto = describe is _prepare and description[1] == "auto" and card.holds(operands[0])
+    if (
+        is_auto and description[-1] is None and is_eager()
+    ):  # with nothing to save, any route will do
+        with torch.no_grad():
+            return _loop(operands, *description[:-1])
     loop = describe(operands, *description)
     results = fused.forward(loop, operands)
     if loop.backend and loop.wanted is not None:
         derivatives.attach_aliases(results[-1], operands)
+        derivatives.attached(results[-1])[_WRITER] = loop.backend
         if loop.walk.lengths is not None:
             _clear_padding(results[-1].flatten(0, 1), loop)
     return results
@@ -209,9 +240,16 @@ def _clear_padding(saved: Tensor, loop: Loop) -> None:
 
 def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
     *description, saved, grads = rest
-    if describe is _prepare:
-        operands = derivatives.attached_aliases(saved, operands)
-    return fused.backward(describe(operands, *description), operands, [saved], grads)
+    if describe is not _prepare:
+        return fused.backward(describe(operands, *description), operands, [saved], grads)
+    operands = derivatives.attached_aliases(saved, operands)
+    loop = _prepare(operands, *description)
+    if loop.setting == "auto" and card.holds(saved):  # where a choice may change, or a flag
+        if writer := (derivatives.attached(saved) or {}).get(_WRITER):
+            loop = loop._replace(backend=writer)
+        else:
+            saved = fused.forward(loop, operands)[-1]
+    return fused.backward(loop, operands, [saved], grads)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:

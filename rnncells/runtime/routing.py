@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rnncells.backends import cpu, interpreter
-from rnncells.backends.gpu import regimes
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
 from rnncells.compat import autograd, dynamo, probes
@@ -23,15 +22,17 @@ from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
 from rnncells.compiler.tracing.trace import Shapes, Tensors
+from rnncells.runtime import admission
+from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import FLOATS
 from rnncells.runtime.setting import NAMES, Refused, allow_fall_back, setting
 
 # The routes besides the back ends with kernels, by the names that ``explain`` prints.
 TORCH, OPERATOR, PLAIN = "torch's own operation", "an operator", "reference"
+DEFERRED = "an eager call inside an operator"  # which decides anew each time that it runs
 
 _ASKED = "it was asked for"
-_CANDIDATES = {"cpu": ("cpu",), "cuda": ("triton",)}  # what "auto" tries on a device, best first
-_CUDNN_DEVICES = ("cuda",)
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter, Int8Weight))
 
 
 class Backend(Protocol):
@@ -63,7 +64,7 @@ def decide(
     stock: Callable[[], Any] | None = None,
     trace: Callable[[bool], Traced | str] | None = None,
     refusal: str | None = None,
-    suits_cudnn: bool = False,
+    request: Request | None = None,
     name: str | None = None,
 ) -> Route:
     """The route of one call. Raises ``Refused`` if a back end was named and cannot take it.
@@ -76,21 +77,23 @@ def decide(
         trace: gives the traced step, or why there is none. It is told whether the step is for an
             operator. The operator itself passes None, since it holds a graph already.
         refusal: why the step must not be traced.
-        suits_cudnn: the call is a layer's, with no lengths or resets.
+        request: the call as admission takes it, if it is on a card.
         name: the setting of ``use_backend``, if not this thread's.
     """
     name = name or setting.name
     if stock is not None and name == "auto":
-        why = _why_torch(operands[0], suits_cudnn)
+        why = _why_torch(operands[0])
         if why and (call := stock()):
             return Route(TORCH, why, call)
     if why := refusal or lacking() or transform_in_use():
         return _plain(name, why)
+    if request and name == "auto" and (route := _on_card(request, stock, trace)):
+        return route
     if trace is None:
         return Route(OPERATOR, "its tensors are not known yet")
     if name == "reference" and not is_observed():
         return Route(PLAIN, _ASKED)
-    by_operator = is_observed() or not all(map(_is_ordinary, operands))
+    by_operator = is_observed() or not _are_ordinary(operands)
     step = trace(by_operator)
     if isinstance(step, str):
         warn_of_slow_loop(step, name)
@@ -101,24 +104,39 @@ def decide(
     return Route(backend, why, step)
 
 
+def _on_card(
+    request: Request, stock: Callable[[], Any] | None, trace: Callable[[bool], Traced | str] | None
+) -> Route | None:
+    """The route that admission gives; None if an operator is to ask again when it runs."""
+    call, x = stock and stock(), request.operands[0]
+    if is_dynamo_compiling():  # only an eager call can give all of a layer to torch's operation
+        return Route(DEFERRED, "the call is compiled", call) if call and _is_run_here(x) else None
+    if (is_observed() and (trace or is_jit_tracing())) or not _are_ordinary(request.operands):
+        is_torchs = call and not is_observed()
+        return Route(TORCH, "a tensor is of a subclass", call) if is_torchs else None
+    traced = None if request.step or trace is None else trace(False)
+    if isinstance(traced, str):
+        warn_of_slow_loop(traced, "auto")
+        return Route(PLAIN, traced)
+    backend, why = admission.choose(request, traced or request.step, bool(call))
+    if backend is None:
+        if not call and (reason := absence(x.device)):
+            _warn_of(x.device, reason)
+        return Route(TORCH, why, call) if call else Route(PLAIN, why, traced)
+    return None if is_observed() else Route(backend, why, traced or (trace and trace(False)))
+
+
 def kernel_for(
     name: str, graph: Graph, device: torch.device, dtype: torch.dtype
 ) -> tuple[str, str]:
-    """A back end, and why: the last part of ``decide``, which an operator does when it runs."""
+    """A back end and why, for a call that admission does not decide."""
     if name == "reference":
         return PLAIN, _ASKED
-    if name == "auto" and device.type == "cuda" and regimes.cuda_has_won():
-        from rnncells.backends import cuda
-
-        if cuda.has_won(graph, device, dtype):
-            return "cuda", "it has beaten cuDNN"
-    for candidate in _CANDIDATES.get(device.type, ()) if name == "auto" else (name,):
-        reason = backend_module(candidate).refusal(graph, device, dtype)
-        if reason is None:
-            return candidate, "it is the first choice on this device" if name == "auto" else _ASKED
+    if name != "auto" or device.type == "cpu":
+        backend = "cpu" if name == "auto" else name
+        if (reason := backend_module(backend).refusal(graph, device, dtype)) is None:
+            return backend, "it is the first choice on this device" if name == "auto" else _ASKED
         allow_fall_back(name, reason)
-        if device.type == "cuda":  # the CPU back end gives its own warning
-            _warn_of(device, reason)
     return PLAIN, "no other can run this step on this device"
 
 
@@ -143,12 +161,12 @@ def _plain(name: str, why: str) -> Route:
     return Route(PLAIN, why)
 
 
-def _is_ordinary(x: Tensor) -> bool:
-    """Whether kernels may read its memory: it is no subclass with behavior of its own."""
-    return type(x) in (Tensor, torch.nn.Parameter, Int8Weight) and not x.is_meta
+def _are_ordinary(operands: Tensors) -> bool:
+    """Whether kernels may read their memory: none is a subclass with behavior of its own."""
+    return _ORDINARY.issuperset(map(type, operands)) and not operands[0].is_meta
 
 
-def _why_torch(x: Tensor, suits_cudnn: bool) -> str | None:
+def _why_torch(x: Tensor) -> str | None:
     """Why torch's own operation should run a stock step on this input; None if it should not."""
     is_special = not is_eager()
     is_watched = is_special and is_observed()
@@ -158,10 +176,7 @@ def _why_torch(x: Tensor, suits_cudnn: bool) -> str | None:
         return f"rnncells has no kernel for {x.dtype}"
     if (is_special or probes.missing) and (why := lacking() or transform_in_use()):
         return why
-    device = x.device
-    if suits_cudnn and device.type in _CUDNN_DEVICES and not is_watched:
-        return "no kernel of rnncells has been measured to beat cuDNN at this size"
-    return absence(device)
+    return None if card.holds(x) and not is_watched else absence(x.device)
 
 
 def _is_run_here(x: Tensor) -> bool:

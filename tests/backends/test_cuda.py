@@ -14,7 +14,7 @@ from helpers.support import check, evaluate, on_target, random_state, tf32, twin
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import apply, const
-from rnncells.runtime import fused, routing
+from rnncells.runtime import fused
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
@@ -192,19 +192,6 @@ def test_it_raises_where_no_kernel_fits(device):
 def test_it_refuses_cpu_tensors():
     with rnncells.use_backend("cuda"), pytest.raises(RuntimeError, match="takes CUDA tensors"):
         rnncells.GRU(4, 6)(torch.randn(3, 2, 4))
-
-
-def test_auto_takes_a_regime_only_in_the_precisions_listed_as_faster(device, monkeypatch):
-    def chosen(hidden, dtype):
-        forget_kernels()
-        return routing.kernel_for("auto", stock("GRU", hidden), torch.device("cuda", 0), dtype)[0]
-
-    table = [regime._replace(won=()) for regime in regimes.REGIMES]
-    monkeypatch.setattr(regimes, "REGIMES", table)
-    assert chosen(64, torch.float16) == "triton"
-    table[0] = table[0]._replace(won=("half",))
-    assert chosen(64, torch.float16) == "cuda"
-    assert chosen(64, torch.float32) == chosen(512, torch.float16) == "triton"
 
 
 @needs_card

@@ -245,9 +245,7 @@ def test_without_triton_auto_warns_once_and_triton_raises(monkeypatch):
     graph = stock("GRU", 5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [
-            routing.kernel_for("auto", graph, like.device, like.dtype)[0] for _ in range(2)
-        ] == ["reference"] * 2
+        assert all(routing.absence_for_step(like.device) for _ in range(2))
     assert ["Triton is not installed" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match=r"triton back end .* not installed"):
         routing.kernel_for("triton", graph, like.device, like.dtype)[0]

@@ -4,7 +4,6 @@ import importlib
 import os
 import pkgutil
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,8 +37,7 @@ def remove(path):
 
 
 def chosen_without(path, cache, is_renamed=False):
-    """What "auto" takes in two calls on a card, and the warnings."""
-    from helpers.graphs import elementwise
+    """What "auto" may take in two calls on a card, and the warnings."""
     from rnncells.runtime import routing
 
     if "interpreter" in path:
@@ -50,12 +48,9 @@ def chosen_without(path, cache, is_renamed=False):
     if is_renamed:  # Triton itself still finds it
         importlib.import_module("rnncells.backends.triton.functions")
         put_back()
-    like = SimpleNamespace(device=CARD, dtype=torch.float32, is_cuda=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = {
-            routing.kernel_for("auto", elementwise(4), like.device, like.dtype)[0] for _ in range(2)
-        }
+        found = {"reference" if routing.absence_for_step(CARD) else "triton" for _ in range(2)}
     return found, [str(warning.message) for warning in caught]
 
 

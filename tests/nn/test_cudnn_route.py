@@ -12,7 +12,8 @@ import rnncells
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.compat import probes
 from rnncells.compat.trees import tree_leaves, tree_map
-from rnncells.runtime import floor, routing
+from rnncells.runtime import admission, floor, routing
+from rnncells.runtime.admission import card
 from rnncells.runtime.floor import operation
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,7 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    monkeypatch.setattr(routing, "_CUDNN_DEVICES", (DEVICE.type,))
+    monkeypatch.setenv("RNNCELLS_RACE", "0")
+    monkeypatch.setattr(card, "holds", lambda x: True)
+    monkeypatch.setattr(card, "is_capturing", lambda: False)
+    monkeypatch.setattr(admission, "_choices", {})
     monkeypatch.setattr(operation, "DERIVED_TWICE", ())
     monkeypatch.setattr(routing, "is_plain_cpu_call", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -60,7 +64,9 @@ def test_dropout_draws_our_masks_and_survives_checkpointing(calls):
 
 def test_explain_names_the_route(calls):
     layer = rnncells.GRU(4, 6, device=DEVICE)
-    assert "to beat cuDNN" in rnncells.explain(layer, torch.randn(5, 3, 4, device=DEVICE))
+    assert "operation, because RNNCELLS_RACE is 0" in rnncells.explain(
+        layer, torch.randn(5, 3, 4, device=DEVICE)
+    )
 
 
 def test_results_may_be_viewed_and_changed_in_place(calls):
@@ -99,12 +105,14 @@ def test_autocast_gives_its_dtype(calls):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("form", ["padded", "packed", "dropout", "no kernel", "compiled"])
+@pytest.mark.parametrize(
+    "form", ["padded", "packed", "dropout", "no kernel", "compiled", "compiled, no kernel"]
+)
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_autocast_runs_in_16_bits_unless_a_state_is_given(monkeypatch, kind, form, dtype):
     monkeypatch.setattr(floor, "ALWAYS_WIDENED", ())
-    if form in ("no kernel", "compiled"):
-        monkeypatch.setattr(routing, "_CUDNN_DEVICES", ())
+    if form.endswith("no kernel"):
+        monkeypatch.setattr(card, "holds", lambda x: False)
         monkeypatch.setattr(routing, "absence", probes.constant(lambda device: "it has no kernel"))
     layer = twins(kind, 4, 6, 2, dropout=1e-9 * (form == "dropout"), device=DEVICE)[0]
     x, seen, real = torch.randn(3, 2, 4, device=DEVICE), [], getattr(torch, kind)
@@ -123,7 +131,7 @@ def test_autocast_runs_in_16_bits_unless_a_state_is_given(monkeypatch, kind, for
     monkeypatch.setattr(torch, kind, noting)
     torch.compiler.reset()
     call = (
-        torch.compile(layer, fullgraph=True, backend="aot_eager") if form == "compiled" else layer
+        torch.compile(layer, fullgraph=True, backend="aot_eager") if "compiled" in form else layer
     )
     for state, inside in ((None, dtype), (zeros, torch.float32)):
         with torch.autocast(DEVICE.type, dtype):
@@ -167,21 +175,22 @@ def test_autocast_is_off_in_the_operation(calls, monkeypatch):
     assert seen == [False] and h.item() == 2**21
 
 
-def test_masks_an_empty_input_and_a_named_back_end_do_not_take_it(calls):
+def test_an_empty_input_and_a_named_back_end_do_not_take_it(calls):
     layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
-    layer(x, lengths=[1, 2])
-    layer(x, resets=torch.zeros(3, 2))
-    layer(x[:0])
+    assert layer(x[:0])[0].shape == (0, 2, 6)
     with rnncells.use_backend("reference"):
         layer(x)
     assert not calls.called
 
 
-def test_a_compiled_layer_keeps_its_one_operator(calls):
-    layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
-    found = torch.compile(layer, fullgraph=True, backend="eager")(x)
-    assert not calls.called
-    assert_close(found, layer(x))
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_lengths_on_the_host_are_packed_for_one_call(calls, is_compiled):
+    layer, x = rnncells.GRU(4, 6, 2, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if is_compiled else layer
+    found = call(x, lengths=torch.tensor([1, 2]))
+    assert calls.call_count == 1 and calls.call_args.args[0].walk.batch_sizes.tolist() == [2, 1]
+    with rnncells.use_backend("reference"):
+        assert_close(found, layer(x, lengths=[1, 2]))
 
 
 def test_weights_are_flattened_when_a_layer_is_built_moved_or_asked():

@@ -30,13 +30,6 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
     return found if isinstance(found, str) else None
 
 
-def has_won(graph: Graph, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether ``"auto"`` may take these kernels: each is of a regime that has won on a card."""
-    precision = regimes.precision_of(dtype, graph.is_layer)
-    found = _obstacle(device) or _regimes(graph, device, dtype, precision)
-    return not isinstance(found, str) and all(precision in regime.won for regime in found)
-
-
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":

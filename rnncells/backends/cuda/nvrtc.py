@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
+from rnncells.backends.gpu import cache
+
 HEADERS = Path(__file__).parents[2] / "csrc" / "cuda"
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def checked(function: Any, *args: Any) -> Any:
@@ -34,28 +33,14 @@ def _headers() -> dict[bytes, bytes]:
     return {path.name.encode(): path.read_bytes() for path in sorted(HEADERS.glob("*.cuh"))}
 
 
-def cache_folder() -> Path:
-    if folder := os.environ.get("RNNCELLS_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rnncells")
-
-
 def cubin(text: str, architecture: int) -> bytes:
     """The compiled kernel. If the cache is damaged or cannot be written, it is compiled again."""
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"-default-device"]
     key = repr((text, options, _headers(), checked(nvrtc.nvrtcVersion))).encode()
-    path = cache_folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[-_DIGEST_BYTES:] == hashlib.sha256(stored[:-_DIGEST_BYTES]).digest():
-            return stored[:-_DIGEST_BYTES]
-    image = _compile(text, options)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # readers see all or nothing
-            draft = Path(folder, path.name)
-            draft.write_bytes(image + hashlib.sha256(image).digest())
-            draft.replace(path)
+    path = cache.folder() / f"{hashlib.sha256(key).hexdigest()}.kernel"
+    if (image := cache.read(path)) is None:
+        cache.write(path, image := _compile(text, options))
+        with contextlib.suppress(OSError):
             path.with_suffix(".cu").write_text(text)  # for people to read
     return image
 

@@ -63,9 +63,6 @@ class Regime(NamedTuple):
     backend: str
     name: str
     limits: Mapping[Precision, tuple[float, float]]  # the largest footprint that it takes
-    # The precisions in which it has passed the tests and beaten cuDNN on a real card. In the others
-    # "auto" gives stock layers to cuDNN, and skips the cuda back end's regimes.
-    won: tuple[Precision, ...] = ()
 
 
 def _always(width: float, weights: float) -> dict[Precision, tuple[float, float]]:
@@ -110,16 +107,6 @@ def fitting(need: Footprint, precision: Precision, backend: str | None = None) -
         and precision in regime.limits
         and all(a <= b for a, b in zip(need, regime.limits[precision], strict=True))
     ]
-
-
-def for_auto(need: Footprint, precision: Precision) -> Regime:
-    """The best regime that ``"auto"`` may take."""
-    options = fitting(need, precision)
-    return next(r for r in options if r.backend == "triton" or precision in r.won)
-
-
-def cuda_has_won() -> bool:
-    return any(regime.won for regime in REGIMES if regime.backend == "cuda")
 
 
 _collectors: list[list[Regime]] = []

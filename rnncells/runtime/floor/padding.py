@@ -24,10 +24,14 @@ _STOPS = {"LSTM": (-1, 1, 0, 0), "RNN_RELU": (-1,)}
 def run(call: Stock, operands: Tensors) -> list[Tensor]:
     """The results of any call with at least one step and row."""
     walk, x = call.walk, operands[0]
+    is_masked = walk.lengths is not None or call.resets is not None
+    is_captured = is_masked and x.is_cuda and torch.cuda.is_current_stream_capturing()
+    if is_captured and walk.lengths is not None and walk.lengths.is_cpu:
+        # As constants, since a CUDA graph must not point into host memory.
+        rows = [torch.full((1,), n, device=x.device) for n in walk.lengths.tolist()]
+        call = call._replace(walk=(walk := walk._replace(lengths=torch.cat(rows))))
     if call.resets is not None:
-        can_read = has_values(call.resets) and not (
-            x.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
+        can_read = has_values(call.resets) and not is_captured
         return (_packed if can_read else by_reference)(call, operands)
     if walk.lengths is None:
         return _backward_only(call, operands) if walk.reverse[0] else operation.run(call, operands)

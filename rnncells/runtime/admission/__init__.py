@@ -1,0 +1,228 @@
+"""What ``"auto"`` runs on a card: the fastest of the floor and the kernels admitted there.
+
+Kernels meet the card in another process first. So a trial cannot touch the caller's CUDA context,
+generators or modes, and all that happens here is a look-up, or a wait for that process.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from rnncells.backends import cuda, triton
+from rnncells.backends.gpu import timeouts
+from rnncells.backends.walk import Walk
+from rnncells.compat import checkpoints, flags
+from rnncells.compat.dispatch import is_in_custom_function
+from rnncells.compiler.ir import stored
+from rnncells.compiler.planning import plan
+from rnncells.compiler.tracing.trace import Tensors
+from rnncells.runtime.admission import card, verdicts
+from rnncells.runtime.admission.cases import Case, case_of, shape_of
+from rnncells.runtime.admission.helper import FLOOR
+from rnncells.runtime.admission.store import Verdict
+from rnncells.runtime.floor.stock import mode_of_graph
+
+if TYPE_CHECKING:
+    from rnncells.runtime.fused import Loop
+
+BACKENDS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # best first, where nothing is timed
+LEAST_GAIN = 1.15  # over the floor, for a kernel to replace it
+
+
+class Choice(NamedTuple):
+    backend: str | None  # None for the floor
+    why: str
+
+
+class Request(NamedTuple):
+    """A call on a card, with its slow parts put off until a choice has to be made anew."""
+
+    step: Hashable  # equal for calls whose steps are equal; None if only a trace can tell
+    walk: Walk
+    operands: Tensors  # all whose dtype, or need of a gradient, may matter
+    # Gives the lowest level's loop, marked for the gradients that are wanted, its operands and the
+    # dtypes that they will have; or why the step cannot be traced.
+    as_loop: Callable[[], tuple[Loop, Tensors, tuple[torch.dtype, ...]] | str]
+    narrows_state: bool = False  # see ``Case``
+
+
+_choices: dict[Hashable, Choice] = {}
+_backward_passes: dict[Hashable, bool] = {}
+_awaiting_recomputation: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def choose(request: Request, step: Hashable, has_operation: bool) -> Choice:
+    """The choice for a call, given what tells its step from others.
+
+    ``has_operation`` says that the floor is torch's own operation, and not the plain loop.
+    """
+    _, walk, operands, _, narrows_state = request
+    if not (walk.steps and walk.batch):
+        return Choice(None, "the call is empty")
+    device = operands[0].device
+    key = (
+        step,
+        has_operation,
+        narrows_state,
+        device,
+        shape_of(walk),
+        tuple([(x.dtype, x.requires_grad) for x in operands]),
+        torch.is_grad_enabled() or (_is_recomputed_later() and "later"),
+        torch.are_deterministic_algorithms_enabled(),
+        flags.stamp(),
+    )
+    choice = _choices.get(key)
+    if choice is None:
+        if card.is_capturing():  # a kernel's first call loads it, which a graph cannot hold
+            return Choice(None, "no such call ran before the CUDA graph was captured")
+        choice = _choices[key] = _chosen_or_floor(request, has_operation)
+    if choice.backend == "cuda" and _must_drop_cuda(device):
+        choice = _choices[key] = _chosen_or_floor(request, has_operation)
+    return choice
+
+
+def admits_backward(loop: Loop, operands: Tensors, fed: tuple[bool, ...]) -> bool:
+    """Whether the loop's back end may run this backward pass.
+
+    Its kernels are not those that were tried if only some results have a gradient, or if a flag
+    of torch's has changed since the forward pass.
+    """
+    if loop.setting != "auto" or loop.backend not in BACKENDS:
+        return True
+    device, dtypes = operands[0].device, tuple([x.dtype for x in operands])
+    if loop.backend == "cuda" and timeouts.has_timed_out(device):
+        return False
+    widths = tuple([x.shape[-1] for x in operands[: len(loop.graph.inputs)]])
+    layout = (device, dtypes, widths, shape_of(loop.walk)[:3])
+    key = (loop.graph, loop.backend, loop.wanted, fed, layout, flags.stamp())
+    if (is_admitted := _backward_passes.get(key)) is None:
+        case = case_of(loop, operands, dtypes, plan.reach(loop.graph, fed)[0])
+        is_admitted = verdicts.is_admitted(device, case, loop.backend)
+        if not card.is_capturing():
+            _backward_passes[key] = is_admitted
+    return is_admitted
+
+
+def _is_recomputed_later() -> bool:
+    """Whether this may be a reentrant checkpoint's first pass, which runs with no gradients."""
+    return is_in_custom_function() and not torch.is_inference_mode_enabled()
+
+
+def _must_drop_cuda(device: torch.device) -> bool:
+    """True once a kernel has timed out, and no checkpoint has yet to repeat an earlier choice."""
+    if timeouts.has_timed_out(device) and not _awaiting_recomputation:
+        message = "results since then may be NaN, and rnncells no longer uses its cuda kernels"
+        verdicts.warn_once("timeout", f"{timeouts.REASON}; {message}")
+        return True
+    if checkpoints.is_checkpoint(hook := checkpoints.innermost()):
+        _awaiting_recomputation.add(hook)
+    return False
+
+
+def _chosen_or_floor(request: Request, has_operation: bool) -> Choice:
+    try:
+        return _chosen(request, has_operation)
+    except Warning:  # the user has made warnings into errors
+        raise
+    except Exception as error:
+        return Choice(None, verdicts.note_trouble(error))
+
+
+def _chosen(request: Request, has_operation: bool) -> Choice:
+    if isinstance(found := request.as_loop(), str):
+        return Choice(None, found)
+    loop, operands, dtypes = found
+    device, mode = operands[0].device, mode_of_graph(loop.graph) if has_operation else None
+    case = case_of(loop, operands, dtypes)._replace(mode=mode, narrows_state=request.narrows_state)
+    levels = loop.split(operands)[1][0].shape[0] // len(case.reverse) if mode else 1
+    needed = [x.requires_grad for x in operands]
+    if case.wanted is not None or not (any(needed) and _is_recomputed_later()):
+        return _by_rule(device, case, levels)
+    # Choose as the recomputation will, whose input needs a gradient.
+    wanted = loop.for_gradients([True, *needed[1:]]).wanted
+    choice = _by_rule(device, case._replace(wanted=wanted), levels)
+    if choice.backend and levels == 1 and not verdicts.is_admitted(device, case, choice.backend):
+        return Choice(None, f"the {choice.backend} kernels for inference are not admitted")
+    return choice
+
+
+def _by_rule(device: torch.device, case: Case, levels: int) -> Choice:
+    if torch.are_deterministic_algorithms_enabled():
+        return _untimed(device, case, "torch's deterministic mode is on")
+    if os.environ.get("RNNCELLS_RACE") == "0":
+        return _untimed(device, case, "RNNCELLS_RACE is 0")
+    case = case._replace(is_timed=True)
+    choice, seconds = _raced(device, case)
+    return choice if levels == 1 else _for_stack(device, case, levels, choice, seconds)
+
+
+def _able(device: torch.device, case: Case) -> tuple[list[str], str]:
+    """The back ends that take the case, and why the last of the others does not."""
+    graph = stored.loads(case.graph)
+    refusals = {name: b.refusal(graph, device, case.dtypes[0]) for name, b in BACKENDS.items()}
+    reasons = ["", *filter(None, refusals.values())]
+    return [name for name, reason in refusals.items() if reason is None], reasons[-1]
+
+
+def _untimed(device: torch.device, case: Case, why: str) -> Choice:
+    """Torch's operation if it takes the step, and else the first kernels that are admitted."""
+    if case.mode:
+        return Choice(None, why)
+    backends, refusal = _able(device, case)
+    for name in backends:
+        if not verdicts.on(device, case, [name])[name].problem:
+            return Choice(name, f"it is the first choice that is admitted, and {why}")
+    return Choice(None, "no kernel is admitted" if backends else refusal)
+
+
+def _raced(device: torch.device, case: Case) -> tuple[Choice, float | None]:
+    """The choice for one level, and its seconds if they are known."""
+    backends, refusal = _able(device, case)
+    if not backends:
+        return Choice(None, refusal), None
+    found = verdicts.on(device, case, backends)
+    winner = winner_of(list(found.values()))
+    why = f"of the race on this card at T={case.steps}, B={case.batch}: {summary(found)}"
+    return Choice(None if winner == FLOOR else winner, why), found[winner].seconds
+
+
+def winner_of(found: Sequence[Verdict]) -> str:
+    times = {verdict.contender: verdict.seconds for verdict in found if verdict.seconds}
+    floor = times.pop(FLOOR, 0)
+    best = min(times, key=times.__getitem__, default=None)
+    return best if best and times[best] * LEAST_GAIN <= floor else FLOOR
+
+
+def summary(found: dict[str, Verdict]) -> str:
+    floor = found[FLOOR].seconds
+    parts = [f"{name} {outcome(verdict, floor)}" for name, verdict in found.items()]
+    return f"{'; '.join(parts)}. A kernel needs {LEAST_GAIN}x"
+
+
+def outcome(verdict: Verdict, floor: float | None) -> str:
+    """In words, given the floor's seconds."""
+    if verdict.problem or not verdict.seconds:
+        return f"not admitted ({verdict.problem})" if verdict.problem else "admitted"
+    gain = f" ({floor / verdict.seconds:.2f}x)" if floor and verdict.contender != FLOOR else ""
+    return f"{1e3 * verdict.seconds:.4g} ms{gain}"
+
+
+def _for_stack(
+    device: torch.device, case: Case, levels: int, first: Choice, first_seconds: float | None
+) -> Choice:
+    """Torch's one call for all levels, unless the levels' own choices beat it together."""
+    above, above_seconds = _raced(device, case.above())
+    backend = first.backend or above.backend
+    if backend is None or first_seconds is None or above_seconds is None:
+        return Choice(None, first.why)
+    whole = verdicts.on(device, case._replace(levels=levels), [])[FLOOR]
+    if whole.seconds is None:
+        return Choice(None, "its one call for all levels has not been timed")
+    gain = whole.seconds / (first_seconds + (levels - 1) * above_seconds)
+    why = f"of the race on this card: level by level, kernels run at {gain:.2f}x its speed"
+    return Choice(backend if gain >= LEAST_GAIN else None, why)

@@ -1,0 +1,97 @@
+"""The ways to run a probe: by a back end's kernels, by the floor, and by the reference."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rnncells.compiler.tracing.trace import Tensors
+from rnncells.runtime import floor, fused
+from rnncells.runtime.admission import probes
+from rnncells.runtime.admission.cases import Case
+from rnncells.runtime.admission.helper import FLOOR
+from rnncells.runtime.admission.probes import Probe
+from rnncells.runtime.dtypes import cast
+from rnncells.runtime.floor.stock import Stock
+
+_RACE_VALUES = 2**25  # in the widest sequence, since the parent needs the card's memory too
+
+
+def by_kernel(backend: str, probe: Probe) -> list[Tensor]:
+    loop = probe.loop._replace(setting=backend, backend=backend)
+    return _with_gradients(functools.partial(fused.run, loop), probe)
+
+
+def by_reference(probe: Probe, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """The plain loop. With a dtype, all of its operands, arithmetic and results have that."""
+    if dtype is not None:
+        grads = [g if g is None else g.to(dtype) for g in probe.grads]
+        probe = Probe(probe.loop, cast(probe.operands, dtype), grads)
+    return _with_gradients(lambda operands: fused.plainly(probe.loop, operands, dtype), probe)
+
+
+def for_race(name: str, case: Case, device: torch.device) -> Callable[[], object]:
+    """One call of a contender, at the sizes that stand for the case."""
+    steps = min(case.steps, max(2, probes.tokens_that_fit(case, _RACE_VALUES) // case.batch))
+    probe = probes.draw(case, device, "signed", steps, case.batch, 0)
+    if name != FLOOR:
+        return functools.partial(by_kernel, name, probe)
+    return functools.partial(by_reference, probe) if case.mode is None else _by_torch(case, probe)
+
+
+def _with_gradients(run: Callable[[Tensors], Tensors], probe: Probe) -> list[Tensor]:
+    """The results, then in training the gradients of the wanted operands."""
+    graph, walk, _, _, wanted, _ = probe.loop
+    if wanted is None:
+        return list(run(probe.operands))
+    inputs, params = wanted[: len(graph.inputs)], wanted[len(graph.inputs) :]
+    marks = (*inputs, *[True] * len(graph.states), *params * len(walk.reverse))
+    operands = [x.detach().requires_grad_(m) for x, m in zip(probe.operands, marks, strict=True)]
+    results = run(operands)
+    sources = list(itertools.compress(operands, marks))
+    return [y.detach() for y in results] + _gradients(results, probe.grads, sources)
+
+
+def _gradients(results: Tensors, grads: list[Tensor | None], sources: Tensors) -> list[Tensor]:
+    pairs = [
+        (y, g) for y, g in zip(results, grads, strict=True) if y.requires_grad and g is not None
+    ]
+    if not pairs:
+        return [torch.zeros_like(x) for x in sources]
+    outputs, seeds = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(outputs, sources, seeds, materialize_grads=True))
+
+
+def _by_torch(case: Case, probe: Probe) -> Callable[[], object]:
+    """Torch's operation as a layer calls it: on all levels, with the weights in one block."""
+    assert case.mode is not None
+    (x, *flags), states, params = probe.loop.split(probe.operands)
+    walk, widths, is_training = probe.loop.walk, probe.loop.graph.states, case.wanted is not None
+    dtype = x.dtype if case.narrows_state else states[0].dtype
+    layer = torch.nn.RNNBase(
+        case.mode,
+        x.shape[-1],
+        widths[-1],
+        case.levels,
+        bias=len(params) >= 4 * len(walk.reverse),
+        bidirectional=len(walk.reverse) == 2,
+        proj_size=widths[0] % widths[-1],
+        device=x.device,
+        dtype=dtype,
+    )
+    resets = walk.time_major(flags[0])[..., 0] != 0 if flags else None
+    x = x.to(dtype).requires_grad_(case.wanted is not None and case.wanted[0])
+    states = [h.to(dtype).repeat(case.levels, 1, 1) for h in states]
+    call, operands = Stock(case.mode, walk, resets), [x, *states, *layer.parameters()]
+
+    def forward() -> Tensors:
+        with torch.set_grad_enabled(is_training):
+            return floor.run(call, operands, None) or ()
+
+    grads: list[Tensor | None] = [torch.ones_like(y) for y in forward()]
+    sources = [operand for operand in operands if operand.requires_grad]
+    return (lambda: _gradients(forward(), grads, sources)) if is_training else forward
