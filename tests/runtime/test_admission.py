@@ -113,7 +113,7 @@ def test_a_bad_kernel_costs_one_warning(trials, fault, told):
 def test_the_long_probe_finds_a_rounding_bias_and_the_other_back_end_serves():
     configure(faults={"cuda": "rounding bias in forward"}, long_probe=256)
     with pytest.warns(UserWarning, match="cuda kernels .* in 256 steps"):
-        assert ran(elman()) == on("triton")
+        assert ran(rnncells.RNN(4, 32)) == on("triton")
 
 
 def test_a_named_back_end_raises_and_waits_for_no_trial(trials):
