@@ -12,6 +12,7 @@ from rnncells.backends.cpu import recycle
 from rnncells.backends.gpu.call import GpuCall
 from rnncells.capture import graphs
 from rnncells.runtime import fused
+from rnncells.runtime.floor import repeats
 
 
 def poisoned(allocate):
@@ -28,6 +29,12 @@ fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.
 def own_compile_cache(tmp_path_factory):
     """Inductor's cache would keep graphs from before a change to the planner."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_floor():
+    """An earlier test may have taken the engine away."""
+    repeats.known.clear()
 
 
 @pytest.fixture(autouse=True)

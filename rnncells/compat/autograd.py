@@ -14,6 +14,7 @@ _exclude = optional("torch._C:_SetExcludeDispatchKeyGuard")
 _AUTOGRAD = optional("torch._C:DispatchKey.AutogradFunctionality")
 _VIEWS = optional("torch._C:DispatchKey.ADInplaceOrView")
 _will_run = optional("torch._C:_will_engine_execute_node", lambda node: True)
+_running_pass = optional("torch._C:_current_graph_task_id", lambda: 0)
 
 CAN_RESUME_AUTOGRAD = all(found is not None for found in (_exclude, _AUTOGRAD, _VIEWS))
 
@@ -31,3 +32,8 @@ def is_awaited(node: Node | None) -> bool:
         return _will_run(node)
     except RuntimeError:  # as it does for a leaf whose gradient torch.autograd.grad is to return
         return True
+
+
+def is_in_backward_pass() -> bool:
+    """True also if that cannot be told."""
+    return bool(_running_pass() != -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +22,16 @@ _GLOBAL = (
 )
 _ARE_KNOWN = all(table is not None for table in _GLOBAL)
 _TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_tables = operator.itemgetter(*_TABLES)
 
 
 def has_hooks(module: torch.nn.Module, ignored: tuple[type, ...] = ()) -> bool:
     """Whether a call runs any hook, other than forward pre-hooks of the ``ignored`` types."""
-    if torch.compiler.is_dynamo_compiling() and not dynamo.guard_lengths(module, _TABLES):
-        return True
+    if torch.compiler.is_dynamo_compiling():
+        if not dynamo.guard_lengths(module, _TABLES):
+            return True
+    elif _ARE_KNOWN and not (any(_GLOBAL) or any(_own_tables(module.__dict__))):
+        return False  # the usual case, in a quarter of the time
     before = [hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, ignored)]
     count = len(module._forward_hooks) + len(before) + len(backward_hooks(module))
     return count > 0 or has_global_hooks()
@@ -41,8 +46,7 @@ def backward_hooks(module: torch.nn.Module) -> Hooks:
 
 
 def own_hooks(module: torch.nn.Module) -> Hooks:
-    own = module.__dict__
-    return [hook for name in _TABLES if own[name] for hook in own[name].values()]
+    return [hook for table in _own_tables(module.__dict__) for hook in table.values()]
 
 
 def has_global_hooks() -> bool:

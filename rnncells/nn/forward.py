@@ -18,8 +18,11 @@ from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Results, Tensors
 from rnncells.nn import checks
 from rnncells.nn.config import Config, Sizes, config_of, sizes_of
-from rnncells.runtime import entrance, routing, shortcut
+from rnncells.runtime import entrance, floor, routing, shortcut
+from rnncells.runtime.admission import card
 from rnncells.runtime.entrance import Call
+from rnncells.runtime.floor import repeats
+from rnncells.runtime.floor.stock import Stock
 from rnncells.runtime.masks import as_lengths, as_resets, reset_flags
 
 options = operator.itemgetter(*Config._fields, "batch_first", "training", "dropout")
@@ -130,7 +133,17 @@ def _loop(
     walk: Walk,
     resets: Tensor | None,
 ) -> tuple[Tensor, Tensors]:
-    config = sizes.config
+    config, rate = sizes.config, _dropout_of(layer)
+    by_levels = rate and not (card.holds(x) and floor.draws_masks(walk, resets))
+    key = (
+        None
+        if by_levels
+        else repeats.key_of((config, walk.batch_first, resets is None), x, weights[0], walk)
+    )
+    if key is not None and key in repeats.known:
+        stock = Stock(config.mode, walk, resets, rate)
+        if found := floor.run(stock, [x, *states, *weights], None, has_state):
+            return found[0], found[1:]
     call = Call(
         sizes.equations,
         weights,
@@ -143,15 +156,16 @@ def _loop(
         None,
         config.mode,
         has_state,
+        rate,
     )
-    if rate := _dropout_of(layer):  # cuDNN's masks come from a state that no checkpoint restores
-        (y,), finals = entrance.by_levels(call, functools.partial(_levels, layer, config), rate)
+    if by_levels:
+        (y,), finals = entrance.by_levels(call, functools.partial(_levels, layer, config))
     else:
-        (y,), finals = _levels(layer, config, call)
+        (y,), finals = _levels(layer, config, call, key)
     return y, finals
 
 
-def _levels(layer: torch.nn.RNNBase, config: Config, call: Call) -> Results:
+def _levels(layer: torch.nn.RNNBase, config: Config, call: Call, key: Any = None) -> Results:
     """Runs all levels, or one. The shortcut may take the call now that it is in a plain form."""
     (x,), walk, resets = call.inputs, call.walk, call.resets
     if x.is_cpu and routing.is_plain_cpu_call() and cpu.engine():
@@ -166,4 +180,4 @@ def _levels(layer: torch.nn.RNNBase, config: Config, call: Call) -> Results:
             layer, _no_options, _stack, form, x, state, masks, list(call.params)
         ):
             return found[:1], found[1] if len(call.states) == 2 else found[1:]
-    return entrance.run(call)
+    return entrance.run(call, key)

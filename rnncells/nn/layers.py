@@ -26,6 +26,14 @@ from rnncells.nn.unfusing import unfuse
 from rnncells.runtime import routing, shortcut
 
 
+class _TrueInDeepCopy:
+    def __deepcopy__(self, memo: Any) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()
+
+
 class Layer(LazyInput, torch.nn.RNNBase):
     """What the three layers add to torch's.
 
@@ -73,6 +81,19 @@ class Layer(LazyInput, torch.nn.RNNBase):
             return
         if not any(is_lazy(w) or type(w) is Int8Weight for w in self.parameters(recurse=False)):
             super().flatten_parameters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"is_deep_copy": _TrueInDeepCopy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy has cloned each weight by itself, so cuDNN would join them at every call.
+
+        Weights that were unpickled stay where they are, since another process may share them.
+        """
+        is_deep_copy = state.pop("is_deep_copy", None) is True
+        super().__setstate__(state)
+        if is_deep_copy:
+            self.flatten_parameters()
 
     def reset_parameters(self) -> None:
         for param in self.parameters():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ from rnncells.runtime.dtypes import (
     result_dtype,
     state_dtype,
 )
+from rnncells.runtime.floor import repeats
 from rnncells.runtime.floor.stock import Stock, mode_of
 from rnncells.runtime.masks import reset_flags
 from rnncells.runtime.routing import DEFERRED, OPERATOR, PLAIN, TORCH, Route, Traced
@@ -61,19 +62,21 @@ class Call(NamedTuple):
     dtypes: Dtypes | None = None  # of the results; by default those of a layer
     mode: str | None = None  # torch's name for the step, if the call is a layer's
     has_state: bool = True  # false if a layer's states are zeros that stand for none
+    dropout: float = 0  # between the levels
 
     def count_levels(self) -> int:
         return self.states[0].shape[0] // len(self.walk.reverse) if self.mode else 1
 
 
-def run(call: Call) -> Results:
-    """The outputs and the final states."""
+def run(call: Call, key: Hashable = None) -> Results:
+    """The outputs and the final states. ``key`` is for ``floor.repeats``."""
     keep_for_recomputation()
     operands, x = [*call.inputs, *call.states, *call.params], call.inputs[0]
     route = _decide(call, operands, True)
     if route.name == TORCH:
         if found := floor.run(route.step, operands, call.dtypes, call.has_state):
             routing.note(route, call.walk)
+            repeats.remember(key, x)
             return found[:1], found[1:]
         route = _decide(call, operands, False)
     if route.name == DEFERRED:
@@ -86,16 +89,18 @@ def run(call: Call) -> Results:
     return as_promised(_by_kernel(call, route), x, call.dtypes)
 
 
-def by_levels(call: Call, run_level: Callable[[Call], Results], dropout: float = 0) -> Results:
+def by_levels(call: Call, run_level: Callable[[Call], Results]) -> Results:
     """A layer's results, one level at a time, with dropout on the way from each to the next."""
     levels, inputs, finals = call.count_levels(), call.inputs, []
     count = len(call.params) // levels
     sizes = [len(call.walk.reverse)] * levels  # `chunk` becomes an invalid ONNX node at opset 17
     for i, states in enumerate(zip(*[h.split(sizes) for h in call.states], strict=True)):
-        if i and dropout:
-            inputs = [_dropout(inputs[0], dropout, call.walk.batch_first)]
+        if i and call.dropout:
+            inputs = [_dropout(inputs[0], call.dropout, call.walk.batch_first)]
         params = call.params[i * count : (i + 1) * count]
-        inputs, last = run_level(call._replace(params=params, inputs=inputs, states=states))
+        inputs, last = run_level(
+            call._replace(params=params, inputs=inputs, states=states, dropout=0)
+        )
         finals.append(last)
     return inputs, [torch.cat(h) for h in zip(*finals, strict=True)]
 
@@ -181,7 +186,7 @@ def _results_like(
 
 def _as_stock(call: Call, operands: Tensors) -> Stock | None:
     mode = call.mode or mode_of(call.equations)
-    stock = Stock(mode, call.walk, call.resets) if mode else None
+    stock = Stock(mode, call.walk, call.resets, call.dropout) if mode else None
     return stock if stock and floor.fits(stock, operands) else None
 
 

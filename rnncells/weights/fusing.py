@@ -40,6 +40,7 @@ def fuse(stack: torch.nn.Module, *, batch_first: bool = False) -> Layer:
     else:
         layer = RNN(*sizes, nonlinearity=config.mode.removeprefix("RNN_").lower(), **options)
     _share(cells, layer, config)
+    layer.flatten_parameters()
     return layer.train(stack.training)
 
 

@@ -1,5 +1,7 @@
 """When "auto" sends a layer to cuDNN. With no card, torch's CPU operation stands in for it."""
 
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -47,19 +49,78 @@ def test_the_cudnn_route_gives_torchs_results(calls, kind, form):
     assert calls.call_count == 2
 
 
-def test_dropout_draws_our_masks_and_survives_checkpointing(calls):
+def two_layers_with_dropout(call):
+    torch.manual_seed(1)
     layers = [rnncells.GRU(4, 4, 2, dropout=0.5, device=DEVICE) for _ in range(2)]
     x = torch.randn(5, 3, 4, device=DEVICE, requires_grad=True)
+    y = call(lambda x: layers[1](x)[0], call(lambda x: layers[0](x)[0], x))
+    y.sin().sum().backward()
+    return y, x.grad, [p.grad for p in layers[1].parameters()]
 
-    def through(call):
-        torch.manual_seed(1)
-        y = call(layers[1], call(layers[0], x)[0])[0]
-        return y, torch.autograd.grad(y.sin().sum(), [x, *layers[1].parameters()])
 
-    actual = through(lambda layer, x: checkpoint(layer, x, use_reentrant=False))
-    assert calls.called
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("form", ["padded", "packed", "one step"])
+def test_dropout_between_levels_is_one_call_with_torchs_masks(calls, form, grad):
+    x = torch.randn(1 if form == "one step" else 5, 3, 4, device=DEVICE)
+    x = pack_padded_sequence(x, [5, 4, 2]) if form == "packed" else x
+    results = []
+    for layer in twins("lstm", 4, 6, 3, dropout=0.5, device=DEVICE):
+        for _ in range(2):  # the second call's route is remembered
+            torch.manual_seed(1)
+            with torch.set_grad_enabled(grad):
+                results.append(layer(x))
+    assert calls.call_count == 2
+    assert_close(results[:2], results[2:])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_under_a_checkpoint_dropout_draws_masks_that_it_can_draw_again(calls, reentrant):
+    actual = two_layers_with_dropout(lambda f, x: checkpoint(f, x, use_reentrant=reentrant))
+    assert [call.args[0].dropout for call in calls.mock_calls] == [0] * 8
     with rnncells.use_backend("reference"):
-        assert_close(actual, through(lambda layer, x: layer(x)))
+        assert_close(actual, two_layers_with_dropout(lambda f, x: f(x)))
+
+
+def test_a_second_derivative_through_cudnns_dropout_names_the_cure():
+    layer = rnncells.GRU(4, 4, 2, dropout=0.5, device=DEVICE)
+    x = torch.randn(5, 3, 4, device=DEVICE, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r'use_backend\("reference"\)'):
+        torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
+
+
+def test_a_repeated_call_skips_the_routing_unless_a_back_end_is_named(calls):
+    layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
+    expected = layer(x)
+    with mock.patch.object(routing, "decide", wraps=routing.decide) as decide:
+        assert_close(layer(x), expected)
+        assert not decide.called
+        with rnncells.use_backend("reference"):
+            assert_close(layer(x), expected)
+    assert decide.called and calls.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("duplicate", "flattenings"),
+    [
+        (copy.deepcopy, 1),
+        (lambda layer: rnncells.fuse(layer.unfuse()), 2),  # the first is of the empty layer
+        (copy.copy, 0),
+        (lambda layer: pickle.loads(pickle.dumps(layer)), 0),
+    ],
+    ids=["deep copy", "fuse", "shallow copy", "pickle"],
+)
+def test_a_copy_is_flattened_only_if_it_has_weights_of_its_own(duplicate, flattenings):
+    layer, x = rnncells.GRU(4, 6, device=DEVICE), torch.randn(3, 2, 4, device=DEVICE)
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters") as flatten:
+        twin = duplicate(layer)
+    assert flatten.call_count == flattenings and vars(twin).keys() == vars(layer).keys()
+    assert_close(twin(x), layer(x))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="only cuDNN has a block of weights")
+def test_cudnn_copies_no_weights_of_a_deep_copy():
+    layer = copy.deepcopy(rnncells.LSTM(4, 6, 2, device=DEVICE))
+    assert len({w.untyped_storage().data_ptr() for w in layer.parameters()}) == 1
 
 
 def test_explain_names_the_route(calls):

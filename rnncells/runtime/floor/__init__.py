@@ -11,6 +11,9 @@ from torch import Tensor
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import HALVES, is_autocast, precise, without_autocast
 from rnncells.backends.walk import Walk
+from rnncells.compat import checkpoints
+from rnncells.compat.autograd import is_in_backward_pass
+from rnncells.compat.dispatch import is_in_custom_function
 from rnncells.compat.modes import is_eager, is_forward_mode, transform_in_use
 from rnncells.compat.probes import lacking
 from rnncells.compiler.ir.graph import Graph
@@ -33,25 +36,35 @@ def run(
     x = operands[0]
     if Int8Weight in map(type, operands):
         operands = [t.dequantize() if type(t) is Int8Weight else t for t in operands]
-    if not (x.dtype in HALVES or is_autocast(x)):
-        return _attempt(call, operands)
-    operands = _converted(call, operands, has_state)
-    with without_autocast(x):
-        found = _attempt(call, operands)
-    return found and [y for part in as_promised((found[:1], found[1:]), x, dtypes) for y in part]
+    if x.dtype in HALVES or is_autocast(x):
+        converted = _converted(call, operands, has_state)
+        with without_autocast(x):
+            found = _attempt(call, converted)
+        return found and [y for ys in as_promised((found[:1], found[1:]), x, dtypes) for y in ys]
+    return _attempt(call, operands)
 
 
 def _attempt(call: Stock, operands: Tensors) -> Tensors | None:
     if torch.compiler.is_dynamo_compiling():
-        return opaque.run(
-            (_in_operator, _results_like, call.mode), operands, call.walk, call.resets
-        )
+        job = (_in_operator, _results_like, call.mode)
+        return opaque.run(job, operands, call.walk, call.resets)
     try:
         return padding.run(call, operands)
     except RuntimeError:
         if transform_in_use():  # torch has no rule for vmap, and few for forward mode
             return None
         raise
+
+
+def draws_masks(walk: Walk, resets: Tensor | None) -> bool:
+    """Whether cuDNN may do the dropout between a layer's levels, which makes them one call.
+
+    It draws from a state of its own, which no checkpoint restores for its recomputation. A
+    reentrant one runs first inside an ``autograd.Function``, and again in a backward pass.
+    """
+    if walk.lengths is not None or resets is not None or not is_eager():
+        return False
+    return not (checkpoints.innermost() or is_in_custom_function() or is_in_backward_pass())
 
 
 def _in_operator(mode: str, operands: Tensors, walk: Walk, resets: Tensor | None) -> Tensors:

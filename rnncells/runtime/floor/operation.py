@@ -28,17 +28,18 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single", m
 
 def run(call: Stock, operands: Tensors) -> list[Tensor]:
     """The results of a call with no lengths or resets, whose first direction is forward."""
-    if call.walk.steps == 1 and operands[0].is_cpu and (found := _one_step(call, operands)):
-        return found
-    is_derived = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-    if not is_derived:
-        y, *finals = _operation(call, *call.split(operands), False)
-        return [y.contiguous(), *finals]
-    if operands[0].device.type not in DERIVED_TWICE:
-        operands = [t[...] for t in operands]
-        results = _operation(call, *call.split(operands), True)
-        return list(_Results.apply(call, len(results), *results, *operands))
     x, states, weights = call.split(operands)
+    if call.walk.steps == 1 and x.is_cpu and (found := _one_step(call, x, states, weights)):
+        return found
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
+        y, *finals = _operation(call, x, states, weights, call.dropout > 0)
+        return [y.contiguous(), *finals]
+    if x.device.type not in DERIVED_TWICE:
+        x, states = x[...], [h[...] for h in states]
+        if not _is_for_cudnn(x):  # which saves the block that its weights lie in, so needs no alias
+            weights = [w[...] for w in weights]
+        results = _operation(call, x, states, weights, True)
+        return list(_Results.apply(call, len(results), *results, x, *states, *weights))
     if call.mode != "LSTM":  # torch itself takes views of the rest, and saves no result
         y, final = _operation(call, x[...], states, weights, True)
         return [y.contiguous(), final]
@@ -46,25 +47,28 @@ def run(call: Stock, operands: Tensors) -> list[Tensor]:
     return [y.clone(memory_format=torch.contiguous_format), *finals]
 
 
+def _is_for_cudnn(x: Tensor) -> bool:
+    return x.is_cuda and torch.backends.cudnn.is_acceptable(x)
+
+
 def _operation(call: Stock, x: Tensor, states: Tensors, weights: Tensors, trains: bool) -> Tensors:
-    """With no dropout, ``trains`` means only that cuDNN keeps what its backward pass needs."""
-    mode, walk, _ = call
+    """``trains`` turns on the dropout, and has cuDNN keep what its backward pass needs."""
+    mode, walk, _, dropout = call
     entries, both = states[0].shape[0], len(walk.reverse) == 2
     hx = [h.contiguous() for h in states] if mode == "LSTM" else states[0].contiguous()
-    options = (weights, len(weights) >= 4 * entries, entries // (1 + both), 0.0, trains, both)
+    options = (weights, len(weights) >= 4 * entries, entries // (1 + both), dropout, trains, both)
     operation = getattr(torch, mode.lower())
     if walk.batch_sizes is None:
         return operation(x, hx, *options, walk.batch_first)
     return operation(x, walk.batch_sizes, hx, *options)
 
 
-def _one_step(call: Stock, operands: Tensors) -> list[Tensor] | None:
+def _one_step(call: Stock, x: Tensor, states: Tensors, weights: Tensors) -> list[Tensor] | None:
     """By torch's cell, which starts much sooner than its layer; None if that cannot do it."""
-    mode, walk, _ = call
-    x, states, weights = call.split(operands)
+    mode, walk, _, dropout = call
     levels = states[0].shape[0]
     count = len(weights) // levels
-    if len(walk.reverse) == 2 or count % 2:
+    if len(walk.reverse) == 2 or count % 2 or dropout:
         return None
     time, cell, finals = int(walk.batch_first), getattr(torch, f"{mode.lower()}_cell"), []
     y = x.select(time, 0) if walk.batch_sizes is None else x[...]
@@ -95,6 +99,11 @@ class _Results(torch.autograd.Function):
         # With a private name missing, it cannot be told whether a transform is active.
         if not (torch.is_grad_enabled() if probes.missing else derivatives.needs_plain_loop(grads)):
             return None, None, *grads, *[None] * len(ctx.leaves)
+        if ctx.call.dropout:
+            raise RuntimeError(
+                "cuDNN has no second or batched derivative, and its dropout masks cannot be drawn "
+                'again; run this layer under rnncells.use_backend("reference")'
+            )
         again = functools.partial(_precisely, ctx.call)
         found = derivatives.plain_gradients(again, ctx.saved_tensors, ctx.leaves, grads)
         return *[None] * (2 + len(grads)), *found

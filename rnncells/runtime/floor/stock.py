@@ -29,6 +29,7 @@ class Stock(NamedTuple):
     mode: str
     walk: Walk
     resets: Tensor | None = None  # (T, B)
+    dropout: float = 0  # between the levels; only if ``floor.draws_masks``
 
     def split(self, operands: Tensors) -> tuple[Tensor, Tensors, Tensors]:
         edge = 3 if self.mode == "LSTM" else 2

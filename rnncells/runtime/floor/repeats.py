@@ -1,0 +1,41 @@
+"""Remembers which calls of a layer ``routing.decide`` has sent to the floor.
+
+A short call of torch's operation would feel the general entrance, and the floor must cost no more
+than torch's own layer. The floor is always right, so an outdated answer costs only speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from torch import Tensor, is_grad_enabled
+
+from rnncells.backends.walk import Walk
+from rnncells.compat import checkpoints, flags
+from rnncells.compat.dispatch import is_in_custom_function
+from rnncells.compat.modes import is_any_autocast_enabled, is_eager
+from rnncells.compiler.ir.graph import CACHE_SIZE
+from rnncells.runtime.admission import card
+from rnncells.runtime.setting import setting
+
+known: set[Hashable] = set()
+
+
+def key_of(options: Hashable, x: Tensor, weight: Tensor, walk: Walk) -> Hashable:
+    """Equal for calls that get one route; None for a call that has to ask, as in a checkpoint."""
+    if not is_eager() or setting.name != "auto" or setting.log is not None:
+        return None
+    if checkpoints.innermost() is not None:
+        return None
+    layout = x.shape, x.dtype, x.device, walk.batch, walk.lengths is None
+    gradients = is_grad_enabled() and (x.requires_grad, weight.requires_grad)
+    on_card = x.is_cuda and (flags.stamp(), is_in_custom_function())  # these change a verdict
+    return options, layout, gradients, is_any_autocast_enabled(), on_card
+
+
+def remember(key: Hashable, x: Tensor) -> None:
+    """A call that a CUDA graph captures may have got the floor only for that reason."""
+    if key is not None and not (card.holds(x) and card.is_capturing()):
+        if len(known) >= CACHE_SIZE:
+            known.clear()
+        known.add(key)
