@@ -1,7 +1,8 @@
-"""What a call costs apart from its arithmetic: streaming steps, masks, sizes and the first call."""
+"""What a call costs apart from its arithmetic: streaming, masks, compiling and the first call."""
 
 import argparse
 import functools
+import itertools
 import statistics
 import subprocess
 import sys
@@ -78,6 +79,27 @@ def masks_and_sizes(seconds: float) -> None:
         print(f"| {name} | {time / times['plain']:.2f} |")
 
 
+def compiling(seconds: float) -> None:
+    """Tiny layers, so that a call's time is nearly all overhead."""
+    print(
+        "\n| LSTM 8→8, T=2, B=1 | Eager, µs | Compiled, µs | torch's eager, µs |\n|---|--:|--:|--:|"
+    )
+    for levels, training in itertools.product((1, 2), (False, True)):
+        ours, theirs = (package.LSTM(8, 8, levels) for package in (rnncells, torch.nn))
+        theirs.load_state_dict(ours.state_dict())
+        x, layers = torch.randn(2, 1, 8), (ours, torch.compile(ours, fullgraph=True), theirs)
+
+        def call(layer, x=x, training=training):
+            y = layer(x)[0]
+            return torch.autograd.grad(y.sum(), list(layer.parameters())) if training else y
+
+        with torch.set_grad_enabled(training):
+            verify(call(layers[1]), call(theirs))
+            times = race({i: functools.partial(call, m) for i, m in enumerate(layers)}, seconds)
+        name = f"x{levels}, {'training' if training else 'inference'}"
+        print(f"| {name} |", " | ".join(f"{1e3 * t.median:.0f}" for t in times.values()), "|")
+
+
 def first_call() -> None:
     print()
     for training in (False, True):
@@ -96,6 +118,7 @@ def main() -> None:
     with torch.no_grad():
         streaming(seconds)
         masks_and_sizes(seconds)
+    compiling(seconds)
     first_call()
 
 

@@ -86,13 +86,15 @@ def _one_step(call: Stock, x: Tensor, states: Tensors, weights: Tensors) -> list
 
 
 class _Results(torch.autograd.Function):
-    """Copies cuDNN's results, which it needs unchanged, and stands in for its second derivative."""
+    """Copies cuDNN's output, which its backward pass reads, and gives the second derivative."""
 
     @staticmethod
     def forward(ctx: Any, call: Stock, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
+        ctx.set_materialize_grads(False)
         derivatives.save(ctx, tensors[count:])
-        return tuple(y.clone(memory_format=torch.contiguous_format) for y in tensors[:count])
+        y, *finals = tensors[:count]
+        return y.clone(memory_format=torch.contiguous_format), *[h.detach() for h in finals]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
