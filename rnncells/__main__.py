@@ -1,4 +1,4 @@
-"""``python -m rnncells``: versions, back ends, parity with torch and a short race."""
+"""``python -m rnncells``: back ends, parity with torch, a short race and a card's verdicts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from torch import Tensor
 
 import rnncells
 from rnncells.backends import cpu
+from rnncells.runtime.admission import card, standings, verdicts
 from rnncells.runtime.setting import Refused
 
 STEPS, BATCH, SIZE = 50, 16, 64
+KINDS = ("LSTM", "GRU", "RNN")
 
 
 def _results(layer: torch.nn.Module, x: Tensor) -> list[Tensor]:
@@ -52,17 +54,28 @@ def _check(kind: str, backend: str, device: str) -> bool:
     return True
 
 
+def _race_on(device: torch.device) -> list[tuple[str, str]]:
+    """Prints the card's verdicts. Gives the targets that are safe to run in this process."""
+    for kind in KINDS:
+        x = torch.randn(STEPS, BATCH, SIZE, device=device, requires_grad=True)
+        getattr(rnncells, kind)(SIZE, SIZE, device=device)(x)
+    found = verdicts.all_on(device)
+    print(f"\n{card.describe(device)}\n\n{standings.table(found)}\n")
+    rejected = {verdict.contender for verdict in found if verdict.problem}
+    return [(name, device.type) for name in ("auto", "triton", "cuda") if name not in rejected]
+
+
 def main() -> int:
     versions = rnncells.__version__, torch.__version__, platform.python_version()
     print("rnncells {}, torch {}, Python {}".format(*versions))
     build = cpu.builds()[0] if cpu.engine() else "not built"
     print(f"CPU engine: {build}, {torch.get_num_threads()} threads")
     targets = [("reference", "cpu"), ("cpu", "cpu")]
-    if torch.cuda.is_available():
-        targets += [("triton", "cuda"), ("cuda", "cuda")]
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}")
+    if torch.cuda.is_available():
+        targets += _race_on(torch.device("cuda", torch.cuda.current_device()))
     torch.manual_seed(0)
-    passed = [_check(kind, *target) for target in targets for kind in ("LSTM", "GRU", "RNN")]
+    passed = [_check(kind, *target) for target in targets for kind in KINDS]
     return 0 if all(passed) else 1
 
 

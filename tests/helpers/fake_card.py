@@ -88,8 +88,8 @@ def _on_the_clock(name, case, device, for_race=contenders.for_race):
 
 
 def _refusal(name, device):
-    is_dropped = name == "cuda" and timeouts.has_timed_out(device)
-    return "it refuses" if is_dropped or setting("faults").get(name) == "refusal" else None
+    refuses = timeouts.has_timed_out(device) or setting("faults").get(name) == "refusal"
+    return "it refuses" if refuses else None
 
 
 def _run(name, program, walk, arrays, params):

@@ -1,5 +1,6 @@
 """What "auto" runs on a card: trials in the helper process, the race, and the verdicts on disk."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,12 +11,15 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
 from helpers import fake_card
 from helpers.fake_card import configure, launches
 from helpers.paths import PACKAGE
 from helpers.support import assert_close, evaluate, tensors
+from rnncells import __main__ as self_test
+from rnncells.backends import cpu
 from rnncells.backends.gpu import timeouts
 from rnncells.runtime import admission
 from rnncells.runtime.admission import card, helper, store, verdicts
@@ -106,8 +110,7 @@ def test_a_bad_kernel_costs_one_warning(trials, fault, told):
     configure(faults={"cuda": fault, "triton": "refusal"})
     with pytest.warns(UserWarning, match=f"cuda kernels for RNN_TANH.*{told}") as caught:
         assert ran(elman()) == ran(elman(), torch.randn(3, 40, 4)) == []
-    assert len(caught) == 1
-    assert [call.args[0].backends for call in trials.call_args_list].count(["cuda"]) == 1
+    assert len(caught) == trials.call_count == 1
 
 
 def test_the_long_probe_finds_a_rounding_bias_and_the_other_back_end_serves():
@@ -137,7 +140,7 @@ def test_a_backward_pass_with_kernels_of_its_own_has_its_own_trial():
 def test_a_trial_that_cannot_be_held_costs_one_warning_and_is_not_kept(monkeypatch, trouble):
     configure(can_open=trouble != "no context", faults={"cuda": "out of memory"})
     if trouble == "no Python":
-        monkeypatch.setattr(helper, "_helper", helper.functools.cache(helper._Helper))
+        monkeypatch.setattr(helper, "_helper", functools.cache(helper._Helper))
         monkeypatch.setattr(sys, "executable", "/bin/false")
     if trouble == "a bug":
         monkeypatch.setattr(admission, "case_of", lambda *args: 1 / 0)
@@ -313,7 +316,7 @@ def test_a_checkpoint_recomputes_by_the_choice_of_its_first_pass(trials, is_reen
 
 
 def test_a_later_timeout_drops_the_kernel_once_no_checkpoint_needs_it(trials):
-    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 4}
+    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 2}
     layer, x = elman(), torch.randn(3, 2, 4, requires_grad=True)
     with rnncells.use_backend("reference"):
         expected = torch.autograd.grad(layer(x)[0].sum(), x)
@@ -321,7 +324,7 @@ def test_a_later_timeout_drops_the_kernel_once_no_checkpoint_needs_it(trials):
     fake_card.time_out(CPU)
     assert_close(torch.autograd.grad(y.sum(), x), expected)
     assert launches == [("cuda", "forward")] * 2
-    with pytest.warns(UserWarning, match="no longer uses its cuda kernels") as caught:
+    with pytest.warns(UserWarning, match="stops using its GPU kernels") as caught:
         assert ran(layer) == ran(layer) == []
     assert len(caught) == 1
 
@@ -330,3 +333,40 @@ def test_explain_says_what_won_and_by_how_much():
     text = rnncells.explain(elman(), torch.randn(3, 2, 4))
     assert "back end: cuda, because of the race on this card at T=8, B=8" in text
     assert "floor 3000 ms; cuda 1000 ms (3.00x); triton 2000 ms (1.50x)" in text
+
+
+def test_the_self_test_prints_the_verdicts_and_runs_no_rejected_kernel(monkeypatch, capsys):
+    configure(faults={"cuda": "bad address"})
+    monkeypatch.setattr(self_test, "KINDS", ["RNN"])
+    with pytest.warns(UserWarning, match="cuda kernels"):
+        assert self_test._race_on(CPU) == [("auto", "cpu"), ("triton", "cpu")]
+    name, _, header, _, row = capsys.readouterr().out.strip().splitlines()
+    assert name == "a fake card" and header == "| Call | floor | cuda | triton | Winner |"
+    assert row.startswith("| RNN_TANH 64 -> 64, TF32, training, T=64, B=16 [")
+    outcomes = "3000 ms | not admitted (its process ended with SIGSEGV) | 2000 ms (1.50x) | triton"
+    assert row.endswith(f"] | {outcomes} |")
+
+
+def test_saved_values_that_were_copied_are_computed_again_by_the_present_choice(trials):
+    """As by offloading. Each back end lays them out in its own way."""
+    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 2}
+    layer, x = rnncells.RNN(4, 6, batch_first=True), torch.randn(2, 3, 4)
+    with rnncells.use_backend("reference"):
+        expected = with_gradients(layer, layer(x))
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
+    with FlopCounterMode(display=False), copying:  # a dispatch mode sees the operators
+        results = layer(x)
+    assert_close(with_gradients(layer, results), expected)
+    assert launches == [("cuda", "forward"), *on("cuda")]
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_autocast_is_raced_in_its_own_dtypes(trials, monkeypatch, has_state):
+    configure(faults={"triton": "refusal"})
+    monkeypatch.setattr(cpu, "multiplies_in", lambda dtype: True)
+    layer, x = rnncells.GRU(4, 6), torch.randn(3, 2, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        y, h = layer(x, torch.zeros(1, 2, 6) if has_state else None)
+    assert (y.dtype, h.dtype, launches) == (torch.bfloat16, torch.float32, [("cuda", "forward")])
+    case = trials.call_args.args[0].case
+    assert case.dtypes[:2] == (y.dtype, h.dtype) and case.narrows_state != has_state

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -24,14 +24,13 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime.admission import card, verdicts
 from rnncells.runtime.admission.cases import Case, case_of, shape_of
 from rnncells.runtime.admission.helper import FLOOR
-from rnncells.runtime.admission.store import Verdict
+from rnncells.runtime.admission.standings import LEAST_GAIN, seconds_of, summary, winner_of
 from rnncells.runtime.floor.stock import mode_of_graph
 
 if TYPE_CHECKING:
     from rnncells.runtime.fused import Loop
 
 BACKENDS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # best first, where nothing is timed
-LEAST_GAIN = 1.15  # over the floor, for a kernel to replace it
 
 
 class Choice(NamedTuple):
@@ -81,7 +80,7 @@ def choose(request: Request, step: Hashable, has_operation: bool) -> Choice:
         if card.is_capturing():  # a kernel's first call loads it, which a graph cannot hold
             return Choice(None, "no such call ran before the CUDA graph was captured")
         choice = _choices[key] = _chosen_or_floor(request, has_operation)
-    if choice.backend == "cuda" and _must_drop_cuda(device):
+    if choice.backend and _must_drop_kernels(device):
         choice = _choices[key] = _chosen_or_floor(request, has_operation)
     return choice
 
@@ -95,7 +94,7 @@ def admits_backward(loop: Loop, operands: Tensors, fed: tuple[bool, ...]) -> boo
     if loop.setting != "auto" or loop.backend not in BACKENDS:
         return True
     device, dtypes = operands[0].device, tuple([x.dtype for x in operands])
-    if loop.backend == "cuda" and timeouts.has_timed_out(device):
+    if timeouts.has_timed_out(device):
         return False
     widths = tuple([x.shape[-1] for x in operands[: len(loop.graph.inputs)]])
     layout = (device, dtypes, widths, shape_of(loop.walk)[:3])
@@ -113,11 +112,10 @@ def _is_recomputed_later() -> bool:
     return is_in_custom_function() and not torch.is_inference_mode_enabled()
 
 
-def _must_drop_cuda(device: torch.device) -> bool:
+def _must_drop_kernels(device: torch.device) -> bool:
     """True once a kernel has timed out, and no checkpoint has yet to repeat an earlier choice."""
     if timeouts.has_timed_out(device) and not _awaiting_recomputation:
-        message = "results since then may be NaN, and rnncells no longer uses its cuda kernels"
-        verdicts.warn_once("timeout", f"{timeouts.REASON}; {message}")
+        verdicts.warn_once("timeout", f"rnncells stops using its GPU kernels: {timeouts.REASON}")
         return True
     if checkpoints.is_checkpoint(hook := checkpoints.innermost()):
         _awaiting_recomputation.add(hook)
@@ -186,30 +184,9 @@ def _raced(device: torch.device, case: Case) -> tuple[Choice, float | None]:
     if not backends:
         return Choice(None, refusal), None
     found = verdicts.on(device, case, backends)
-    winner = winner_of(list(found.values()))
+    winner = winner_of(found)
     why = f"of the race on this card at T={case.steps}, B={case.batch}: {summary(found)}"
-    return Choice(None if winner == FLOOR else winner, why), found[winner].seconds
-
-
-def winner_of(found: Sequence[Verdict]) -> str:
-    times = {verdict.contender: verdict.seconds for verdict in found if verdict.seconds}
-    floor = times.pop(FLOOR, 0)
-    best = min(times, key=times.__getitem__, default=None)
-    return best if best and times[best] * LEAST_GAIN <= floor else FLOOR
-
-
-def summary(found: dict[str, Verdict]) -> str:
-    floor = found[FLOOR].seconds
-    parts = [f"{name} {outcome(verdict, floor)}" for name, verdict in found.items()]
-    return f"{'; '.join(parts)}. A kernel needs {LEAST_GAIN}x"
-
-
-def outcome(verdict: Verdict, floor: float | None) -> str:
-    """In words, given the floor's seconds."""
-    if verdict.problem or not verdict.seconds:
-        return f"not admitted ({verdict.problem})" if verdict.problem else "admitted"
-    gain = f" ({floor / verdict.seconds:.2f}x)" if floor and verdict.contender != FLOOR else ""
-    return f"{1e3 * verdict.seconds:.4g} ms{gain}"
+    return Choice(None if winner == FLOOR else winner, why), seconds_of(found, winner)
 
 
 def _for_stack(

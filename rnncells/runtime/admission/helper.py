@@ -25,6 +25,7 @@ _PATIENCE = 300  # seconds of silence; a trial has shorter limits of its own
 
 class Job(NamedTuple):
     device: torch.device
+    card: str  # as the parent describes it
     case: Case
     backends: Sequence[str]
     unproven: Sequence[str]  # those whose kernels have yet to pass the long probe
@@ -79,12 +80,15 @@ class _Helper:
 
     def ask(self, job: Job) -> dict[str, Any]:
         """All that the trial has said by its end; later words replace earlier ones."""
-        self.connection.send(job)
         news: dict[str, Any] = {}
-        while "status" not in news:
-            if not self.connection.poll(_PATIENCE):
-                raise TimeoutError("the helper process does not answer")
-            news |= self.connection.recv()
+        try:
+            self.connection.send(job)
+            while "status" not in news:
+                if not self.connection.poll(_PATIENCE):
+                    raise TimeoutError("the helper process does not answer")
+                news |= self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise RuntimeError(f"the helper process, {sys.executable}, has ended") from None
         return news
 
 

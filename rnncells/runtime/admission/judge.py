@@ -99,6 +99,8 @@ def _prepared(
         limits = factor * errors + _SLACK * unit * sizes.maximum(scales[:, None])
         if (limits[:, 0] <= _LOOSEST * scales).all():
             return probe, _Expected(exact, limits)
+        if dtype == case.dtypes[0]:  # the kernels have this dtype's range too
+            break
     return None
 
 

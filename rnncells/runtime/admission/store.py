@@ -26,10 +26,15 @@ _PATIENCE = 300  # seconds to wait for other processes; half of NCCL's own time 
 class Verdict(NamedTuple):
     """On one contender: a back end, or the floor."""
 
-    case: str  # for people to read
+    case: str  # the ``label`` of the one that was tried
     contender: str
     problem: str | None = None  # why it is not admitted
     seconds: float | None = None  # of one call, if it was timed
+
+
+def label(case: Case) -> str:
+    """The case in words, and a tag that tells it from others with the same words."""
+    return f"{case} [{_digest(repr(tuple(case)).encode())[:4]}]"
 
 
 def read(device: torch.device, case: Case, contender: str) -> Verdict | None:

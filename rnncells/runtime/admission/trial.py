@@ -65,9 +65,11 @@ class _Trial:
             self.tell({"problem": problem})
 
     def _admit_and_race(self) -> dict[str, float | None]:
-        device, case, backends, unproven = self.job
+        device, kind, case, backends, unproven = self.job
         self._suspect(None)
         card.open_in_new_process(device)
+        if card.describe(device) != kind:  # as when CUDA_VISIBLE_DEVICES was set too late
+            raise RuntimeError(f"a new process finds another kind of card as {device}")
         flags.write(case.flags)
         for name in backends:
             judge.check(case, device, functools.partial(self._results, name), name in unproven)

@@ -26,7 +26,7 @@ _lock = new_lock()
 
 
 def on(device: torch.device, case: Case, backends: Sequence[str]) -> dict[str, Verdict]:
-    """A verdict on each back end, and on the floor if the case is timed.
+    """A verdict on each back end, and on the floor if there was a race.
 
     Raises if a trial is needed and cannot be held.
     """
@@ -34,7 +34,7 @@ def on(device: torch.device, case: Case, backends: Sequence[str]) -> dict[str, V
     with _lock:
         if _open(device, case, names):
             _settle(device, case, names)
-    found = {name: _known[device, case, name] for name in names}
+    found = {name: _known[device, case, name] for name in names if (device, case, name) in _known}
     for name, (_, _, problem, _) in found.items():
         if problem:
             warn_once(name, f"rnncells does not use its {name} kernels for {case}: {problem}")
@@ -54,6 +54,12 @@ def is_admitted(device: torch.device, case: Case, backend: str) -> bool:
         return False
 
 
+def all_on(device: torch.device) -> set[Verdict]:
+    """Those on disk, and this process's own, which a read-only cache does not have."""
+    own = [verdict for (place, _, _), verdict in _known.items() if place == device]
+    return {*own, *store.read_all(device)}
+
+
 def note_trouble(error: Exception) -> str:
     """Warns of an error that is no verdict on any kernel, and gives it as a reason."""
     _troubles.append(reason := f"no trial could be held ({type(error).__name__}: {error})")
@@ -69,10 +75,12 @@ def warn_once(subject: str, message: str) -> None:
 
 def _open(device: torch.device, case: Case, names: Sequence[str]) -> list[str]:
     """Those that need a trial. Kernels that were rejected at one size are rejected at all."""
-    for name in names:
-        general = _recall(device, case.kernels(), name)
-        if general and general.problem:
-            _known.setdefault((device, case, name), general)
+    general = {name: _recall(device, case.kernels(), name) for name in names if name != FLOOR}
+    rejected = {name: verdict for name, verdict in general.items() if verdict and verdict.problem}
+    for name, verdict in rejected.items():
+        _known.setdefault((device, case, name), verdict)
+    if rejected and len(rejected) == len(general):  # the floor has nobody to race
+        return []
     return [name for name in names if not _recall(device, case, name)]
 
 
@@ -90,19 +98,20 @@ def _keep(device: torch.device, case: Case, verdict: Verdict) -> None:
 def _settle(device: torch.device, case: Case, names: Sequence[str]) -> None:
     if len(_troubles) >= _MOST_TROUBLES:
         raise RuntimeError("several trials have failed before")
+    label, kind = store.label(case), card.describe(device)
     with _announcing(case), store.turn():
         while pending := _open(device, case, names):  # another process may have settled some
             backends = [name for name in pending if name != FLOOR]
             unproven = [name for name in backends if not _recall(device, case.kernels(), name)]
             try:
-                seconds = helper.run(helper.Job(device, case, backends, unproven))
+                seconds = helper.run(helper.Job(device, kind, case, backends, unproven))
             except helper.Rejected as rejection:
-                _keep(device, case.kernels(), Verdict(str(case), *rejection.args))
+                _keep(device, case.kernels(), Verdict(label, *rejection.args))
                 continue
             for name in unproven:
-                _keep(device, case.kernels(), Verdict(str(case), name))
+                _keep(device, case.kernels(), Verdict(label, name))
             for name in pending:
-                _keep(device, case, Verdict(str(case), name, None, seconds[name]))
+                _keep(device, case, Verdict(label, name, None, seconds[name]))
 
 
 @contextlib.contextmanager
