@@ -1,5 +1,6 @@
 """Device functions that generated steps call."""
 
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ from triton.language.extra import libdevice
 from rnncells.compat.triton_internals import is_interpreting, on_arrays
 
 INTERPRETED = tl.constexpr(is_interpreting())
+_MINUS_LOG2_E = tl.constexpr(-math.log2(math.e))
 
 
 def device_function(function: Any) -> Any:
@@ -35,13 +37,72 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
+@device_function
+def quick_exp2(x: tl.tensor) -> tl.tensor:
+    """One instruction, which gives zero for a denormal result. ``tl.exp2`` takes four."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+
+
+@device_function
+def quick_inverse(x: tl.tensor) -> tl.tensor:
+    """As exact as Triton's ``1 / x``, without its rescaling of values beyond 2^126 and 2^-126."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+
+
+# A product leaves two neighbouring columns in each thread. ``tl.load`` and ``tl.store`` choose
+# their own threads, and so move each tile through shared memory, between two barriers. Inline PTX
+# runs in whichever thread has the values. A pair must be aligned, and have one mask.
+_GUARD = "{ .reg .pred p; setp.ne.b32 p, $2, 0; "
+_LOAD32 = tl.constexpr(_GUARD + "mov.b32 $0, 0; @p ld.global.b32 $0, [$1]; }")
+_LOAD64 = tl.constexpr(_GUARD + "mov.b64 $0, 0; @p ld.global.b64 $0, [$1]; }")
+_STORE16 = tl.constexpr(_GUARD + "@p st.global.v2.b16 [$1], {$3, $4}; }")
+_STORE32 = tl.constexpr(_GUARD + "@p st.global.v2.b32 [$1], {$3, $4}; }")
+
+
+@device_function
+def _by_pairs(x: tl.tensor) -> tl.tuple:
+    """The even columns, and the odd ones."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@device_function
+def load_pairs(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """``tl.load`` of 16 or 32 bits, from elements that the kernel never writes."""
+    given = [_by_pairs(pointers)[0].to(tl.int64), _by_pairs(mask)[0].to(tl.int32)]
+    kind: tl.constexpr = pointers.dtype.element_ty
+    if kind == tl.float32:
+        both = tl.inline_asm_elementwise(_LOAD64, "=&l,l,r", given, tl.int64, True, 1)
+        bits = tl.join(both.to(tl.int32), (both >> 32).to(tl.int32))
+    else:
+        both = tl.inline_asm_elementwise(_LOAD32, "=&r,l,r", given, tl.int32, True, 1)
+        bits = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
+    return tl.reshape(bits, pointers.shape).to(kind, bitcast=True)
+
+
+@device_function
+def store_pairs(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """``tl.store`` of 16 or 32 bits."""
+    even, odd = _by_pairs(tl.broadcast_to(values, pointers.shape).to(pointers.dtype.element_ty))
+    address, guard = _by_pairs(pointers)[0].to(tl.int64), _by_pairs(mask)[0].to(tl.int32)
+    if even.dtype == tl.float32:
+        given = [address, guard, even.to(tl.int32, bitcast=True), odd.to(tl.int32, bitcast=True)]
+        tl.inline_asm_elementwise(_STORE32, "=r,l,r,r,r", given, tl.int32, False, 1)
+    else:
+        given = [address, guard, even.to(tl.int16, bitcast=True), odd.to(tl.int16, bitcast=True)]
+        tl.inline_asm_elementwise(_STORE16, "=r,l,r,h,h", given, tl.int32, False, 1)
+
+
 if INTERPRETED:  # it has no libdevice, and runs no PTX
     import numpy
 
     _NAMES = ("atan", "erf", "exp", "expm1", "log1p", "pow", "tanh")
     libdevice = SimpleNamespace(**{name: _on_host(getattr(torch, name)) for name in _NAMES})
     libdevice.fmod = on_arrays(numpy.fmod)  # torch's gives NaN where the quotient overflows
-    to_tf32 = _on_host(_nearest_tf32)
+    to_tf32, quick_exp2, quick_inverse = map(
+        _on_host, (_nearest_tf32, torch.exp2, torch.reciprocal)
+    )
+    load_pairs = lambda pointers, mask: tl.load(pointers, mask, 0.0)  # noqa: E731
+    store_pairs = lambda pointers, values, mask: tl.store(pointers, values, mask)  # noqa: E731
 
 
 @device_function
@@ -53,7 +114,12 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @device_function
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+    """The quarters keep the inverse normal, so that the result can be denormal."""
+    if x.dtype == tl.float64:
+        y = 1 / (1 + tl.exp(-x))
+    else:
+        y = 0.25 * quick_inverse(0.25 + 0.25 * quick_exp2(x * _MINUS_LOG2_E))
+    return y
 
 
 @device_function
@@ -64,8 +130,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     else:
         s = x * x
         series = -1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835 - s * (1382 / 155925))))
-        e = tl.exp(-2 * tl.abs(x))
-        y = tl.where(s < 0.09, x * (1 + s * series), tl.where(x < 0, e - 1, 1 - e) / (1 + e))
+        e = quick_exp2(tl.abs(x) * (_MINUS_LOG2_E * 2))
+        far = tl.where(x < 0, e - 1, 1 - e) * quick_inverse(1 + e)
+        y = tl.where(s < 0.09, x * (1 + s * series), far)
     return y
 
 

@@ -83,7 +83,7 @@ def _loop_tile(effects: Sequence[Node], regime: str, width: int, precision: Prec
     if regime == "weightless":
         return _plain_tile(effects, precision) if width else Tile(4, 64, 4)
     # The 16 rows of a tensor-core instruction. Eight warps can use all of an SM's registers.
-    return Tile(16, None, 8 if width > 32 else 4)
+    return Tile(16, None, 8 if width > 32 else 4, pairs=True)
 
 
 def _plain_tile(effects: Sequence[Node], precision: Precision) -> Tile:
@@ -105,7 +105,7 @@ def _stepped_source(step: phases.Phases, program: Program, variant: Variant) -> 
     summed = max((x.args[0].width for x in nodes if x.op == "sum"), default=1)
     warps = min(16, max(4, tile_width(summed) // _SUMMED_PER_WARP))
     # Triton lays the warps along the longer side, so each gets its own 16 by 8 results.
-    for_products = Tile(16, 8 * warps, warps, _DEPTH[variant.precision], 16 // warps)
+    for_products = Tile(16, 8 * warps, warps, _DEPTH[variant.precision], 16 // warps, True)
 
     def tiled(*parts: Sequence[Node]) -> source.Stage:
         effects = [x for part in parts for x in part]

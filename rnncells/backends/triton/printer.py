@@ -55,6 +55,7 @@ class Tile(NamedTuple):
     depth: int = 0  # of a product's operands, read at a time; 0 if they are on chip
     # The most products in one loop over the depth; each keeps several tiles in shared memory.
     products: int = 4
+    pairs: bool = False  # whether to use ``load_pairs`` and ``store_pairs`` where they apply
 
 
 class Scope(Names):
@@ -118,13 +119,23 @@ class Body:
         """In the buffer's own dtype; zero where there is nothing valid to read."""
         row, mask = ("slot", "inside") if self._is_ring(block) else ("token", "valid")
         address, mask = self._access(block, width, row, mask, columns)
+        if self._has_pairs(block, width) and not (columns or self._is_ring(block)):
+            return f"load_pairs({address}, {mask})"
         return f"tl.load({address}, {mask}, 0.0)"
 
     def store(self, block: Block, width: int, value: str, ring_row: str = "slot") -> None:
         """Every block of columns stores a width-1 value, which is safe since they all agree."""
         row, mask = (ring_row, "inside") if self._is_ring(block) else ("token", "exists")
         address, mask = self._access(block, width, row, mask)
-        self.lines.append(f"tl.store({address}, {value}, {mask})")
+        if self._has_pairs(block, width):
+            self.lines.append(f"store_pairs({address}, {value}, {mask})")
+        else:
+            self.lines.append(f"tl.store({address}, {value}, {mask})")
+
+    def _has_pairs(self, block: Block, width: int) -> bool:
+        buffer = self.scope.buffers[block.array]
+        is_even = (width | block.column | buffer.width) % 2 == 0
+        return self.tile.pairs and is_even and self.scope.variant.precision != "double"
 
     def weights(self, dot: Node, term: int, operands: str | None = None) -> str:
         block, depth = dot.blocks[term], dot.args[term].width
@@ -189,16 +200,19 @@ class Body:
             return SPELLINGS[x.op].format(*map(self.name, x.args), real=self.scope.real)
         if not self.tile.depth:
             self._clear(x)
-            for term, factor in enumerate(x.factors):
-                self.lines.append(self._product(x, self._factor(factor), self.name((x, term), "w")))
+            weights = [self.name((x, term), "w") for term in range(len(x.factors))]
+            # Factors that are ready together go through shared memory between the same barriers.
+            factors = [self._factor(factor, weights[0]) for factor in x.factors]
+            self.lines += [self._product(x, *pair) for pair in zip(factors, weights, strict=True)]
         value = self._row_sum(self.name(x), 1) if x.width == 1 else self.name(x)
         return value if x.addend is None else f"{value} + {self.name(x.addend)}"
 
-    def _factor(self, x: Node) -> str:
+    def _factor(self, x: Node, weights: str) -> str:
         name = self.name(x, "a")
         if x not in self._factors:
             self._factors.add(x)
-            self.lines.append(f"{name} = {self._operand(self._only(self.name(x), x.width))}")
+            value = self._operand(self._only(self.name(x), x.width))
+            self.lines.append(f"{name} = {value}.to({weights}.dtype)")
         return name
 
     def _only(self, value: str, width: int) -> str:

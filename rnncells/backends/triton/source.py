@@ -27,7 +27,8 @@ import triton
 import triton.language as tl
 
 from rnncells.backends.triton.functions import (
-    device_function, divide, libdevice, product, sigmoid, tanh, to_tf32, weights
+    device_function, divide, libdevice, load_pairs, product, sigmoid, store_pairs, tanh, to_tf32,
+    weights,
 )
 from rnncells.backends.triton.templates import {template}, meet, own_tiles
 """
