@@ -11,10 +11,11 @@ def check_storage(tensors: Iterable[Tensor]) -> None:
     """Raises for a tensor that a kernel, or one of torch's copies, would read out of bounds."""
     for x in tensors:
         if x.is_contiguous():
-            extent = x.numel()
+            extent = x.nbytes
         else:
-            extent = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        needed = (x.storage_offset() + extent) * x.element_size()
+            last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+            extent = (last + 1) * x.itemsize
+        needed = x.storage_offset() * x.itemsize + extent
         if extent and needed > (held := x.untyped_storage().nbytes()):
             raise ValueError(
                 f"a tensor of shape {tuple(x.shape)} has no storage for its values: it needs "

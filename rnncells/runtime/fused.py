@@ -176,7 +176,7 @@ def _with_zeros(loop: Loop, operands: Tensors, grads: Gradients) -> list[Tensor]
     shapes = [(*x.shape[:-1], directions * y.width) for y in loop.graph.outputs]
     shapes += [(directions, loop.walk.batch, width) for width in loop.graph.states]
     return [
-        x.new_zeros(shape[-1], dtype=dtype).expand(*shape) if g is None else g
+        x.new_zeros(shape, dtype=dtype) if g is None else g
         for g, shape, dtype in zip(grads, shapes, loop.result_dtypes(operands), strict=True)
     ]
 

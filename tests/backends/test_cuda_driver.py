@@ -17,6 +17,7 @@ pytest.importorskip("cuda.bindings")
 import rnncells
 from bench import stub_driver
 from helpers.isolated import isolated
+from helpers.paths import ROOT
 from rnncells.backends import cuda
 from rnncells.backends.cuda import driver
 from rnncells.compat import streams
@@ -147,6 +148,21 @@ def test_neither_back_end_needs_a_c_compiler(tmp_path):
     library, empty = stub_driver.build(tmp_path), tmp_path / "empty"
     assert isolated(train_with_no_compiler, library, str(empty)) == [None, 5, 5]
     assert list(empty.rglob("*.cubin")) and not list(empty.rglob("*.so"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+def test_the_hosts_work_does_not_grow_with_the_steps():
+    """In the two regimes whose blocks wait for each other, by the benchmark's counts."""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    rows = ["cuda cooperative", "triton stepped"]
+    command = [sys.executable, "-m", "bench.host", "--seconds", "0", "--rows", *rows]
+    table = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
+    cells = [[x.strip() for x in line.split("|")[1:-1]] for line in table.splitlines()[4:]]
+    counts = {(row, call): [int(n) for n in rest] for row, call, _, *rest in cells}
+    for row in rows:
+        for mode, kernels in [("inference", 1), ("training", 2)]:
+            found = counts[row, f"{mode}, T=100"]
+            assert found == counts[row, f"{mode}, T=2"] and found[0] == kernels
 
 
 if __name__ == "__main__":

@@ -65,6 +65,12 @@ def cases(architecture):
     }
 
 
+def barriers_in_loop(ptx):
+    """Those between the first label that a later branch goes back to, and that branch."""
+    loop = re.search(r"(?s)(\$L__BB\w+):.*?bra(\.uni)?\s+\1;", ptx)
+    return loop[0].count("bar.sync") if loop else 0
+
+
 def compile_case(case, architecture):
     """Each kernel that the back end would launch for training on such a card."""
     graph, dtype, directions, ends, _ = case
@@ -86,7 +92,7 @@ def compile_case(case, architecture):
                 for_task(task, program, variant, tasks)
     return [
         {"template": template_of(source), "cache key": kernel.hash}
-        | {"shared": kernel.metadata.shared}
+        | {"shared": kernel.metadata.shared, "barriers": barriers_in_loop(kernel.asm["ptx"])}
         | {name: bool(re.search(text, kernel.asm["ptx"])) for name, text in INSTRUCTIONS.items()}
         | usage(kernel.asm["cubin"])
         for source, kernel in found.items()
@@ -118,6 +124,8 @@ def test_every_variant_compiles_within_the_cards_limits(tmp_path, architecture):
     report = in_subprocess(tmp_path, architecture)
     assert_within_limits(report, architecture)
     assert all(kernel["divides exactly"] for kernel in report["operations fp32"])
+    for name in ("lstm 128 fp16", "lstm 100 bf16", "lstm 64 tf32"):
+        assert [x["barriers"] for x in report[name] if x["template"] == "all_steps"] == [2, 2], name
     for name, (*_, template) in cases(architecture).items():
         templates = {kernel["template"] for kernel in report[name]}
         assert template in templates and (template != "all_steps" or "stepped" not in templates)

@@ -164,7 +164,7 @@ class GpuCall:
         self.clock = (_longest(walk), walk.batch, *strides, reverse)
         self.bounds = _bounds(walk, variant.device)
         self.buffers = [_dense(x) for x in arrays]
-        self.buffers += [self.allocate(self.tokens, b) for b in work.buffers[len(arrays) :]]
+        self.buffers += self.allocate_each(self.tokens, work.buffers[len(arrays) :])
         count = len(params) // variant.directions
         self.params = [
             [_dense(p) for p in params[d * count : (d + 1) * count]]
@@ -185,10 +185,14 @@ class GpuCall:
         shape = (rows, buffer.stride(variant.directions))
         return torch.empty(shape, dtype=variant.dtype_of(buffer), device=variant.device)
 
+    def allocate_each(self, rows: int, buffers: Sequence[Buffer]) -> list[Tensor]:
+        """No task uses a buffer of no width, so any tensor can hold its place."""
+        return [self.allocate(rows, b) if b.width else self.buffers[0] for b in buffers]
+
     def run(self, kernels: Sequence[Callable[[GpuCall], None] | None]) -> None:
         """Runs the tasks, given a kernel for each task, or None for one that torch is to run."""
         sums: dict[tuple[Span, int], Tensor] = {}  # two biases often have one gradient
-        with torch.cuda.device_of(self.buffers[0]), without_autocast(self.buffers[0]):
+        with without_autocast(self.buffers[0]):
             for task, kernel in zip(self.work.tasks, kernels, strict=True):
                 if isinstance(task, LoopTask) and self.clock[0] < self.walk.steps:
                     self._zero_skipped_steps(task)
@@ -211,33 +215,38 @@ class GpuCall:
             strides = (time_stride * width, row_stride * width, 1)
             x.as_strided(shape, strides, x.storage_offset() + taken * strides[0]).zero_()
 
-    def _matrix(self, span: Span, d: int) -> Tensor:
+    def _matrix(self, span: Span, d: int, transposed: bool = False) -> Tensor:
         buffer, tensor = self.work.buffers[span.start.array], self.buffers[span.start.array]
         start = tensor.storage_offset() + span.start.column + d * buffer.width * (not buffer.shared)
+        if transposed:
+            return tensor.as_strided((span.width, self.tokens), (1, tensor.shape[-1]), start)
         return tensor.as_strided((self.tokens, span.width), (tensor.shape[-1], 1), start)
 
     def _product(self, task: ProductTask, d: int) -> None:
         result = self._matrix(task.result, d)
         for i, (span, block) in enumerate(task.terms):
-            weight = block.matrix(self.params[d], task.result.width, span.width).t()
+            turned = block._replace(transposed=not block.transposed)
+            weight = turned.matrix(self.params[d], span.width, task.result.width)
             if i:
                 result.addmm_(self._matrix(span, d), weight)
             else:
                 torch.mm(self._matrix(span, d), weight, out=result)
 
     def _gradient(self, task: GradientTask, d: int, sums: dict[tuple[Span, int], Tensor]) -> None:
-        left, precise = self._matrix(task.left, d), self.variant.precise
+        precise = self.variant.precise
         if task.right is None:
             if (task.left, d) not in sums:
-                sums[task.left, d] = left.sum(0, dtype=precise)
-            task.block.matrix(self.params[d], 1, task.left.width).add_(sums[task.left, d])
+                sums[task.left, d] = self._matrix(task.left, d).sum(0, dtype=precise)
+            task.block.vector(self.params[d], task.left.width).add_(sums[task.left, d])
             return
-        right = self._matrix(task.right, d)
+        left, right = self._matrix(task.left, d, transposed=True), self._matrix(task.right, d)
         target = task.block.matrix(self.params[d], task.left.width, task.right.width)
-        if left.dtype != precise and left.is_cuda:  # only cuBLAS has results wider than operands
-            target.add_(torch.mm(left.t(), right, out_dtype=precise))
+        if left.dtype == precise:
+            target.addmm_(left, right)
+        elif left.is_cuda:  # only cuBLAS has results wider than operands
+            target.add_(torch.mm(left, right, out_dtype=precise))
         else:
-            target.addmm_(left.t().to(precise), right.to(precise))
+            target.addmm_(left.to(precise), right.to(precise))
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -251,7 +260,7 @@ def _longest(walk: Walk) -> int:
     """The steps of the longest row, if that is known without waiting for the device."""
     if walk.lengths is None or not walk.lengths.is_cpu:
         return walk.steps
-    return min(max(1, int(walk.lengths.max())), walk.steps)
+    return min(max(1, *walk.lengths.tolist()), walk.steps)
 
 
 def _bounds(walk: Walk, device: torch.device) -> Tensor | None:

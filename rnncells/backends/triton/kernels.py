@@ -71,7 +71,7 @@ def _run_stepped(
     kernel: Kernel, regime: regimes.Regime, rings: Sequence[Buffer], call: GpuCall
 ) -> None:
     regimes.report_use(regime)
-    own = [call.allocate(SLOTS.value * call.walk.batch, ring) for ring in rings]
+    own = call.allocate_each(SLOTS.value * call.walk.batch, rings)
     kernel.launch(call, call.walk.batch, timeouts.flag_address(call.variant.device), own)
 
 
