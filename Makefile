@@ -32,7 +32,7 @@ ptx-check: $(VENV)/.dev
 bench: $(VENV)/.bench engine
 	TORCH_CPP_LOG_LEVEL=ERROR $(RUN) -m bench.cpu
 
-# For a machine with a card and no network: it installs and builds nothing.
+# For a machine with a card and no network: it installs nothing.
 gpu-check:
 	$(PYTHON) -m bench.gpu $(ARGS)
 

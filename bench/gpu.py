@@ -1,7 +1,8 @@
-"""Checks the GPU back ends on a card, then races them against cuDNN. It needs no network.
+"""Checks and times the GPU back ends, then "auto", then the CPU rows, with no network.
 
 Each part is a process with a time limit, and results are saved as they come, so a fault or a hang
-loses only that part. Checks run side by side; timings run one at a time.
+loses only that part. Forced back ends are checked side by side. All else runs one part at a time,
+since it takes timings, as "auto" does in its first call.
 """
 
 import argparse
@@ -21,10 +22,13 @@ import torch
 
 from bench.gpu_report import Report, write
 from bench.gpu_rows import GPU
+from bench.workloads import CPU
+from rnncells.backends import cpu
+from rnncells.runtime.admission import standings, store
 
 ROOT = Path(__file__).parents[1]
-CHECKING_SHARE = 0.45  # of the whole time
-TIMING_LIMIT = 40  # seconds for one row
+CHECKING_SHARE = 0.45  # of the first stage's time
+TIMING_LIMIT, AUTO_LIMIT = 40, 120  # seconds for one row; "auto" has trials to wait for
 
 CELL_TESTS = ("runtime/test_masks", "cells/test_cells", "system/test_gallery")
 # For each back end, a test file and the -k of each process. The simplest kernels go first.
@@ -53,7 +57,7 @@ DRY_PARITY = {"triton": [("nn/test_layers", "triton and known_value")]}
 class Part(NamedTuple):
     name: str
     arguments: list[str]  # for Python
-    backend: str | None = None  # the one whose parity it checks
+    threads: int = 2
 
 
 class Runner:
@@ -68,9 +72,9 @@ class Runner:
 
     def run(self, part: Part, deadline: float) -> None:
         start = time.monotonic()
-        outcome, output = _execute(part.arguments, deadline - start)
+        outcome, output = _execute(part, deadline - start)
         seconds, last = round(time.monotonic() - start), output.strip().rpartition("\n")[2][-200:]
-        record = {"kind": "part", "name": part.name, "backend": part.backend, "outcome": outcome}
+        record = {"kind": "part", "name": part.name, "outcome": outcome}
         with self._lock:
             write(self.results, record | {"seconds": seconds, "last line": last})
             with self.log.open("a") as log:
@@ -79,13 +83,13 @@ class Runner:
             print(f"{part.name}: {outcome}, {seconds} s", flush=True)
 
 
-def _execute(arguments: list[str], seconds: float) -> tuple[str, str]:
+def _execute(part: Part, seconds: float) -> tuple[str, str]:
     if seconds <= 0:
         return "not started, for lack of time", ""
     with subprocess.Popen(
-        [sys.executable, "-u", *arguments],
+        [sys.executable, "-u", *part.arguments],
         cwd=ROOT,
-        env={"OMP_NUM_THREADS": "2"} | dict(os.environ),
+        env=os.environ | {"OMP_NUM_THREADS": str(part.threads)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -105,8 +109,8 @@ def _execute(arguments: list[str], seconds: float) -> tuple[str, str]:
 def parity_parts(table: dict[str, list[tuple[str, str]]]) -> list[Part]:
     pytest = ["-m", "pytest", "-v", "--tb=short", "--maxfail=8", "-p", "no:cacheprovider"]
     return [
-        Part(f"{name}.py -k '{k}'", [*pytest, f"tests/{name}.py", "-k", k], backend)
-        for backend, selections in table.items()
+        Part(f"{name}.py -k '{k}'", [*pytest, f"tests/{name}.py", "-k", k])
+        for selections in table.values()
         for name, k in selections
     ]
 
@@ -120,13 +124,54 @@ def machine(is_dry: bool) -> str:
     return ", ".join([card, *versions])
 
 
+def on_row(args: argparse.Namespace, runner: Runner, action: str, row: str) -> Part:
+    given = [action, row, str(runner.results), *["--dry-run"] * args.dry_run]
+    return Part(f"{action} {row}", ["-m", "bench.gpu_rows", *given])
+
+
+def forced(args: argparse.Namespace, runner: Runner, end: float) -> None:
+    rows = [w.name for w in GPU if w.name in args.rows]
+    parity = [] if args.no_parity else parity_parts(DRY_PARITY if args.dry_run else PARITY)
+    deadline = end - (1 - CHECKING_SHARE) * args.seconds
+    with ThreadPoolExecutor(args.jobs) as tests, ThreadPoolExecutor(-(-args.jobs // 2)) as checks:
+        # In two queues, so that slow tests cannot keep the rows from being checked.
+        running = [tests.submit(runner.run, part, deadline) for part in parity]
+        for row in rows:
+            running.append(checks.submit(runner.run, on_row(args, runner, "check", row), deadline))
+    for future in running:
+        future.result()
+    for row in rows:
+        runner.run(on_row(args, runner, "time", row), min(end, time.monotonic() + TIMING_LIMIT))
+
+
+def auto(args: argparse.Namespace, runner: Runner, end: float) -> None:
+    for row in [w.name for w in GPU if w.name in args.rows]:
+        runner.run(on_row(args, runner, "auto", row), min(end, time.monotonic() + AUTO_LIMIT))
+    if not args.dry_run:
+        table = standings.table(store.read_all(torch.device("cuda", 0)))
+        write(runner.results, {"kind": "verdicts", "text": table})
+
+
+def on_all_cores(args: argparse.Namespace, runner: Runner, end: float) -> None:
+    cores = 1 if args.dry_run else len(os.sched_getaffinity(0))
+    if not cpu.engine():
+        runner.run(Part("build the CPU engine", ["setup.py", "build_ext", "--inplace"]), end)
+    for row in [w.name for w in CPU if w.name in args.rows]:
+        part = on_row(args, runner, "cpu", row)._replace(threads=cores)
+        runner.run(part, min(end, time.monotonic() + TIMING_LIMIT))
+
+
+STAGES = {"forced": forced, "auto": auto, "cpu": on_all_cores}
+
+
 def parse() -> argparse.Namespace:
-    names = [workload.name for workload in GPU]
+    names = list(dict.fromkeys(workload.name for workload in (*GPU, *CPU)))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=os.environ.get("OUT") or "build/gpu-check")
     parser.add_argument("--rows", nargs="*", choices=names, default=names, metavar="ROW")
+    parser.add_argument("--stages", nargs="*", choices=STAGES, default=list(STAGES))
     parser.add_argument("--no-parity", action="store_true")
-    parser.add_argument("--seconds", type=float, default=450, help="for everything")
+    parser.add_argument("--seconds", type=float, default=450, help="for each stage")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1))
     parser.add_argument("--dry-run", action="store_true", help="tiny sizes, on the CPU")
     args = parser.parse_args()
@@ -136,28 +181,15 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    args, start = parse(), time.monotonic()
+    args = parse()
     runner = Runner(args.out.resolve())
     write(runner.results, {"kind": "machine", "text": machine(args.dry_run)})
     if args.dry_run:
         os.environ["TRITON_INTERPRET"] = "1"
-
-    def on_row(action: str, row: str) -> Part:
-        given = [action, row, str(runner.results), *["--dry-run"] * args.dry_run]
-        return Part(f"{action} {row}", ["-m", "bench.gpu_rows", *given])
-
-    parity = [] if args.no_parity else parity_parts(DRY_PARITY if args.dry_run else PARITY)
-    checks = [on_row("check", row) for row in args.rows]
-    deadline = start + CHECKING_SHARE * args.seconds
-    with ThreadPoolExecutor(args.jobs) as tests, ThreadPoolExecutor(-(-args.jobs // 2)) as rows:
-        # In two queues, so that slow tests cannot keep the rows from being checked.
-        running = [tests.submit(runner.run, part, deadline) for part in parity]
-        running += [rows.submit(runner.run, part, deadline) for part in checks]
-    for future in running:
-        future.result()
-    for row in args.rows:
-        runner.run(on_row("time", row), min(start + args.seconds, time.monotonic() + TIMING_LIMIT))
+    for stage in args.stages:
+        STAGES[stage](args, runner, time.monotonic() + args.seconds)
     report = Report(runner.results)
+    runner.report.write_text(str(report))
     print(f"\nSaved in {args.out}\n\n{report}")
     return int(any(report.problems()))
 

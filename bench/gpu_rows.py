@@ -7,7 +7,7 @@ import itertools
 import json
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import rnncells
+from bench import cpu, report
 from bench.contest import Contest
-from bench.gpu_report import BACKENDS, DTYPES, MODES, Record, read, write
+from bench.gpu_report import DTYPES, MODES, Record, read, write
 from bench.timing import race
 from bench.workloads import CPU, Workload
 from rnncells.backends.gpu import regimes
@@ -32,6 +33,8 @@ GPU = [
     Workload("speech-packed", "LSTM", 1024, 1024, 2, 400, 64, bidirectional=True, mask="packed"),
     Workload("rnnoise", "GRU", 384, 384, 3, 2000, 128),
 ]
+
+FORCED = ("triton", "cuda")  # cuda goes last: after a fault in a kernel, every later call fails
 
 # Of a tensor's error over its norm, against float32 without TF32; TF32 has float16's ten bits.
 # On a row that amplifies rounding, twice torch's own error passes too.
@@ -123,9 +126,8 @@ def reporting(path: Path, record: Record) -> Iterator[Record]:
     write(path, record)
 
 
-def check(w: Workload, device: str, path: Path) -> None:
-    """The cuda back end goes last: after a fault in a kernel, every later call fails."""
-    for backend, dtype in itertools.product(BACKENDS, DTYPES):
+def check(w: Workload, device: str, path: Path, backends: Sequence[str]) -> None:
+    for backend, dtype in itertools.product(backends, DTYPES):
         prepare = functools.cache(functools.partial(_prepare, w, device, dtype))
         for mode in MODES:
             key = {"kind": "check", "row": w.name, "dtype": dtype, "mode": mode, "backend": backend}
@@ -151,7 +153,7 @@ def _compare(record: Record, contest: Contest, exact: list[Tensor], theirs: Tens
         record["failed"] = f"errors of the output and gradients: {json.dumps(ours.tolist())}"
 
 
-def measure(w: Workload, device: str, path: Path, seconds: float) -> None:
+def measure(w: Workload, device: str, path: Path, backends: Sequence[str], seconds: float) -> None:
     """Times torch, and each back end whose results were right."""
     right = {
         (r["dtype"], r["mode"], r["backend"])
@@ -168,7 +170,7 @@ def measure(w: Workload, device: str, path: Path, seconds: float) -> None:
             ours, theirs = contest.training() if is_training else (contest.ours(), contest.theirs())
             calls = {"torch": theirs} | {
                 name: functools.partial(_forced, name, ours)
-                for name in BACKENDS
+                for name in backends
                 if (dtype, mode, name) in right
             }
             record["ms"] = race(calls, seconds, wait)
@@ -190,18 +192,22 @@ def _host_time(call: Callable[[], Any], wait: Callable[[], Any]) -> float:
 
 
 def main() -> None:
-    rows = {workload.name: workload for workload in GPU}
+    rows = {workload.name: workload for workload in (*CPU, *GPU)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["check", "time"])
+    parser.add_argument("action", choices=["check", "time", "auto", "cpu"])
     parser.add_argument("row", choices=rows)
     parser.add_argument("results", type=Path, help="the file of records to add to")
     parser.add_argument("--dry-run", action="store_true")
     args = parser.parse_args()
     workload, device = (tiny(rows[args.row]), "cpu") if args.dry_run else (rows[args.row], "cuda")
-    if args.action == "check":
-        check(workload, device, args.results)
-    else:
-        measure(workload, device, args.results, 0 if args.dry_run else 0.05)
+    backends, seconds = ["auto"] if args.action == "auto" else FORCED, 0 if args.dry_run else 0.05
+    if args.action in ("check", "auto"):
+        check(workload, device, args.results, backends)
+    if args.action in ("time", "auto"):
+        measure(workload, device, args.results, backends, seconds)
+    if args.action == "cpu":
+        row = cpu.measure(workload, 10 * seconds)
+        write(args.results, {"kind": "cpu", "machine": report.machine(), **row})
 
 
 if __name__ == "__main__":

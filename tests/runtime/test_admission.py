@@ -191,6 +191,13 @@ def test_other_steps_race_the_plain_loop(floor, winner):
     assert ran(own_step(), lengths=[3, 1]) == on(winner)
 
 
+def test_a_stock_cell_races_torchs_operation(trials):
+    configure(faults={"triton": "refusal"})
+    cell = rnncells.LSTMPCell(4, 3, 5)  # a wider projection than torch's layer takes
+    assert ran(cell, call=lambda cell, x: cell.unroll(x, reverse=True)) == on("cuda")
+    assert trials.call_args.args[0].case.mode == "LSTM"
+
+
 @pytest.mark.parametrize("switch", ["deterministic mode", "RNNCELLS_RACE"])
 def test_with_no_race_torch_takes_stock_steps_and_admitted_kernels_the_rest(
     trials, monkeypatch, switch

@@ -1,6 +1,5 @@
 """``make gpu-check``, with no card: a dry run, its time limits, and its verdicts."""
 
-import itertools
 import subprocess
 import sys
 import time
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from bench import gpu, gpu_rows
-from bench.gpu_report import DTYPES, MODES, Report, read, write
+from bench.gpu_report import BACKENDS, Report, read, write
 
 pytest.importorskip("triton")
 
@@ -21,8 +20,10 @@ def test_a_dry_run_checks_and_times_a_row(tmp_path):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     report = (tmp_path / "report.md").read_text()
     assert report in done.stdout and "1 passed" in (tmp_path / "log.txt").read_text()
-    rows = [line for line in report.splitlines() if line.startswith("| elman")]
+    *rows, on_cpu = [line for line in report.splitlines() if line.startswith("| elman")]
+    assert report.index("## CPU rows") < report.index(on_cpu)
     assert len(rows) == 6 and all("x triton resident" in row and "refused" in row for row in rows)
+    assert "- auto against cuDNN, float32, training: " in report
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -30,7 +31,7 @@ def test_a_dry_run_checks_and_times_a_row(tmp_path):
 def test_rows_are_checked_against_torch(tmp_path, monkeypatch, name):
     monkeypatch.setattr(gpu_rows, "DTYPES", ["float16"])
     (workload,) = [gpu_rows.tiny(w) for w in gpu_rows.GPU if w.name == name]
-    gpu_rows.check(workload, "cpu", tmp_path / "results")
+    gpu_rows.check(workload, "cpu", tmp_path / "results", BACKENDS)
     records = read(tmp_path / "results", "check")
     assert [0 < r.get("error", 1) < 5e-3 for r in records] == [True] * 4 + [False] * 2
     assert not any("failed" in record for record in records)
@@ -40,10 +41,9 @@ def test_rows_are_checked_against_torch(tmp_path, monkeypatch, name):
 def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, factor):
     ours = gpu_rows.Contest.ours
     monkeypatch.setattr(gpu_rows.Contest, "ours", lambda c: lambda: [ours(c)()[0] * factor])
-    monkeypatch.setattr(gpu_rows, "BACKENDS", ["auto"])
     workload, path = gpu_rows.tiny(gpu_rows.GPU[0]), tmp_path / "results"
-    gpu_rows.check(workload, "cpu", path)
-    gpu_rows.measure(workload, "cpu", path, 0)
+    gpu_rows.check(workload, "cpu", path, ["auto"])
+    gpu_rows.measure(workload, "cpu", path, ["auto"], 0)
     assert [list(record["ms"]) for record in read(path, "time")] == [["torch"]] * 6
     assert "on auto, first of 6" in str(Report(path))
 
@@ -64,22 +64,17 @@ def test_every_parity_part_names_a_file():
 
 
 @pytest.mark.parametrize(
-    ("parity", "slowest", "verdict"),
-    [
-        ("passed", 1.0, "YES"),
-        ("passed", 1.1, "no (1."),
-        ("passed", None, "no, since not every row"),
-        ("out of time", 1.0, "no, since its back end"),
-    ],
+    ("first", "second", "outcome"), [(5, 1, "meets"), (9, 0.9, "MISSES"), (2, 1.5, "MISSES")]
 )
-def test_a_regime_wins_only_if_right_and_never_slow(tmp_path, parity, slowest, verdict):
+def test_auto_meets_its_target_only_if_fast_on_the_whole_and_never_slow(
+    tmp_path, first, second, outcome
+):
     path = tmp_path / "results"
-    write(path, {"kind": "part", "name": "", "backend": "cuda", "outcome": parity, "last line": ""})
-    for (row, ms), dtype, mode in itertools.product([("a", 0.5), ("b", slowest)], DTYPES, MODES):
-        case = {"row": row, "dtype": dtype, "mode": mode}
-        write(path, case | {"kind": "check", "backend": "cuda", "ran": ["cuda cooperative"]})
-        if ms:
-            times = {"ms": {"torch": [1] * 3, "cuda": [ms] * 3}, "against cuDNN": True}
-            write(path, case | times | {"kind": "time"})
-    half, tf32 = Report(path).verdicts()
-    assert half.startswith(f"- cuda cooperative, half: {verdict}") and f"tf32: {verdict}" in tf32
+    for row, speedup in (("a", first), ("b", second)):
+        case = {"kind": "time", "row": row, "dtype": "float16", "mode": "training"}
+        for name, torchs in (("auto", speedup), ("cuda", 100)):  # each has its own torch
+            times = {"torch": [torchs] * 3, name: [1] * 3}
+            write(path, case | {"ms": times, "against cuDNN": True})
+    auto, cuda = Report(path).means()
+    assert auto.endswith(f"worst {second:.2f}x; {outcome} the target")
+    assert cuda == "- cuda against cuDNN, float16, training: 100.00x over 2, worst 100.00x"

@@ -67,26 +67,18 @@ def _gradients(results: Tensors, grads: list[Tensor | None], sources: Tensors) -
 
 
 def _by_torch(case: Case, probe: Probe) -> Callable[[], object]:
-    """Torch's operation as a layer calls it: on all levels, with the weights in one block."""
     assert case.mode is not None
     (x, *flags), states, params = probe.loop.split(probe.operands)
-    walk, widths, is_training = probe.loop.walk, probe.loop.graph.states, case.wanted is not None
+    walk, is_training = probe.loop.walk, case.wanted is not None
     dtype = x.dtype if case.narrows_state else states[0].dtype
-    layer = torch.nn.RNNBase(
-        case.mode,
-        x.shape[-1],
-        widths[-1],
-        case.levels,
-        bias=len(params) >= 4 * len(walk.reverse),
-        bidirectional=len(walk.reverse) == 2,
-        proj_size=widths[0] % widths[-1],
-        device=x.device,
-        dtype=dtype,
-    )
+    if probe.loop.graph.is_layer:
+        weights = _weights_of_layer(case, probe, dtype)
+    else:
+        weights = [p.to(dtype).requires_grad_() for p in params]
     resets = walk.time_major(flags[0])[..., 0] != 0 if flags else None
     x = x.to(dtype).requires_grad_(case.wanted is not None and case.wanted[0])
     states = [h.to(dtype).repeat(case.levels, 1, 1) for h in states]
-    call, operands = Stock(case.mode, walk, resets), [x, *states, *layer.parameters()]
+    call, operands = Stock(case.mode, walk, resets), [x, *states, *weights]
 
     def forward() -> Tensors:
         with torch.set_grad_enabled(is_training):
@@ -95,3 +87,22 @@ def _by_torch(case: Case, probe: Probe) -> Callable[[], object]:
     grads: list[Tensor | None] = [torch.ones_like(y) for y in forward()]
     sources = [operand for operand in operands if operand.requires_grad]
     return (lambda: _gradients(forward(), grads, sources)) if is_training else forward
+
+
+def _weights_of_layer(case: Case, probe: Probe, dtype: torch.dtype) -> list[Tensor]:
+    """For all levels, and in the one block that cuDNN need not copy."""
+    assert case.mode is not None
+    graph = probe.loop.graph
+    output, hidden = graph.states[0], graph.states[-1]
+    layer = torch.nn.RNNBase(
+        case.mode,
+        graph.inputs[0],
+        hidden,
+        case.levels,
+        bias=len(graph.params) >= 4,
+        bidirectional=len(case.reverse) == 2,
+        proj_size=0 if output == hidden else output,
+        device=probe.operands[0].device,
+        dtype=dtype,
+    )
+    return list(layer.parameters())

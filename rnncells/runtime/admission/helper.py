@@ -71,6 +71,8 @@ class _Helper:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), *map(str, sys.path)],
+                # So that no import opens the driver, which a forked process could then not use.
+                env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
