@@ -98,9 +98,8 @@ if INTERPRETED:  # it has no libdevice, and runs no PTX
     _NAMES = ("atan", "erf", "exp", "expm1", "log1p", "pow", "tanh")
     libdevice = SimpleNamespace(**{name: _on_host(getattr(torch, name)) for name in _NAMES})
     libdevice.fmod = on_arrays(numpy.fmod)  # torch's gives NaN where the quotient overflows
-    to_tf32, quick_exp2, quick_inverse = map(
-        _on_host, (_nearest_tf32, torch.exp2, torch.reciprocal)
-    )
+    to_tf32 = _on_host(_nearest_tf32)
+    quick_exp2, quick_inverse = _on_host(torch.exp2), _on_host(torch.reciprocal)
     load_pairs = lambda pointers, mask: tl.load(pointers, mask, 0.0)  # noqa: E731
     store_pairs = lambda pointers, values, mask: tl.store(pointers, values, mask)  # noqa: E731
 

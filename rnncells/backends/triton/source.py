@@ -82,7 +82,8 @@ def for_pass(scope: Scope, effects: Sequence[Node]) -> Source:
 
 def for_stages(scope: Scope, start: Stage, stages: Sequence[Stage], finish: Stage) -> Source:
     """The stepped loop. The blocks meet after each stage."""
-    functions, tilings = [], []
+    functions: list[_Function] = []
+    tilings = []
 
     def on_tiles(stage: Stage, ends: int | None) -> str:
         names = ["None"]
