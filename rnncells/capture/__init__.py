@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
-from rnncells.capture import graphs, noise, reasons, verdicts
+from rnncells.capture import graphs, noise, reasons, refusals
 from rnncells.capture.export import Resumed
 from rnncells.capture.looking import despite_effects, look
 from rnncells.capture.probe import Recipe, Seen
@@ -44,8 +44,8 @@ _warnings: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary(
 
 def capture(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
     """``function(x, state)`` as a step for this walk; warns if it has to be a plain one."""
-    verdict = verdicts.on(function, x)
-    step = verdict.recall() or verdict.note(attempt(function, x, state, walk))
+    record = refusals.on(function, x)
+    step = record.recall() or record.note(attempt(function, x, state, walk))
     if not isinstance(step, str):
         return step
     return plain_step(for_walk(function, x, state, walk), x, state, warn(function, step))
@@ -223,8 +223,9 @@ def _assemble(seen: Seen, x: Tensor, walk: Walk, dtypes: Dtypes | None) -> Step:
     params = [as_matrix(p) for p in params]
     for param, *where in recipe.parts:  # a part may be of an earlier part
         params.append(part_of(params[param], *where))
-    per_row = [fit(values[i]).expand(walk.steps, *values[i].shape) for i in recipe.per_row]
-    per_row = [walk.time_major(extra) for extra in per_row]  # into the walk's layout
+    # An empty batch is captured with two rows, so the prologue has made two.
+    per_row = [values[i][:0] if walk.batch == 0 else values[i] for i in recipe.per_row]
+    per_row = [walk.time_major(fit(rows).expand(walk.steps, *rows.shape)) for rows in per_row]
     return Step(
         (stored_step, recipe.graph, recipe.output_shapes),
         params,

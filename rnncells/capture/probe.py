@@ -99,17 +99,12 @@ class Recipe(NamedTuple):
     graph: str
     output_shapes: Shapes
     params: tuple[int, ...]
-    per_row: tuple[
-        int, ...
-    ]  # results with a row for each batch row; the graph reads them as inputs
-    output_dtypes: tuple[
-        torch.dtype, ...
-    ]  # this and the next two are what the plain loop would have
+    per_row: tuple[int, ...]  # those with a row for each batch row, which the graph reads as inputs
+    output_dtypes: tuple[torch.dtype, ...]  # this and the next two are as in the plain loop
     state_dtypes: tuple[torch.dtype, ...]
     rounds_products: bool  # to 16 bits
     draws: tuple[Draw, ...]
     parts: tuple[Part, ...]  # strided parts of the params, which are further parameters
-    may_depend_on_batch: bool  # as in Trace
 
 
 class Probed:
@@ -274,7 +269,7 @@ class Probed:
     def _for_every_batch(self, values: Sequence[Any], xs: Tensors, hs: Tensors) -> Recipe | None:
         """The recipe, unless it depends on B, as a sum over a vector repeated for each row does.
 
-        Only a step that makes an axis or uses B as a size is traced at a second B to find out.
+        It is checked at a second B, since any size in the step may equal the first by chance.
         """
         sized = self._batch_sized
         if sized is None:
@@ -284,8 +279,7 @@ class Probed:
             recipes: list[Recipe] = []
             try:
                 recipes.append(self._recipe(key))
-                batch = BATCH + 2 if sized or recipes[0].may_depend_on_batch else BATCH
-                recipes.append(self._recipe(self._key(values, xs, hs, batch, sized)))
+                recipes.append(self._recipe(self._key(values, xs, hs, BATCH + 2, sized)))
             except Unfusable:
                 if not recipes and not sized:  # else a size may equal B by accident
                     raise
@@ -352,7 +346,6 @@ class Probed:
             *self._dtypes,
             found.draws,
             found.parts,
-            found.may_depend_on_batch,
         )
 
     def _run(self, values: list[Any], leaves: list[Tensor]) -> tuple[Tensors, Tensors]:

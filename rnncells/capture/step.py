@@ -17,7 +17,7 @@ from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.setting import keep_for_recomputation
 from rnncells.runtime.states import FlatCall
 
-# The refusal of a step that has no other; ``cells/stepwise.py`` runs such a step.
+# The refusal of a step that would fuse but for a convolution; ``cells/stepwise.py`` runs those.
 CONVOLUTION = "it holds a convolution"
 
 

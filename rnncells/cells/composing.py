@@ -18,8 +18,8 @@ from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
 from rnncells.capture.step import CONVOLUTION, Step
-from rnncells.cells.runners import OverWalk, moved
-from rnncells.compat.trees import Leaf, arranged_like, map_leaves, tree_leaves
+from rnncells.cells.runners import Function, OverWalk, moved
+from rnncells.compat.trees import Leaf, arranged_like, map_leaves, tree_leaves, tree_structure
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
 from rnncells.runtime.dtypes import Dtypes
 
@@ -29,7 +29,7 @@ Link = tuple[Equations, tuple[Places, ...]]  # and where each of their operands 
 _PARAMS, _INPUTS, _EXTRAS, _STATES, _FIRST_LINK = range(5)  # the groups that are there at the start
 
 
-class _Part:
+class _Member:
     """A cell among the links, with tensors like its input and state."""
 
     def __init__(self, cell: Any, x: Any, state: Any) -> None:
@@ -52,7 +52,7 @@ class _Value(Leaf):
 
 
 class _Planned(NamedTuple):
-    what: Any  # a _Part, or a wrapper's function with its options
+    what: Any  # a _Member, or a wrapper's function with its options
     operands: tuple[Places, ...]
 
 
@@ -75,7 +75,7 @@ class Composer(OverWalk):
     def cell(self, cell: Any, x: Any, state: Any) -> tuple[Any, Any]:
         if hasattr(cell, "_connect") and cell._is_as_written():
             return cell._connect(self, x, state)
-        part = _Part(cell, self.like(x), self.like(state))
+        part = _Member(cell, self.like(x), self.like(state))
         group = self._add(part, x, state)
         return _Value(group, None, None, part), _values(group + 1, part.state)
 
@@ -87,7 +87,7 @@ class Composer(OverWalk):
             x = _values(self._add((_to_device, device), x), there)
         return self.cell(cell, x, state)
 
-    def apply(self, function: Equations, *trees: Any) -> Any:
+    def apply(self, function: Function, *trees: Any) -> Any:
         group, first = self._add(function, *trees), trees[0]
         if isinstance(first, _Value) and first.part is not None:
             return _Value(group, None, None, first.part)
@@ -112,14 +112,17 @@ class Composer(OverWalk):
         """
         own_input, steps = _span(_INPUTS, 0, len(tree_leaves(x))), []
         for part, operands in self._planned:
-            if isinstance(part, _Part):
+            if isinstance(part, _Member):
                 sequence = (
                     inputs if operands[0] == own_input else self._masked(part, operands[0], inputs)
                 )
                 part.step = part.cell._step(part.x, part.state, self.walk, sequence)
                 steps.append(part.step)
-        if len(steps) == len(self._planned) == 1 and isinstance(y, _Value):  # nothing was added
-            return steps[0]
+        if len(self._planned) == len(steps) == 1 and self._planned[0].operands[0] == own_input:
+            # The tree is just its one part. A plain step needs the state in the part's containers.
+            is_same = not steps[0].refusal or tree_structure(part.state) == tree_structure(state)
+            if is_same and isinstance(y, _Value):
+                return steps[0]
         refusals = self._refusals + [step.refusal for step in steps if step.refusal]
         refusal = next(iter([why for why in refusals if why != CONVOLUTION] or refusals), None)
         links, params, extras = self._links(refusal is not None)
@@ -128,12 +131,12 @@ class Composer(OverWalk):
         dtypes = None if refusal else self._dtypes(x, state, steps, results)
         return Step(equations, params, extras, functools.partial(_assemble, y), refusal, dtypes)
 
-    def _masked(self, part: _Part, places: Places, inputs: Any) -> Any:
+    def _masked(self, part: _Member, places: Places, inputs: Any) -> Any:
         """The whole sequence for a convolution, if one link makes its input from the tree's own."""
         if not isinstance(inputs, Tensor) or len(places) != 1 or part.cell._is_one_loop():
             return None
         what, operands = self._planned[(places[0][0] - _FIRST_LINK) // 2]
-        if isinstance(what, _Part) or operands[0] != ((_INPUTS, 0),):
+        if isinstance(what, _Member) or any(g > _EXTRAS for places in operands for g, _ in places):
             return None
         link, output = ((_stateless, what), operands), ((_FIRST_LINK, 0),)
         return _composed(1, [link], (output, ()), (), [inputs, *self._masks], ())[0][0]
@@ -144,7 +147,7 @@ class Composer(OverWalk):
         params: list[Tensor] = []
         extras: list[Any] = list(self._masks)
         for what, operands in self._planned:
-            if not isinstance(what, _Part):
+            if not isinstance(what, _Member):
                 links.append(((_stateless, what), operands))
                 continue
             step, (xs, hs) = what.step, operands
@@ -165,7 +168,7 @@ class Composer(OverWalk):
             return None
         links = [
             ((_empties, what.step.dtypes, xs[0].device), ())
-            if isinstance(what, _Part)
+            if isinstance(what, _Member)
             else ((_stateless, what), operands)
             for what, operands in self._planned
         ]
@@ -221,7 +224,7 @@ def _composed(
     return read(results[0]), read(results[1])
 
 
-def _stateless(function: Equations, *operands: Tensors) -> Results:
+def _stateless(function: Function, *operands: Tensors) -> Results:
     return function[0](*function[1:], *operands), ()
 
 

@@ -45,7 +45,7 @@ class DenseCell(GatedCell):
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         new = None
         if state is not None:
-            new = shortcut.run(self, self._options, _stack_of, ("step",), x, state)
+            new = shortcut.run(self, self._options, _levels_of, ("step",), x, state)
         if new is None and (new := torch_step.step(self, x, state)) is None:
             return super().forward(x, state)
         return (new[0], tuple.__new__(LSTMState, new)) if type(new) is tuple else (new, new)
@@ -61,7 +61,7 @@ class DenseCell(GatedCell):
             and self._is_as_written()
         ):
             form, masks = ("unroll", walk.reverse, walk.batch_first), (walk.lengths, None, None)
-            found = shortcut.run(self, self._options, _stack_of, form, inputs, state, masks)
+            found = shortcut.run(self, self._options, _levels_of, form, inputs, state, masks)
             if found is None and walk.steps == 1 and walk.lengths is None:
                 found = torch_step.unroll(self, inputs, state, int(walk.batch_first))
         if found is None:
@@ -103,7 +103,7 @@ class DenseCell(GatedCell):
         return super()._step(x, state, walk)
 
 
-def _stack_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.Stack | None:
+def _levels_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.Levels | None:
     """The cell as the shortcut takes it; None if it has to be captured like a user's cell."""
     if cell.input_size is None or not cell._has_named_activations():
         return None
@@ -114,7 +114,7 @@ def _stack_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.St
     except (RuntimeError, Unfusable):
         return None
     # Under autocast a step's output is its state rounded, and the engine gives only the state.
-    return shortcut.Stack([graph], cell._names, form, *layout, takes_autocast=form != "step")  # type: ignore[misc]
+    return shortcut.Levels([graph], cell._names, form, *layout, takes_autocast=form != "step")  # type: ignore[misc]
 
 
 class RNNCell(DenseCell):

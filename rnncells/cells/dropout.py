@@ -56,9 +56,16 @@ class DropoutCell(Composite):
 
     def _connect(self, run: ByHand, x: Any, state: Any) -> tuple[Any, Any]:
         entries(state, 0, _NO_STATE)
+        if run.is_by_hand:
+            return map_leaves(self._as_torch_does, x), ()
         if self.training and self.p > 0:
             x = _dropped(run, x, lambda _, like: run.mask(masks.scaled, self.p, like), "inputs")
         return x, ()
+
+    def _as_torch_does(self, x: Tensor) -> Tensor:
+        """Under one seed this draws the masks of ``nn.Dropout``, and of a layer's levels."""
+        is_dropped = self.training and self.p > 0 and x.is_floating_point()
+        return torch.nn.functional.dropout(x.contiguous(), self.p) if is_dropped else x
 
     def _parts(self) -> list[Cell]:
         return []
@@ -73,13 +80,8 @@ class DropoutCell(Composite):
         return x
 
     def _by_parts(self, run: ByParts, inputs: Any, state: Any) -> tuple[Any, Any]:
-        """By torch's dropout over the whole sequence, which draws the masks that a layer does."""
-
         def drop(x: Tensor) -> Tensor:
-            x = run.walk.time_major(x)
-            if self.training and self.p > 0 and x.is_floating_point():
-                x = torch.nn.functional.dropout(x.contiguous(), self.p)
-            return run.walk.restore(x)
+            return run.walk.restore(self._as_torch_does(run.walk.time_major(x)))
 
         entries(state, 0, _NO_STATE)
         return map_leaves(drop, run.without_padding(inputs)), ()

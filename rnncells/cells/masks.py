@@ -19,7 +19,8 @@ def draw(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     """A mask that is 1 with probability ``rate``, else 0. A seed gives the same in every dtype."""
     if not (like.is_cpu and is_eager()):
         return (torch.rand(shape, dtype=torch.float32, device=like.device) < rate).to(like.dtype)
-    if math.prod(shape) >= _BULK:
+    # One step's mask takes the numbers that a captured step would, however large it is.
+    if len(shape) > like.dim() and math.prod(shape) >= _BULK:
         return _from_bytes(math.prod(shape), rate).view(shape).to(like.dtype)
     return torch.rand(shape, dtype=torch.float32, device="cpu").lt_(rate).to(like.dtype)
 

@@ -19,10 +19,10 @@ from torch import Tensor
 from rnncells.backends.walk import Walk
 from rnncells.cells.base import first_step, zero_padding
 from rnncells.compat.trees import arranged_like, map_leaves, tree_leaves, tree_map_only
-from rnncells.compiler.tracing.trace import Equations
 from rnncells.runtime.states import describe
 
 Draw = Callable[[Sequence[int], float, Tensor], Tensor]  # (shape, rate, like), as in masks.py
+Function = tuple[Any, ...]  # a function of lists of tensors that gives a list, then its options
 
 
 class ByHand:
@@ -43,7 +43,7 @@ class ByHand:
         """For each of several parts, what is to run it and its entry of the state."""
         return [(self, own) for own in entries(state, count, what)]
 
-    def apply(self, function: Equations, *trees: Any) -> Any:
+    def apply(self, function: Function, *trees: Any) -> Any:
         """``function[0](*function[1:], *leaves of each tree)``, arranged like the first tree."""
         return arranged_like(trees[0], function[0](*function[1:], *map(tree_leaves, trees)))
 

@@ -47,7 +47,7 @@ def step(cell: GatedCell, x: Tensor, state: Any) -> Any:
 
 
 def unroll(cell: GatedCell, inputs: Any, state: Any, time: int) -> tuple[Any, Any] | None:
-    """An unroll of one step, if that is for torch: its layer would take twice as long to start."""
+    """An unroll of one step that is routed to the floor, without the general entrance's cost."""
     if type(inputs) is not Tensor or inputs.dtype in HALVES or setting.log is not None:
         return None
     if setting.name != "auto" or routing.decide([inputs], lambda: cell).name != routing.TORCH:

@@ -10,7 +10,9 @@ import torch
 
 from rnncells.compat.probes import optional
 
-PARAMETERS = "_parameters"  # the key in a module's __dict__; without it the shortcut is closed
+# Keys in a module's __dict__. Without the first, the shortcut is closed. Without the second, a
+# layer's weights are taken to have their usual names, which a few libraries change.
+PARAMETERS, WEIGHT_NAMES = "_parameters", "_flat_weights_names"
 
 # torch's layer reads a list of its weights, and this builds it anew.
 list_weights = optional("torch.nn:RNNBase._init_flat_weights", lambda layer: None)

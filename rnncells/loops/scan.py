@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rnncells import capture
 from rnncells.backends.walk import Walk
-from rnncells.capture import verdicts
+from rnncells.capture import refusals
 from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
 from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
@@ -77,15 +77,15 @@ def scan(
     def run() -> tuple[Any, Any]:
         # If nothing says whether the first axis is a batch, it is one unless the rows mix.
         chosen = attempt(needs_batch or (has_batch and not is_masked))
-        verdict = verdicts.on(step, like)
-        if reason := verdict.recall():
+        record = refusals.on(step, like)
+        if reason := record.recall():
             return chosen.run(reason)
         found = chosen.capture()
         may_be_features = chosen.batched and not needs_batch and min(map(len, shapes)) == 1
         if isinstance(found, str) and may_be_features:
             chosen = attempt(False)
             found = chosen.capture()
-        return chosen.run(verdict.note(found))
+        return chosen.run(record.note(found))
 
     return recording.watching_len(run, like)()
 

@@ -32,7 +32,7 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     """The new state, or None if the call is torch's to run or to refuse."""
     if mode is None:
         return None
-    new = shortcut.run(cell, _options, _stack_of, (mode,), x, state)
+    new = shortcut.run(cell, _options, _levels_of, (mode,), x, state)
     return _under_autocast(cell, mode, x, state) if new is None else new
 
 
@@ -43,12 +43,12 @@ def _options(own: dict[str, Any]) -> tuple[int, int, bool]:
     return own["input_size"], own["hidden_size"], not has_none
 
 
-def _stack_of(cell: torch.nn.RNNCellBase, mode: str) -> shortcut.Stack | None:
+def _levels_of(cell: torch.nn.RNNCellBase, mode: str) -> shortcut.Levels | None:
     input_size, hidden_size, bias = _options(vars(cell))
     if not (input_size and hidden_size):
         return None
     graphs = graphs_of(Config(mode, input_size, hidden_size, 1, bias, False, 0), False)
-    return shortcut.Stack(graphs, _NAMES if bias else _NAMES[:2], "step")
+    return shortcut.Levels(graphs, _NAMES if bias else _NAMES[:2], "step")
 
 
 def _under_autocast(cell: Any, mode: str, x: Any, state: Any) -> Any:

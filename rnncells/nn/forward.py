@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
-from rnncells.compat.layers import registered
+from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_observed
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Results, Tensors
@@ -39,18 +39,22 @@ def graphs_of(config: Config, has_resets: bool) -> list[Graph]:
     ]
 
 
-def stack_of(layer: torch.nn.RNNBase) -> shortcut.Stack | None:
+def levels_of(layer: torch.nn.RNNBase) -> shortcut.Levels | None:
     """For the shortcut of a call with no masks; None if there is dropout between the levels."""
-    return None if _dropout_of(layer) else _stack(layer, config_of(layer), layer.batch_first, False)
+    return (
+        None
+        if _dropout_of(layer)
+        else _described(layer, config_of(layer), layer.batch_first, False)
+    )
 
 
-def _stack(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Stack:
+def _described(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Levels:
     graphs, names = graphs_of(config, has_resets), config.all_names()
-    return shortcut.Stack(graphs, names, "layer", config.reverse(), bool(batch_first))
+    return shortcut.Levels(graphs, names, "layer", config.reverse(), bool(batch_first))
 
 
 def _no_options(own: dict[str, Any]) -> None:
-    """For a stack that the arguments of ``_stack`` describe in full."""
+    """For levels that the arguments of ``_described`` describe in full."""
 
 
 def _dropout_of(layer: torch.nn.RNNBase) -> float:
@@ -106,8 +110,9 @@ def _reordered(states: Tensors, order: Tensor | None) -> Tensors:
 
 
 def _weights(layer: torch.nn.RNNBase, sizes: Sizes, x: Tensor) -> list[Tensor]:
-    weights = None if is_observed() else registered(layer.__dict__, sizes.names)
-    weights = weights or [getattr(layer, name) for name in sizes.names]
+    names = getattr(layer, WEIGHT_NAMES, sizes.names)
+    weights = None if is_observed() else registered(layer.__dict__, names)
+    weights = weights or [getattr(layer, name) for name in names]
     checks.check_weights(sizes, weights, x)
     return weights
 
@@ -135,29 +140,14 @@ def _loop(
 ) -> tuple[Tensor, Tensors]:
     config, rate = sizes.config, _dropout_of(layer)
     by_levels = rate and not (card.holds(x) and floor.draws_masks(walk, resets))
-    key = (
-        None
-        if by_levels
-        else repeats.key_of((config, walk.batch_first, resets is None), x, weights[0], walk)
-    )
+    kind = (config, walk.batch_first, resets is None)
+    key = None if by_levels else repeats.key_of(kind, x, weights[0], walk)
     if key is not None and key in repeats.known:
         stock = Stock(config.mode, walk, resets, rate)
         if found := floor.run(stock, [x, *states, *weights], None, has_state):
             return found[0], found[1:]
-    call = Call(
-        sizes.equations,
-        weights,
-        [x],
-        states,
-        walk,
-        resets,
-        None,
-        None,
-        None,
-        config.mode,
-        has_state,
-        rate,
-    )
+    loop = (sizes.equations, weights, [x], states, walk, resets)
+    call = Call(*loop, mode=config.mode, has_state=has_state, dropout=rate)
     if by_levels:
         (y,), finals = entrance.by_levels(call, functools.partial(_levels, layer, config))
     else:
@@ -177,7 +167,7 @@ def _levels(layer: torch.nn.RNNBase, config: Config, call: Call, key: Any = None
         state = tuple(call.states) if len(call.states) == 2 else call.states[0]
         form = (config, walk.batch_first, resets is not None)
         if found := shortcut.run(
-            layer, _no_options, _stack, form, x, state, masks, list(call.params)
+            layer, _no_options, _described, form, x, state, masks, list(call.params)
         ):
             return found[:1], found[1] if len(call.states) == 2 else found[1:]
     return entrance.run(call, key)

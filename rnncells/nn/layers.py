@@ -21,7 +21,7 @@ from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed
 from rnncells.nn import checks
 from rnncells.nn.config import config_of
-from rnncells.nn.forward import options, run, stack_of
+from rnncells.nn.forward import levels_of, options, run
 from rnncells.nn.unfusing import unfuse
 from rnncells.runtime import routing, shortcut
 
@@ -65,7 +65,7 @@ class Layer(LazyInput, torch.nn.RNNBase):
         if (
             lengths is None
             and resets is None
-            and (found := shortcut.run(self, options, stack_of, (), input, hx))
+            and (found := shortcut.run(self, options, levels_of, (), input, hx))
         ):
             return found
         if is_dynamo_compiling() and _is_left_out(input):

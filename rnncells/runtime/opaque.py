@@ -107,7 +107,7 @@ def _recorded(wanted: Sequence[bool], operands: Tensors, *rest: Any) -> tuple[Te
 
 def _forward(wanted: Sequence[bool], *arguments: Any) -> list[Tensor]:
     token = arguments[0][0].new_zeros(1, dtype=torch.uint8)
-    if checkpoints.innermost() is not None:  # the hooks are to decide what is kept
+    if checkpoints.innermost() is not None:  # it is there to save memory, so keep no graph
         return [*_infer(*arguments), token]
     derivatives.attach(token, recorded := _recorded(wanted, *arguments))
     return [*(y.detach() for y in recorded[0]), token]

@@ -17,7 +17,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints
-from rnncells.compat.layers import registered
+from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan
@@ -51,7 +51,7 @@ class _Programs(dict[int, tuple[object, ...]]):
         return self.setdefault(bits, tuple(map(cpu.lowered, programs)))
 
 
-class Stack:
+class Levels:
     """A module's levels, the names of its weights and its layout, as the engine reads them."""
 
     def __init__(
@@ -76,13 +76,13 @@ class Stack:
         ]
 
 
-_stacks: dict[Any, Stack | None] = {}
+_known: dict[Any, Levels] = {}
 
 
 def run(
     module: Any,
     options: Callable[[dict[str, Any]], Any],
-    describe: Callable[..., Stack | None],
+    describe: Callable[..., Levels | None],
     call: tuple[Any, ...],
     x: Any,
     state: State,
@@ -91,7 +91,7 @@ def run(
 ) -> Any:
     """The output and the final state, or just the state of a step; None if the call is refused.
 
-    ``describe(module, *call)`` gives the module's stack, or None if it has none. That is kept for
+    ``describe(module, *call)`` gives the module's ``Levels``, or None. That is kept for
     as long as ``options`` reads the same from the module's ``__dict__``, which is three times as
     quick to read as its attributes. Unless ``weights`` are given, they are the module's parameters.
     """
@@ -102,38 +102,38 @@ def run(
     own = module.__dict__
     try:
         key = options(own), call
-        stack = _stacks.get(key) or _described(key, describe, module)
+        levels = _known.get(key) or _described(key, describe, module)
     except (KeyError, TypeError):  # an option is a module, is computed, or has no hash
         return None
-    if stack is None:
+    if levels is None:
         return None
     if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
-        if not stack.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
+        if not levels.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
             return None
         if type(x) in _READABLE and x.dtype == torch.float32:
             x = x.bfloat16()  # only products read it; the state stays as it is
     if is_grad_enabled():
-        if not (weights := weights or registered(own, stack.names)):
+        if not (weights := weights or registered(own, own.get(WEIGHT_NAMES, levels.names))):
             return None
         states = () if state is None else state if isinstance(state, tuple) else (state,)
         if not fused.is_inference((*weights, x, *states)):
-            return _train(stack, x, state, states, weights, masks, may_mix)
-    names = None if weights else stack.names
+            return _train(levels, x, state, states, weights, masks, may_mix)
+    names = None if weights else own.get(WEIGHT_NAMES, levels.names)
     return engine.run_stack(
-        stack.inference, x, state, weights or own, names, masks, may_mix, get_num_threads()
+        levels.inference, x, state, weights or own, names, masks, may_mix, get_num_threads()
     )
 
 
-def _described(key: Any, describe: Callable[..., Stack | None], module: Any) -> Stack | None:
-    if key not in _stacks and len(_stacks) >= CACHE_SIZE:
-        _stacks.clear()
-    return (
-        _stacks.get(key) if key in _stacks else _stacks.setdefault(key, describe(module, *key[1]))
-    )
+def _described(key: Any, describe: Callable[..., Levels | None], module: Any) -> Levels | None:
+    """None is not kept: its key may hold a user's function, and so keep their model alive."""
+    if len(_known) >= CACHE_SIZE:
+        _known.clear()
+    levels = describe(module, *key[1])
+    return levels and _known.setdefault(key, levels)
 
 
 def _train(
-    stack: Stack,
+    levels: Levels,
     x: Any,
     state: State,
     states: Sequence[Any],
@@ -143,7 +143,7 @@ def _train(
 ) -> Any:
     """For batched layers with no frozen weight; the general entrance spares a frozen one's work."""
     is_packed = masks is not None and masks[1] is not None
-    if stack.form != "layer" or type(x) not in _READABLE or x.dim() != 3 - is_packed:
+    if levels.form != "layer" or type(x) not in _READABLE or x.dim() != 3 - is_packed:
         return None
     for weight in weights:
         if not getattr(weight, "requires_grad", False):
@@ -152,17 +152,17 @@ def _train(
     # entrance for just one of its two passes. So both take the general one.
     if checkpoints.innermost() is not None:
         return None
-    arguments = (stack.training[x.requires_grad], x, state, weights, None, masks, may_mix)
+    arguments = (levels.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     inputs = (x,) if masks is None or masks[2] is None else (x, masks[2])
     operands = derivatives.steady((*inputs, *states, *weights))
-    found = fused.Recorded.apply(_start, (stack, arguments), *operands)
+    found = fused.Recorded.apply(_start, (levels, arguments), *operands)
     return found and (found[0], found[1] if len(found) == 2 else found[1:])
 
 
 def _start(
-    call: tuple[Stack, Any], operands: Tensors
+    call: tuple[Levels, Any], operands: Tensors
 ) -> tuple[fused.Loop, Tensors, Tensors] | None:
-    stack, arguments = call
+    levels, arguments = call
     found = cpu.engine().run_stack(*arguments, get_num_threads())  # type: ignore[union-attr]
     if found is None:
         return None
@@ -170,10 +170,10 @@ def _start(
     finals = state if type(state) is tuple else (state,)
     lengths, batch_sizes, _ = arguments[5] or (None, None, None)
     steps = (kept[0] if batch_sizes is None else batch_sizes).shape[0]
-    walk = Walk(steps, finals[0].shape[1], stack.reverse, stack.batch_first, lengths, batch_sizes)
+    walk = Walk(steps, finals[0].shape[1], levels.reverse, levels.batch_first, lengths, batch_sizes)
     wanted = arguments[0][0].wanted
     return (
-        fused.Loop(stack.lowest, walk, setting.name, "cpu", wanted, stack.above),
+        fused.Loop(levels.lowest, walk, setting.name, "cpu", wanted, levels.above),
         (y, *finals),
         kept,
     )

@@ -90,3 +90,30 @@ def test_parts_of_a_tensor_that_has_a_storage_offset():
     assert_close(y, xs * weight[:2].softmax(0))
     y, _ = scan(lambda x, h: (x * 0 + total[:2].add_(1), h), xs, ())
     assert y[:, 0, 0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize("batch", [3, 6])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda h: (g := h.view(3, -1, 4)).sub(g.sum(1, keepdim=True)).view(-1, 4),
+        lambda h: h.view(-1, 3, 4).transpose(0, 1).reshape(-1, 4),
+    ],
+)
+def test_a_size_that_equals_the_traces_batch_by_chance(mix, batch):
+    def step(x, h):
+        h = mix(h + x).tanh()
+        return h, h
+
+    xs = torch.randn(4, batch, 4)
+    h, expected = xs[0], []
+    for x in xs:
+        expected.append(h := step(x, h)[0])
+    assert_close(scan(step, xs, xs[0])[0], torch.stack(expected))
+
+
+def test_a_vector_expanded_to_an_empty_batch_gets_a_zero_gradient():
+    v, xs = torch.randn(3, requires_grad=True), torch.randn(2, 0, 3)
+    ys, _ = scan(lambda x, h: (v.expand(x.shape[0], 3), h + x), xs, xs[0])
+    assert ys.shape == xs.shape and not torch.autograd.grad(ys.sum(), v)[0].any()

@@ -40,7 +40,7 @@ def assert_dropped(x, rate):
 
 @pytest.mark.parametrize("rate", [0, 0.001, 0.0038, 0.3, 0.5, 0.9, 0.999, 1])
 def test_bulk_masks_have_the_exact_rate_everywhere(rate):
-    mask = masks.draw((500_001, 7), rate, ONES)
+    mask = masks.draw((500_001, 7), rate, torch.ones(7))
     assert mask.count_nonzero() == mask.sum()
     for part in (mask, *mask.unbind(1), mask[:100_000], mask[-100_000:]):
         assert_rate(part, rate)
@@ -214,3 +214,23 @@ def test_a_wrapped_cell_with_its_own_dropout_draws_alike_everywhere(name):
         with rnncells.use_backend(backend):
             results.append(cell.unroll(x))
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DropoutCell(0.5), lambda: ZoneoutCell(LSTMCell(256, 256), 0, 0.5)]
+)
+def test_a_captured_wrapper_draws_its_plain_loops_large_masks(make):
+    cell, args = make(), (torch.randn(2, 64, 256),)
+    cell.register_forward_pre_hook(lambda module, args: None)
+    with on_target("reference"):
+        expected = evaluate(cell, args, dtype=torch.float32, call=unroll)
+    with on_target("cpu"):
+        assert_close(evaluate(cell, args, dtype=torch.float32, call=unroll), expected)
+
+
+def test_a_dropout_cell_stepped_by_hand_draws_torchs_masks():
+    results = []
+    for call in (lambda: DropoutCell(0.3)(ONES[0])[0], lambda: F.dropout(ONES[0], 0.3)):
+        torch.manual_seed(1)
+        results.append(call())
+    assert torch.equal(*results)

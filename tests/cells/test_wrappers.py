@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import rnncells
 from helpers.support import MASKS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, python_loop, unroll
+from helpers.user_cells import PLAIN, Custom
 from rnncells import BidirectionalCell as Bi
 from rnncells import DeviceCell as Device
 from rnncells import DropoutCell, DropoutWrapper, GRUCell, LSTMCell, LSTMPCell, RNNCell
@@ -290,3 +291,22 @@ def test_compile_follows_a_changed_rate():
     compiled(x)
     layer.cell.zoneout_states = 0.7
     assert_close(compiled(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:this step runs")
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: Stack(Custom(PLAIN["softmax"])), (4,)),
+        (lambda: Residual(History(DropoutCell(0)), lambda x, y: x + 2 * y[0]), (4,)),
+        (
+            lambda: Variational(
+                Stack(Zoneout(DropoutCell(0), 1), rnncells.Conv1DRNNCell(4, 2, 1, 1)), 0, 1e-12
+            ),
+            (4, 3),
+        ),
+    ],
+)
+def test_trees_in_which_some_wrappers_add_nothing(make, shape):
+    cell, args = make(), (torch.randn(3, 2, *shape),)
+    check(cell, args, evaluate(cell, args, call=python_loop), "cpu", call=unroll)

@@ -1,7 +1,10 @@
 """The shortcut to the CPU engine, which skips Python's checks: the calls it takes and refuses."""
 
 import contextlib
+import functools
+import gc
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -197,3 +200,22 @@ def test_no_reference_is_kept_or_lost(grad):
         with pytest.raises(RuntimeError):
             layer(x, h[:2])
     assert list(map(sys.getrefcount, watched)) == before
+
+
+@pytest.mark.parametrize("masks", [{}, {"lengths": [3, 3]}])
+def test_a_weight_that_torchs_list_of_names_has_been_pointed_to(masks):
+    layers, x, weight = twins("lstm", 4, 6), torch.randn(3, 2, 4), torch.randn(24, 6)
+    for layer in layers:
+        layer.other = torch.nn.Parameter(weight)
+        layer._flat_weights_names[1] = "other"
+        layer._init_flat_weights()
+    assert_close(layers[0](x, **masks), layers[1](x))
+
+
+def test_a_cells_activation_is_not_kept_alive():
+    activation = functools.partial(torch.mul, other=2)
+    rnncells.RNNCell(4, 6, activation=activation)(torch.randn(2, 4))
+    watched = weakref.ref(activation)
+    del activation
+    gc.collect()
+    assert watched() is None

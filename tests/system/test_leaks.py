@@ -64,7 +64,7 @@ def test_many_calls():
 
 def empty_our_caches():
     """Those keyed by sizes or classes, each of which has a limit."""
-    rnncells.runtime.shortcut._stacks.clear()
+    rnncells.runtime.shortcut._known.clear()
     modules = [vars(m) for name, m in sys.modules.items() if name.startswith("rnncells")]
     for cache in (x for names in modules for x in names.values()):
         if isinstance(cache, functools._lru_cache_wrapper) and cache.cache_info().maxsize:

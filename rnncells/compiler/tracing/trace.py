@@ -49,8 +49,6 @@ class Trace(NamedTuple):
     output_shapes: Shapes  # without the batch axis
     draws: tuple[Draw, ...]  # the graph's last inputs
     parts: tuple[Part, ...]  # the graph's last parameters
-    # The step makes an axis of its own, which may be as long as the batch by design or by chance.
-    may_depend_on_batch: bool
 
 
 class _Thread(threading.local):
@@ -96,7 +94,7 @@ def trace(equations: Equations, inputs: Shapes, states: Shapes, params: Shapes) 
     Raises ``Unfusable`` if the step does something that a graph cannot express.
     """
     if equations[0] is stored_step:
-        return Trace(stored.loads(equations[1]), equations[2], (), (), False)
+        return Trace(stored.loads(equations[1]), equations[2], (), ())
     found = record(
         functools.partial(call, equations),
         [(shape, torch.float32) for shape in params],
@@ -167,9 +165,7 @@ def _record(
     )
     Splitter(graph)  # refuses now what planning would refuse later
     shapes = tuple(tuple(y.shape[1:]) for y in outputs)
-    return Trace(
-        graph, shapes, tuple(tracer.draws), tuple(strider.parts), tracer.may_depend_on_batch
-    )
+    return Trace(graph, shapes, tuple(tracer.draws), tuple(strider.parts))
 
 
 def _number_draws(roots: list[Node], inputs: int, draws: int) -> list[Node]:

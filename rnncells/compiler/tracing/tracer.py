@@ -79,7 +79,6 @@ class Tracer(dispatch.DispatchMode):
     ) -> None:
         super().__init__()
         self.draws: list[Draw] = []  # the graph's loads read draw i from array -1 - i
-        self.may_depend_on_batch = False  # as in Trace
         self._numbers = {p: i for i, p in enumerate(params)}
         self._batch, self._dtype, self._narrow = batch, dtype, narrow
         self._space = AddressSpace([matrix_shape(p.shape) for p in params], strider)
@@ -94,7 +93,6 @@ class Tracer(dispatch.DispatchMode):
 
     def result(self, tensor: Tensor) -> Node:
         """The node for a tensor whose first axis must be the batch."""
-        self.may_depend_on_batch |= not tags_of(self._of(tensor)).all()
         return self._space.read(self._of(tensor), Rows.batch_first(tensor.shape, self._batch))
 
     def splice(
@@ -160,8 +158,6 @@ class Tracer(dispatch.DispatchMode):
 
     def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         addresses = self._translate(func, name, args, kwargs)
-        if name == "new_full":  # a replayed float64 step may hold a number too large for the trace
-            args = [*args[:-1], 0]
         result = func(*args, **kwargs)
         for tensor, found in zip(tree_leaves(result), tree_leaves(addresses), strict=False):
             self._check_dtype(name, tensor)
@@ -192,7 +188,6 @@ class Tracer(dispatch.DispatchMode):
                 parts = COMPOSITES[name](*args, **kwargs)
             return tree_map_only(Tensor, self._of, parts)
         if fill in _FILLS:
-            self.may_depend_on_batch |= not name.endswith("_like")
             value = self._space.constant(
                 {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(fill, 0)
             )
@@ -252,9 +247,7 @@ class Tracer(dispatch.DispatchMode):
                 raise Unfusable("it picks among the rows of the batch")
         if name == "constant_pad_nd":
             return func(*args[:2], int(self._space.constant(named["value"])))
-        moved = func(*args, **kwargs)
-        self.may_depend_on_batch |= name in ("expand", "repeat") and moved.numel() > args[0].numel()
-        return moved
+        return func(*args, **kwargs)
 
     def _elementwise(self, rule: Callable[..., Node], args: Any, kwargs: dict[str, Any]) -> Tensor:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -351,7 +344,6 @@ class Tracer(dispatch.DispatchMode):
             result = torch.zeros(
                 shape, dtype=kwargs.get("dtype") or getattr(args[0], "dtype", None)
             )
-        self.may_depend_on_batch |= name in _DRAWS or not tags_of(self._of(args[0])).all()
         self.draws.append(Draw(method, numbers, tuple(result.shape[1:])))
         self._leaf(result, "load", -len(self.draws))
         return result

@@ -1,7 +1,7 @@
 """Remembers which calls of a layer ``routing.decide`` has sent to the floor.
 
-A short call of torch's operation would feel the general entrance, and the floor must cost no more
-than torch's own layer. The floor is always right, so an outdated answer costs only speed.
+Deciding again would add a tenth to a short call, and the floor must cost no more than torch's own
+layer does. The floor is always right, so an outdated answer costs only speed.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Remembers that a step does not fuse, so that most of its calls skip the attempt.
 
 An attempt takes a few hundred microseconds, which a short plain loop would feel. The plain loop is
-always right, so a verdict that is out of date costs only speed, and for at most 64 calls.
+always right, so a record that is out of date costs only speed, and for at most 64 calls.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Outcome = TypeVar("Outcome")
 _LEAST_REFUSALS, _MOST_SPARED = 4, 64
 
 
-class Verdict:
+class Record:
     """What has been found of one step. With no key, nothing is kept."""
 
     def __init__(self, key: Any = None) -> None:
@@ -49,28 +49,28 @@ class Verdict:
         self._reason, self._refusals = outcome, self._refusals + 1
         if self._refusals >= _LEAST_REFUSALS and not self._has_fused:
             self._spared = min(8 * (self._refusals + 1 - _LEAST_REFUSALS), _MOST_SPARED)
-        if self._key not in _verdicts and len(_verdicts) >= CACHE_SIZE:
-            _verdicts.clear()
-        _verdicts[self._key] = self
+        if self._key not in _records and len(_records) >= CACHE_SIZE:
+            _records.clear()
+        _records[self._key] = self
         return outcome
 
 
-_verdicts: dict[Any, Verdict] = {}
+_records: dict[Any, Record] = {}
 
 
-def on(function: Any, x: Any) -> Verdict:
-    """The verdict on this step for inputs like ``x``.
+def on(function: Any, x: Any) -> Record:
+    """The record on this step for inputs like ``x``.
 
     ``explain`` and a named back end always get a new one. So does a checkpoint, which has to
     recompute as its forward pass ran.
     """
     if is_observed() or setting.name != "auto" or setting.log is not None:
-        return Verdict()
+        return Record()
     if checkpoints.innermost() is not None:
-        return Verdict()
+        return Record()
     like = x if isinstance(x, Tensor) else tree_leaves(x)[0]
     key = (_identity(function, 2), like.dtype, like.dim(), like.device, torch.is_grad_enabled())
-    return _verdicts.get(key) or Verdict(key)
+    return _records.get(key) or Record(key)
 
 
 def _identity(value: Any, depth: int) -> Any:
