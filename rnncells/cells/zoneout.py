@@ -74,7 +74,7 @@ class ZoneoutCell(Wrapper):
         old = conform(settled(own), new)
         if self.zoneout_outputs > 0:
             if run.is_by_hand:  # an unroll has checked it, and filled it in, beforehand
-                previous = resolved(previous, self, _no_output(y), "the previous output")
+                previous = resolved(previous, None, _no_output(y), "the previous output")
             old, new = (old, previous), (new, y)
         rules, keep = self._rules(run, run.like(old))
         state = run.apply((_blend, rules), old, new, keep)
@@ -103,7 +103,7 @@ class ZoneoutCell(Wrapper):
         except Unfusable:
             y = None
         if y is not None:
-            later = resolved(later, self, _no_output(y), "the previous output")
+            later = resolved(later, None, _no_output(y), "the previous output")
         return own, later
 
     def _output_of_parts(self, x: Any, state: Any) -> Any:

@@ -37,8 +37,9 @@ class Deferred(Leaf):
         self.made: Any = None
 
     def make(self, cell: Any, initial: Any) -> Any:
+        """``cell`` is None for a part that is no cell's own state, which is never edited."""
         state = map_pairs(self._part, initial, resolved(self.old, cell, initial))
-        self.made = state if self.edit is None else self.edit(cell, state)
+        self.made = state if self.edit is None or cell is None else self.edit(cell, state)
         return self.made
 
     def _part(self, initial: Any, old: Any) -> Any:
