@@ -35,8 +35,9 @@ CELL_TESTS = ("runtime/test_masks", "cells/test_cells", "system/test_gallery")
 PARITY = {
     "cuda": [
         ("backends/test_cuda", "single"),
+        ("backends/test_cuda", "cluster"),
         ("backends/test_cuda", "cooperative"),
-        ("backends/test_cuda", "not (single or cooperative or long_runs)"),
+        ("backends/test_cuda", "not (single or cluster or cooperative or long_runs)"),
         ("backends/test_cuda", "long_runs"),
         *((name, "cuda") for name in ("nn/test_layers", *CELL_TESTS)),
     ],

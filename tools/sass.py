@@ -5,12 +5,14 @@
 
 Each instruction holds the cycles that its warp must stall before the next. Their sum is a floor: it
 leaves out all waiting for memory, barriers and other warps. An inner loop is counted once. The path
-leaves out what a warp does between signalling to other blocks and waiting for them.
+leaves out what a warp does between signalling to other blocks and waiting for them. The slack is
+the fewest stall cycles from a load of the next step's inputs to an instruction that waits for it.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import re
 import subprocess
 import tempfile
@@ -39,11 +41,10 @@ DTYPES = {
 }
 ENDS = {"full": call.FULL, "lengths": call.LENGTHS, "packed": call.PACKED}
 SIZES = ("LSTM-40", "LSTM-128", "GRU-128", "LSTM-256", "GRU-384", "LSTM-768", "LSTM-1024")
-COLUMNS = ("kernel", "pass", "regime", "instructions", "mma", "barriers", "stalls", "on the path")
+COLUMNS = ("kernel", "pass", "regime", "instructions", "mma", "barriers", "stalls", "path", "slack")
 
-# The stall count is four bits of an instruction's second word.
 _INSTRUCTION = re.compile(r"/\*(\w{4,})\*/\s+(.*?) ?;\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/")
-_STALL_SHIFT = 41
+_INPUT = re.compile(r"\bLDG\.(?!.*STRONG)")
 _BARRIER = re.compile(r"\bBAR\.")
 _SIGNAL = re.compile(r"\b(REDG?\.|STAS)")
 _POLL = re.compile(r"\b(LDG\.E\.STRONG|SYNCS\.PHASECHK)")
@@ -52,17 +53,26 @@ _POLL = re.compile(r"\b(LDG\.E\.STRONG|SYNCS\.PHASECHK)")
 class Instruction(NamedTuple):
     address: int
     text: str
-    stall: int
+    control: int  # the bits from 105 on
+
+    @property
+    def stall(self) -> int:
+        return self.control & 15
+
+    def waits_for(self, other: Instruction) -> bool:
+        """Whether its mask has the scoreboard on which the other's result is counted."""
+        return bool((self.control >> 11 & 63) >> (other.control >> 5 & 7) & 1)
 
 
 def kernels(name: str, ends: int) -> Iterator[tuple[str, str, bytes]]:
-    """The pass, regime and binary of each training loop of a layer such as ``GRU-384-bf16``."""
+    """The pass, regime and binary of each loop of a layer such as ``GRU-384-bf16``."""
     mode, hidden, dtype = (int(x) if x.isdigit() else x for x in name.split("-"))
     config = Config(mode, hidden, hidden, 1, True, False, 0)
     states = tuple((width,) for width in config.state_widths())
     graph = trace(config.equations(), ((hidden,),), states, config.weight_shapes(0)).graph
     programs = plan.training(graph, (True,) * (len(graph.inputs) + len(graph.params)))
-    for stage, program in zip(("forward", "backward"), programs, strict=True):
+    stages = ("inference", "forward", "backward")
+    for stage, program in zip(stages, (plan.inference(graph), *programs), strict=True):
         shared = (False,) * len(program.arrays)
         variant = call.Variant(torch.device("cuda"), *DTYPES[dtype], 1, ends, shared)
         if variant.precision == "half":
@@ -82,7 +92,7 @@ def disassemble(cubin: bytes) -> list[Instruction]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return [
-        Instruction(int(address, 16), text, int(word, 16) >> _STALL_SHIFT & 15)
+        Instruction(int(address, 16), text, int(word, 16) >> 41)
         for address, text, word in _INSTRUCTION.findall(listing)
     ]
 
@@ -111,7 +121,16 @@ def counts(step: list[Instruction]) -> tuple[int, ...]:
             since_signal += x.stall
     stalls = sum(x.stall for x in step)
     barriers = sum(bool(_BARRIER.search(x.text)) for x in step)
-    return len(step), sum("HMMA" in x.text for x in step), barriers, stalls, stalls - idle
+    mmas = sum("HMMA" in x.text for x in step)
+    return len(step), mmas, barriers, stalls, stalls - idle, min(slacks(step), default=stalls)
+
+
+def slacks(step: list[Instruction]) -> Iterator[int]:
+    for i, load in enumerate(step):
+        if _INPUT.search(load.text):
+            after = step[i + 1 :] + step[:i]
+            until = itertools.takewhile(lambda x, load=load: not x.waits_for(load), after)
+            yield load.stall + sum(x.stall for x in until)
 
 
 def main() -> None:

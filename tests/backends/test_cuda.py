@@ -46,7 +46,11 @@ def device():
     forget_kernels()
 
 
-@pytest.fixture(params=["single-block", "cooperative"], ids=["single", "cooperative"])
+# With no card, test_ptx.py takes the cluster regime.
+HAS_CLUSTERS = HAS_CARD and torch.cuda.get_device_capability() >= (9, 0)
+
+
+@pytest.fixture(params=["single-block", "cooperative"] + ["cluster"] * HAS_CLUSTERS)
 def regime(request):
     with gpu_checks.only(request.param), regimes.collect_used() as found:
         yield request.param
@@ -96,11 +100,14 @@ def test_layers_with_masks(device, regime):
     [
         ("fp16", lambda: stock("LSTM", 128), "single-block"),
         ("tf32", lambda: stock("LSTM", 128), "single-block"),
-        ("bf16", lambda: stock("RNN_TANH", 290), "cooperative"),  # warps have 1 or 2 chunks
-        ("fp32", lambda: graphs.layer_norm(140), "cooperative"),  # a lane sums two tiles
+        ("bf16", lambda: stock("RNN_TANH", 290), "cluster"),  # more than 8 blocks, and a spare tile
+        ("bf16", lambda: stock("RNN_TANH", 520), "cooperative"),  # warps have 2 or 3 chunks
+        ("fp64", lambda: graphs.layer_norm(140), "cooperative"),  # a lane sums two tiles
     ],
 )
 def test_sizes_that_fill_a_block(device, dtype, graph, expected):
+    if expected == "cluster" and HAS_CARD and not HAS_CLUSTERS:
+        expected = "cooperative"
     with regimes.collect_used() as found:
         check_in(dtype, graph(), Walk(2, 3), device)
     assert [regime.name for regime in found] == [expected] * 3
@@ -127,9 +134,10 @@ def test_a_batch_too_large_for_one_launch(device, monkeypatch, dtype):
 
 
 def test_teams_take_as_few_rows_as_the_fewest_launches_allow():
-    assert kernel.team_rows(16, 1, at_once=2, most=32) == 8
-    assert kernel.team_rows(16, 2, at_once=2, most=32) == 16
-    assert kernel.team_rows(40, 2, at_once=2, most=32) == 24
+    assert kernel.team_rows(16, 1, at_once=2, least=8, most=32) == 8
+    assert kernel.team_rows(16, 2, at_once=2, least=8, most=32) == 16
+    assert kernel.team_rows(40, 2, at_once=2, least=8, most=32) == 24
+    assert kernel.team_rows(16, 1, at_once=7, least=4, most=16) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -187,6 +195,12 @@ def test_it_raises_where_no_kernel_fits(device):
     layer = rnncells.LSTM(1, 2100, device=device)
     with pytest.raises(RuntimeError, match=r"cuda back end .* 2100 wide with 67.3 MiB"):
         layer(torch.ones(2, 1, 1, device=device))
+
+
+def test_it_raises_where_a_token_would_not_fit_in_32_bits(device):
+    call = SimpleNamespace(tokens=2**31)
+    with pytest.raises(ValueError, match=r"fewer than 2\^31 tokens"):
+        kernel.Kernel.__call__(SimpleNamespace(regime=None), call)
 
 
 def test_it_refuses_cpu_tensors():

@@ -23,7 +23,7 @@ from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import Printer
 
 PROCESSORS = {80: 108, 86: 82, 90: 132}
-SINGLE, COOPERATIVE = "single-block", "cooperative"
+SINGLE, CLUSTER, COOPERATIVE = "single-block", "cluster", "cooperative"
 
 
 def every_operation():
@@ -42,18 +42,21 @@ def cases(architecture):
             walk = 1 + (i + j) % 2, (FULL, LENGTHS, PACKED)[(i + j) % 3]
             found[f"lstm {hidden} {dtype}"] = stock("LSTM", hidden), dtype, *walk, regime
     hopper_only = SINGLE if architecture == 90 else COOPERATIVE
+    medium = CLUSTER if architecture == 90 else COOPERATIVE
     return found | {
+        "lstm 512 bf16": (stock("LSTM", 512), "bf16", 2, PACKED, medium),
+        "gru 384 tf32": (stock("GRU", 384), "tf32", 1, FULL, medium),
         "lstm 128 fp32": (stock("LSTM", 128), "fp32", 1, FULL, hopper_only),
         "lstm 1150 fp16": (stock("LSTM", 1150), "fp16", 1, FULL, COOPERATIVE),
-        "gru resets": (plan.with_resets(stock("GRU", 384), True), "bf16", 2, LENGTHS, COOPERATIVE),
+        "gru resets": (plan.with_resets(stock("GRU", 384), True), "bf16", 2, LENGTHS, medium),
         "odd gru": (stock("GRU", 101), "fp16", 2, PACKED, SINGLE),
         "small projection": (stock("LSTM", 128, 64), "bf16", 1, FULL, SINGLE),
         "large projection": (stock("LSTM", 1024, 512), "fp16", 1, FULL, COOPERATIVE),
         "elman": (stock("RNN_RELU", 256), "fp16", 1, FULL, SINGLE),
         "small layer norm": (graphs.layer_norm(128), "tf32", 1, LENGTHS, SINGLE),
-        "large layer norm": (graphs.layer_norm(512), "fp16", 1, FULL, COOPERATIVE),
-        "narrow": (graphs.narrow(300), "fp16", 1, FULL, COOPERATIVE),
-        "weightless": (graphs.elementwise(300), "fp32", 2, LENGTHS, COOPERATIVE),
+        "large layer norm": (graphs.layer_norm(512), "fp16", 1, FULL, medium),
+        "narrow": (graphs.narrow(300), "fp16", 1, FULL, medium),
+        "weightless": (graphs.elementwise(300), "fp32", 2, LENGTHS, medium),
         "operations": (every_operation(), "fp32", 1, FULL, SINGLE),
     }
 

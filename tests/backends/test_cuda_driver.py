@@ -46,6 +46,12 @@ def fake_driver(notes):
         notes.append(["load", ctypes.string_at(image, 4).decode()])
         out[0] = 22
 
+    def clusters(out, function, config):
+        """A configuration starts with the grid, the block and the shared bytes."""
+        notes.append(["clusters", function, *config[:7]])
+        out[0] = 7
+        return 912 if config[0] > 12 else 0
+
     def launch(kind):
         def run(function, *args):
             notes.append([kind, function, *args[:8], args[8][0][:3], *args[9:]])
@@ -71,6 +77,7 @@ def fake_driver(notes):
             (NUMBER, c_void_p, c_int, c_size_t),
             lambda out, *args: give(out, 2) or notes.append(["occupancy", *args]),
         ),
+        "cuOccupancyMaxActiveClusters": ((NUMBER, c_void_p, POINTER(c_uint)), clusters),
         "cuLaunchKernel": ((*LAUNCH, c_void_p), launch("plain")),
         "cuLaunchCooperativeKernel": (LAUNCH, launch("cooperative")),
     }
@@ -90,6 +97,7 @@ def drive(path):
     with mock.patch.object(driver.nvrtc, "cubin", lambda text, sm: f"sm{sm}".encode()):
         function = driver.load("text", device, 256, 70_000)
     notes.append([*driver.card(device), function.resident_blocks])
+    notes.append([function.resident_clusters(blocks) for blocks in (12, 16)])
     for stream, blocks, cooperative in [(0, 5, False), (2**40, 6, True), (0, 265, True)]:
         with (
             mock.patch.object(streams, "_raw_stream", None),
@@ -118,6 +126,9 @@ def test_the_driver_is_given_what_a_launch_needs(tmp_path):
         *(push, ["load", "sm90"], pop, push, [22, "rnncells_loop"], pop),
         *(push, ["set", 33, 8, 70_000], pop, push, ["occupancy", 33, 256, 70_000], pop),
         [90, 132, 232448, 264],
+        *(push, ["set", 33, 14, 1], pop, push, ["clusters", 33, 12, *shape], pop),
+        *(push, ["set", 33, 14, 1], pop, push, ["clusters", 33, 16, *shape], pop),
+        [7, 0],
         *(push, ["plain", 33, 5, *shape, None, given, None], given, pop),
         *(push, ["cooperative", 33, 6, *shape, 2**40, given], given, pop),
         *(push, ["cooperative", 33, 265, *shape, None, given], given, pop),

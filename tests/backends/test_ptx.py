@@ -61,7 +61,12 @@ def card(regime):
     BACKENDS,
     DTYPES,
     WALKS,
-    short=["weightless-fp32-lengths", "resident-bf16-packed", "stepped-fp64-plain"],
+    short=[
+        "cluster-fp16-lengths",
+        "weightless-fp32-lengths",
+        "resident-bf16-packed",
+        "stepped-fp64-plain",
+    ],
 )
 def test_each_regime_and_precision(card, regime, dtype, walk):
     """Widths that fill their tiles, and that do not."""
@@ -129,8 +134,38 @@ def test_stepped_blocks_take_several_tiles_on_a_small_card(shape, processors):
 def test_wide_steps(card, regime, dtype):
     """A block is full, or there are many, and a streamed product goes round its pipeline."""
     on_chip = {"fp32": 64, "fp64": 32}.get(dtype, 128)
-    hidden = {"cooperative": 290, "stepped": 264}.get(regime, on_chip)
+    hidden = {"cluster": 290, "cooperative": 290, "stepped": 264}.get(regime, on_chip)
     check_in(dtype, stock("GRU", hidden), Walk(2, 3), "cpu")
+
+
+@cases(
+    ("layer", "rows"),
+    ["LSTM 192 tf32", "LSTM 256 fp16", "GRU 384 tf32", "LSTM 512 bf16"],
+    [3, 11, 21],
+    short=[],
+)
+def test_clusters_of_6_to_16_blocks(layer, rows):
+    """The card holds one at a time, so a team takes 4 or 12 rows, or the batch needs two teams."""
+    mode, hidden, dtype = layer.split()
+    with (
+        ptx.emulated(ptx.Card(processors=int(hidden) // 32)),
+        rnncells.use_backend("cuda"),
+        regimes.collect_used() as found,
+        mock.patch.object(regimes, "REGIMES", regimes.REGIMES[:2]),
+    ):
+        check_in(dtype, stock(mode, int(hidden)), Walk(5, rows), "cpu")
+    assert {x.name for x in found} == {"cluster"}
+
+
+@cases(("architecture",), [80, 90], short=["90"])
+def test_a_card_that_cannot_run_the_cluster_takes_the_cooperative_regime(architecture):
+    with (
+        ptx.emulated(ptx.Card(architecture, cluster=1)) as card,
+        rnncells.use_backend("cuda"),
+        mock.patch.object(regimes, "REGIMES", regimes.REGIMES[1:]),
+    ):
+        check_in("fp16", stock("RNN_TANH", 32), Walk(3, 5), "cpu")
+    assert sum(launch.cooperative for launch in card.launches) == 3
 
 
 @cases(
@@ -138,7 +173,7 @@ def test_wide_steps(card, regime, dtype):
     WITH_WEIGHTS,
     ["fp16", "tf32", "fp32"],
     ["layer_norm", "chained", "narrow", "no_input_read"],
-    short=["resident-fp32-layer_norm"],
+    short=["cluster-tf32-layer_norm", "resident-fp32-layer_norm"],
 )
 def test_steps_of_every_shape(card, regime, dtype, shape):
     """These have row sums, and passes before and after the loop."""

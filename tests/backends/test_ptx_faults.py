@@ -18,6 +18,7 @@ pytest.importorskip("cuda.bindings")
 
 from helpers import ptx
 from rnncells.backends import cuda
+from rnncells.backends.cuda import nvrtc
 
 BACKENDS = {regime.name: regime.backend for regime in regimes.REGIMES}
 BARRIER = r"bar\.sync\s+0;"
@@ -51,7 +52,7 @@ def replacing(pattern, replacement, which=None):
     return edit
 
 
-@pytest.mark.parametrize("regime", ["single-block", "cooperative", "resident"])
+@pytest.mark.parametrize("regime", ["single-block", "cluster", "cooperative", "resident"])
 def test_with_no_fault_the_check_passes(regime):
     check(regime, lambda launch: launch)
 
@@ -61,6 +62,7 @@ def test_with_no_fault_the_check_passes(regime):
     [
         ("single-block", 0, "shared"),  # after the boards are cleared
         ("single-block", 1, "shared"),  # the meeting
+        ("cluster", 0, "shared"),  # before the warps' sums are added
         ("cooperative", 0, "global"),  # before the release
         ("cooperative", 1, "shared"),  # before the warps' sums are added
         ("resident", 0, "shared"),
@@ -116,6 +118,42 @@ def test_a_meeting_of_blocks_that_orders_nothing(pattern, replacement):
         check("cooperative", replacing(pattern, replacement))
 
 
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "fault"),
+    [
+        pytest.param(r"acquire\.cluster", "relaxed.cluster", "unfinished copy", id="no acquire"),
+        pytest.param(r"acquire\.cluster", "acquire.cta", "unfinished copy", id="narrow scope"),
+        pytest.param(r"mbarrier\.try_wait[^;]*", "setp.eq.u32 p, 0, 0", "race", id="no wait"),
+        pytest.param(VOTE, r"setp.ne.u32 \1, 0, 0;", "race", id="no barrier after the wait"),
+        pytest.param(r"barrier\.cluster\.\w+;", "", "race|no mbarrier", id="no start together"),
+        pytest.param(r"cluster\.arrive", r"\g<0>.relaxed", "race", id="no release at the start"),
+        pytest.param(r"st\.async[^;]*;", "", "hang", id="nothing sent"),
+        pytest.param(r"(mapa[^;]*, )%\w+;", r"\g<1>2;", "no block is running", id="wrong rank"),
+    ],
+)
+def test_a_broken_meeting_in_a_cluster(pattern, replacement, fault):
+    with pytest.raises(ptx.Fault, match=fault):
+        check("cluster", replacing(pattern, replacement))
+
+
+@pytest.mark.parametrize(
+    ("edits", "fault"),
+    [
+        ({b"turn = BOARD_BYTES - turn": b"turn = 0"}, "race: .* shared memory"),
+        ({b"meetings % 2 * 8": b"0", b"meetings / 2 % 2": b"meetings % 2"}, "race: .* mbarrier"),
+    ],
+    ids=["one board", "one mbarrier"],
+)
+def test_a_cluster_that_does_not_alternate(monkeypatch, edits, fault):
+    headers = dict(nvrtc._headers())
+    for old, new in edits.items():
+        assert old in headers[b"team.cuh"]
+        headers[b"team.cuh"] = headers[b"team.cuh"].replace(old, new)
+    monkeypatch.setattr(nvrtc, "_headers", lambda: headers)
+    with pytest.raises(ptx.Fault, match=fault):
+        check("cluster", lambda launch: launch)
+
+
 def without_a_block(launch):
     return launch._replace(grid=(launch.grid[0] - 1, 1, 1))
 
@@ -129,22 +167,23 @@ def test_a_wait_for_a_block_that_is_not_running(edit):
 
 
 @pytest.mark.parametrize("stage", ["forward", "backward"])
-def test_a_kernel_that_gives_up_waiting_leaves_nan_and_the_next_call_raises(stage):
+@pytest.mark.parametrize(
+    ("regime", "arrival"), [("cluster", "mbarrier.arrive"), ("cooperative", "red.release")]
+)
+def test_a_kernel_that_gives_up_leaves_nan_and_the_next_call_raises(regime, arrival, stage):
     impatient = replacing(r"\b1677721[567]\b", "100")  # the limit of 2^24 polls
     # A block's third arrival is lost.
     forgetful = replacing(
-        r"(?s)\A(.*?\.entry[^{]*\{)(.*)(red\.release[^;]*;)",
+        rf"(?s)\A(.*?\.entry[^{{]*\{{)(.*)({arrival}[^;]*;)",
         r"\1 .reg .u32 n; .reg .pred p; mov.u32 n, 0; \2"
         r" add.u32 n, n, 1; setp.ne.u32 p, n, 3; @p \3",
     )
     layer, x = rnncells.GRU(4, 32, dtype=torch.float16), torch.randn(5, 3, 4).half()
     x.requires_grad_()
-    with ptx.emulated() as card, rnncells.use_backend("cuda"), gpu_checks.only("cooperative"):
+    with ptx.emulated() as card, rnncells.use_backend("cuda"), gpu_checks.only(regime):
         expected, _ = layer(x)
         assert not cuda.has_timed_out(x.device)
-        card.edit = lambda launch: (
-            impatient(forgetful(launch)) if "red.release" in launch.ptx else launch
-        )
+        card.edit = lambda launch: impatient(forgetful(launch)) if arrival in launch.ptx else launch
         if stage == "forward":
             found, state = layer(x)
             assert torch.equal(found[:2], expected[:2])

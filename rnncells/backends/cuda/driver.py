@@ -55,6 +55,19 @@ class Function:
         per_processor = self._call(occupancy, self.handle, threads, shared_bytes)
         self.resident_blocks: int = per_processor * card(device).processors
 
+    def resident_clusters(self, blocks: int) -> int:
+        """How many run at once, for a kernel compiled for clusters of this size. It may be none."""
+        large = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_bytes
+        try:
+            self._call(driver.cuFuncSetAttribute, self.handle, large, 1)  # for more than 8
+            return self._call(driver.cuOccupancyMaxActiveClusters, self.handle, config)
+        except RuntimeError:  # the card has no clusters of this size
+            return 0
+
     def launch(self, grid: Sequence[int], arguments: Sequence[int], cooperative: bool) -> None:
         """On the current stream. Blocks of a cooperative launch all run at once, or it fails.
 

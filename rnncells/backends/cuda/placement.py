@@ -18,8 +18,14 @@ TILE = 16  # units
 GROUP = 4  # rows
 CHUNK_BYTES = 64
 COUNTER_BYTES = 128
-COOPERATIVE_WARPS = 8  # the most that can each have 255 registers
+SINGLE_BLOCK, CLUSTER, COOPERATIVE = "single-block", "cluster", "cooperative"  # the regimes
+_SPLIT = {SINGLE_BLOCK: 1, CLUSTER: 4, COOPERATIVE: 8}  # the warps that share a tile's products
+_TEAM_WARPS = (
+    8  # for a block that has others in its team: the most that can each have 255 registers
+)
 _MOST_WARPS = 16
+_MOST_IN_CLUSTER = 16  # blocks
+_MBARRIER_BYTES = 16
 _FRAGMENT_REGISTERS = 8
 
 
@@ -48,9 +54,11 @@ class WeightSlot(NamedTuple):
 
 
 class Placement(NamedTuple):
-    cooperative: bool
+    regime: str
     tiles: int
-    warps: int
+    blocks: int  # of a team
+    split: int  # the warps of a tile
+    warps: int  # of a block
     groups: int
     meetings: list[Meeting]
     levels: dict[Node, int]  # how many meetings each node has to wait for
@@ -60,39 +68,41 @@ class Placement(NamedTuple):
     shared_bytes: int
 
 
-def place(parts: StepParts, variant: Variant, card: Card, cooperative: bool) -> Placement | None:
-    """None if the card has too few processors or too little memory on chip."""
-    for groups in (COOPERATIVE_WARPS, 4, 2) if cooperative else (1,):
-        placement = _place(parts, variant, cooperative, groups)
-        most_tiles = card.processors if cooperative else _MOST_WARPS
-        if placement.shared_bytes <= card.shared_memory and placement.tiles <= most_tiles:
-            return placement
+def place(parts: StepParts, variant: Variant, card: Card, regime: str) -> Placement | None:
+    """None if the card has no clusters, too few processors or too little memory on chip."""
+    in_cluster = _MOST_IN_CLUSTER if card.architecture >= 90 else 0
+    most_blocks = in_cluster if regime == CLUSTER else card.processors
+    for groups in {SINGLE_BLOCK: (1,), CLUSTER: (4, 2), COOPERATIVE: (8, 4, 2)}[regime]:
+        found = _place(parts, variant, regime, groups)
+        has_threads = found.blocks <= most_blocks and found.warps <= _MOST_WARPS
+        if has_threads and found.shared_bytes <= card.shared_memory:
+            return found
     return None
 
 
-def _place(parts: StepParts, variant: Variant, cooperative: bool, groups: int) -> Placement:
-    tiles = divide_up(max(x.width for x in parts.nodes), TILE)
-    warps = COOPERATIVE_WARPS if cooperative else tiles
+def _place(parts: StepParts, variant: Variant, regime: str, groups: int) -> Placement:
+    tiles, split = divide_up(max(x.width for x in parts.nodes), TILE), _SPLIT[regime]
+    block_tiles = tiles if regime == SINGLE_BLOCK else _TEAM_WARPS // split
+    blocks = max(divide_up(tiles, block_tiles), 2 if regime == CLUSTER else 1)
+    tiles, warps = blocks * block_tiles, split * block_tiles
     meetings, levels = _meetings(parts.nodes)
     board, board_bytes = {}, 0
-    for key, row_bytes in dict(_postings(meetings, variant, tiles)).items():
+    for key, row_bytes in dict(_postings(meetings, variant, tiles, regime)).items():
         board[key] = board_bytes
         board_bytes += GROUP * groups * row_bytes
-    if cooperative:  # each warp's sums for each group
+    used = (regime != COOPERATIVE) * 2 * board_bytes + (regime == CLUSTER) * _MBARRIER_BYTES
+    if split > 1:  # each warp's sums for each group
         slots = max((len(meeting.dots) for meeting in meetings), default=0)
-        used = slots * warps * groups * GROUP * TILE * variant.precise.itemsize
-    else:
-        used = 2 * board_bytes
+        used += slots * warps * groups * GROUP * TILE * variant.precise.itemsize
     spare = _spare_registers(parts, variant, warps, meetings) // _FRAGMENT_REGISTERS
     weight_slots = {}
     for dot, term in parts.terms:
-        chunks = divide_up(_chunks(dot.args[term], variant), warps if cooperative else 1)
+        chunks = divide_up(_chunks(dot.args[term].width, variant), split)
         weight_slots[dot, term] = slot = WeightSlot(min(chunks, spare), used)
         spare -= slot.in_registers
         used += (chunks - slot.in_registers) * 32 * warps * 4 * _FRAGMENT_REGISTERS
-    return Placement(
-        cooperative, tiles, warps, groups, meetings, levels, board, board_bytes, weight_slots, used
-    )
+    shape = tiles, blocks, split, warps, groups
+    return Placement(regime, *shape, meetings, levels, board, board_bytes, weight_slots, used)
 
 
 def _meetings(nodes: list[Node]) -> tuple[list[Meeting], dict[Node, int]]:
@@ -110,17 +120,18 @@ def _meetings(nodes: list[Node]) -> tuple[list[Meeting], dict[Node, int]]:
     return meetings, levels
 
 
-def _chunks(factor: Node, variant: Variant) -> int:
-    return divide_up(factor.width * variant.dtype.itemsize, CHUNK_BYTES)
+def _chunks(width: int, variant: Variant) -> int:
+    return divide_up(width * variant.dtype.itemsize, CHUNK_BYTES)
 
 
 def _postings(
-    meetings: list[Meeting], variant: Variant, tiles: int
+    meetings: list[Meeting], variant: Variant, tiles: int, regime: str
 ) -> Iterator[tuple[tuple[str, Node], int]]:
     """What goes on the board, and its bytes for each row."""
     for meeting in meetings:
         for x in meeting.factors:
-            yield ("factor", x), _chunks(x, variant) * CHUNK_BYTES
+            width = TILE * tiles if regime == CLUSTER else x.width
+            yield ("factor", x), _chunks(width, variant) * CHUNK_BYTES
         for x in meeting.sums:
             yield ("sum", x), tiles * variant.precise.itemsize
 

@@ -82,6 +82,7 @@ REGIMES = (
             "double": (64, 5 * 64 * 64),
         },
     ),
+    Regime("cuda", "cluster", dict.fromkeys(("half", "tf32", "single"), (512, 4 * 512 * 512))),
     Regime("cuda", "cooperative", _always(2048, 5 * 2048 * 2048)),
     Regime("triton", "weightless", _always(4096, 0)),
     Regime(

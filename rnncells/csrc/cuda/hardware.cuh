@@ -1,5 +1,5 @@
-// Everything that only a GPU can do. The other headers are plain C++ on top of this one.
-// Needs sm_80 and no CUDA header.
+// What only a GPU can do, from sm_80 on. The other headers are plain C++ on top of this one and
+// cluster.cuh, and need no CUDA header.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -22,9 +22,31 @@ DEVICE bool sync_block_any(bool x) { return __syncthreads_or(x); }
 template <class T>
 DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }
 
+// The compiler knows that a warp cannot part at a branch on this.
+DEVICE bool is_any_in_warp(bool x) { return __any_sync(0xffffffffu, x); }
+
+DEVICE unsigned shuffle(unsigned x, int lane) { return __shfl_sync(0xffffffffu, x, lane); }
+
 DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char memory[];
   return memory;
+}
+
+DEVICE unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+// These hide how an address was made, or the compiler would compute it again at every step.
+template <class T>
+DEVICE T* held_shared(T* p) {
+  unsigned address = shared_address(p);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+DEVICE T* held_global(T* p) {
+  size_t address = __cvta_generic_to_global(p);
+  asm("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 template <class T>

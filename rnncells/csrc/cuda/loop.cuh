@@ -21,64 +21,88 @@ struct Arguments {
   void* tensors[TENSORS];  // the buffers, then each direction's parameters
 };
 
-// Where one batch row is at each step of its direction.
+// Where one batch row is at each step of its direction. A call has fewer than 2^31 tokens.
 class Clock {
  public:
-  DEVICE Clock(const Arguments& args, int direction, Index row)
-      : args(args), row(row), is_reversed(args.reverse >> direction & 1) {
-    if (ENDS == LENGTHS && row < args.batch) length = read(args.bounds + row);
+  // A step. With packing, its tokens are from `start` to `stop`; they are read a step before
+  // they are used, since using them at once would stall until the load arrives.
+  struct Moment {
+    unsigned t, start, stop;
+  };
+
+  DEVICE Clock(const Arguments& args, int direction, unsigned row)
+      : bounds(args.bounds), row(row), last(args.steps - 1), exists(row < args.batch) {
+    is_reversed = args.reverse >> direction & 1;
+    first = exists ? row * args.row_stride : 0;
+    stride = exists ? args.time_stride : 0;
+    // A length is never used as an address, so a wrong one is safe.
+    if (ENDS == LENGTHS && exists) length = max(Index(0), min(read(bounds + row), args.steps));
   }
 
-  // Past the last step no token exists. A length is never used as an address, so a wrong one is safe.
-  DEVICE Place at(Index i) const {
-    const Index t = is_reversed ? args.steps - 1 - i : i;
-    if (ENDS == PACKED) {
-      const Index* bounds = args.bounds + (i < args.steps ? t : 0);
-      const Index token = read(bounds) + row;
-      return {token, token < read(bounds + 1) && i < args.steps, true};
-    }
-    const Index token = t * args.time_stride + row * args.row_stride;
-    return {token, row < args.batch && i < args.steps, ENDS == FULL || t < length};
+  // Past the last step, it gives the last again.
+  DEVICE Moment moment(unsigned i) const {
+    const unsigned t = is_reversed ? last - min(i, last) : min(i, last);
+    if (ENDS != PACKED) return {t, 0, 0};
+    const unsigned* low_words = reinterpret_cast<const unsigned*>(bounds + t);
+    return {t, read(low_words), read(low_words + 2)};
+  }
+
+  DEVICE Place at(Moment x) const {
+    if (ENDS != PACKED) return {first + x.t * stride, exists, ENDS == FULL || x.t < length};
+    const bool is_inside = row < x.stop - x.start;
+    return {is_inside ? x.start + row : 0, is_inside, is_inside};
   }
 
  private:
-  const Arguments& args;
-  Index row, length = 0;
-  bool is_reversed;
+  const Index* bounds;
+  unsigned row, last, first, stride, length = 0;
+  bool exists, is_reversed;
 };
+
+// What a step stores: padding gets zeros.
+DEVICE Pair unless_padding(Place at, Pair x) { return select(ENDS != LENGTHS || at.valid, x, 0); }
 
 template <class Step>
 DEVICE void run(const Arguments& args) {
-  const Index index = args.first_team + block_index() / BLOCKS;
-  Team team(args.workspace + index * (COUNTER_BYTES + 2 * BOARD_BYTES), args.team_rows);
+  const unsigned index = args.first_team + block_index() / BLOCKS, steps = args.steps;
+  Team team(args.workspace + Index(index) * (COUNTER_BYTES + 2 * BOARD_BYTES), args.team_rows);
   const int direction = index % DIRECTIONS;
-  const Index row = team.has_row() ? index / DIRECTIONS * team.rows() + team_row() : args.batch;
+  const unsigned row = team.has_rows() ? index / DIRECTIONS * team.rows() + team_row() : args.batch;
   const Clock clock(args, direction, row);
-  const Place in_state = {direction * args.batch + row, row < args.batch, true};
+  const bool exists = row < args.batch;
+  const Place in_state = {exists ? unsigned(direction * args.batch + row) : 0, exists, true};
 
   Step step;
   step.start(args, direction, in_state);
-  Place next = clock.at(0);
+  Place before = {0, false, false}, next = clock.at(clock.moment(0));
+  Clock::Moment soon = clock.moment(1), later = clock.moment(PREFETCH_STEPS);
   typename Step::Inputs coming;
   step.fetch(coming, next);
 #pragma unroll 1
-  for (int i = 1; i < PREFETCH_STEPS; ++i) step.prefetch_inputs(clock.at(i));
+  for (int i = 1; i < PREFETCH_STEPS; ++i) step.prefetch_inputs(clock.at(clock.moment(i)));
+  unsigned i = 0;
 #pragma unroll 1
-  for (Index i = 0; i < args.steps; ++i) {
+  for (; i < steps; ++i) {
     const Place now = next;
     const typename Step::Inputs inputs = coming;
-    const bool is_done = step.advance(team, now, inputs, [&] {  // where the step would idle
-      next = clock.at(i + 1);
-      step.fetch(coming, next);
-      step.prefetch_inputs(clock.at(i + PREFETCH_STEPS));
+    next = clock.at(soon);
+    if (SINGLE_BLOCK) step.fetch(coming, next);  // its step is hardly longer than a load from L2
+    const bool is_done = step.advance(team, now, inputs, [&] {  // called once, where it would idle
+      if (team.has_rows()) {
+        step.store_late_results(before);
+        step.prefetch_inputs(clock.at(later));
+      }
+      before = now, soon = clock.moment(i + 2), later = clock.moment(i + 1 + PREFETCH_STEPS);
+      // Inside the branch, these loads would be waited for at its end.
+      if (!SINGLE_BLOCK) step.fetch(coming, next);
     });
-    if (!is_done) {  // this step's results, the later ones and the final state become NaN
-      if (thread_index() == 0) tell_host(args.timed_out);
-#pragma unroll 1
-      for (; i < args.steps; ++i) step.spoil(clock.at(i));
-      break;
-    }
+    if (!is_done) break;
     team.turn_board();
   }
+  step.store_late_results(before);
+  if (i < steps && thread_index() == 0) tell_host(args.timed_out);
+#pragma unroll 1
+  for (; i < steps; ++i) step.spoil(clock.at(clock.moment(i)));  // NaN, also in the final state
   step.finish(in_state);
+  team.leave();
 }

@@ -7,9 +7,6 @@
 
 #include "team.cuh"
 
-constexpr bool TENSOR_CORES = FORMAT != SINGLE && FORMAT != DOUBLE;
-constexpr int PASS_ROWS = TENSOR_CORES && COOPERATIVE ? 8 : 4;  // multiplied at a time
-
 // A chunk of the weights of a thread's two units: the first operands of two mmas, or without
 // tensor cores a piece for each unit.
 struct Fragment {
@@ -90,8 +87,7 @@ struct TensorSums {
 
     template <int OFFSET>
     DEVICE void load(const Team& team, int i, int first_row) {
-      const int column = lane() / 4;
-      piece = team.factor<OFFSET>(i, first_row + (column % 2 * 4 + column / 2) % PASS_ROWS);
+      piece = team.factor<OFFSET>(i, first_row);
     }
   };
 
@@ -172,39 +168,32 @@ DEVICE void multiply(const Team& team, int first_row, Term<W>... terms) {
 }
 
 // Takes a dot's sums to the threads that hold its rows. Between warps they go through shared
-// memory, as [SLOT][warp][group][lane], and are added in a fixed order.
+// memory, as [SLOT][the warp's share of the depth][thread], and are added in a fixed order.
 template <int SLOT>
 class Result {
  public:
   template <class... S>
-  DEVICE void deliver(int first_row, const S&... sums) {
+  DEVICE void deliver(const Team& team, int first_row, const S&... sums) {
+    Joined<Real>* to = team.sums_out + first_row * (GROUP_THREADS / 4) + SLOT * SPLIT * SHARE;
 #pragma unroll
     for (int e = 0; e < PASS_ROWS / 4; ++e) {
       own = (sums.of_group(e) + ...);
-      if (COOPERATIVE) write(part(warp(), first_row / 4 + e), Joined<Real>{own.a, own.b});
+      if (!SINGLE_BLOCK) write(to + e * GROUP_THREADS, Joined<Real>{own.a, own.b});
     }
   }
 
-  // This thread's finished pair. Call `sync_results` first.
-  DEVICE Pair collect(const Team& team) const {
-    if (!COOPERATIVE) return own;
-    Pair sum = 0;
-    if (team.has_row()) {
-#pragma unroll
-      for (int from = 0; from < SPLIT; ++from) sum = sum + widen(read(part(from, group())));
-    }
-    return sum;
-  }
+  // This thread's finished pair, after all passes.
+  DEVICE Pair collect(const Team& team) const { return SINGLE_BLOCK ? own : total<0, SPLIT>(team); }
 
  private:
-  DEVICE static Joined<Real>* part(int from, int to) {
-    Joined<Real>* parts = reinterpret_cast<Joined<Real>*>(shared_memory());
-    return parts + (to * 32 + lane()) + from * GROUPS * 32 + SLOT * SPLIT * GROUPS * 32;
+  static constexpr int SHARE = GROUPS * GROUP_THREADS;
+
+  // A tree, which has fewer additions in a row than a chain.
+  template <int FIRST, int COUNT>
+  DEVICE static Pair total(const Team& team) {
+    if constexpr (COUNT == 1) return widen(read(team.sums_in + (SLOT * SPLIT + FIRST) * SHARE));
+    else return total<FIRST, COUNT / 2>(team) + total<FIRST + COUNT / 2, COUNT / 2>(team);
   }
 
   Pair own;
 };
-
-DEVICE void sync_results() {
-  if (COOPERATIVE) sync_block();
-}

@@ -4,21 +4,22 @@
 // units (columns), and rows into groups of 4. A warp holds one tile of one group, and a lane two
 // units of one row, as an mma leaves them. So one thread has all gates of a unit.
 //
-//                 a team is          a warp holds        a product's depth is
-//   single block  a block            a tile of 4 rows    not divided
-//   cooperative   a block per tile   a group of rows     divided among the block's warps
+//                 a block holds   a product's depth is divided among
+//   single block  all tiles       no warps: a tile has one, and the team one group
+//   cluster       two tiles       the 4 warps of a tile
+//   cooperative   one tile        the 8 warps of a tile
 #pragma once
 
 #include "values.cuh"
 
-constexpr int THREADS = 32 * WARPS;
-constexpr int BLOCKS = COOPERATIVE ? TILES : 1;  // of a team
-constexpr int SPLIT = COOPERATIVE ? WARPS : 1;   // the warps that share a tile's products
+constexpr bool SINGLE_BLOCK = !CLUSTER && !COOPERATIVE;
+constexpr int BLOCK_TILES = TILES / BLOCKS;  // BLOCKS make a team
+constexpr int THREADS = 32 * BLOCK_TILES * SPLIT;  // SPLIT warps share a tile's products
 
 DEVICE int lane() { return thread_index() % 32; }
 DEVICE int warp() { return thread_index() / 32; }
-DEVICE int tile() { return COOPERATIVE ? block_index() % TILES : warp(); }
-DEVICE int group() { return COOPERATIVE ? warp() : 0; }
+DEVICE int tile() { return SINGLE_BLOCK ? warp() : block_index() % BLOCKS * BLOCK_TILES + warp() % BLOCK_TILES; }
+DEVICE int group() { return SINGLE_BLOCK ? 0 : warp() / BLOCK_TILES; }
 DEVICE int unit() { return 16 * tile() + lane() / 4 * 2; }  // the first of this thread's two
 DEVICE int team_row() { return 4 * group() + lane() % 4; }
 
@@ -32,53 +33,55 @@ DEVICE Pair masked(Pair x) {
   return {has<WIDTH>(unit()) ? x.a : 0, has<WIDTH>(unit() + 1) ? x.b : 0};
 }
 
-// A row of a buffer. One that exists has memory, and one that is valid is not padding. Loads need
+// A row of a buffer. One that exists has memory, and one that is valid moves the state on. Loads need
 // no test: the token is 0 if the row does not exist, and no result of an invalid row is kept.
 struct Place {
-  Index token;
+  unsigned token;
   bool exists, valid;
 
-  DEVICE Place(Index token, bool exists, bool valid)
-      : token(exists ? token : 0), exists(exists), valid(exists && valid) {}
+  template <class T>
+  DEVICE T* in(T* buffer, unsigned stride) const { return buffer + size_t(token) * stride; }
 };
 
+// The functions below take the address that this thread's first unit would have in a row. This is
+// the way from there to its k-th unit, or to the row's first if the row is too narrow.
 template <int WIDTH>
-DEVICE int readable(int unit) { return WIDTH > 1 && has<WIDTH>(unit) ? unit : 0; }
+DEVICE int readable(int k) { return WIDTH > 1 && has<WIDTH>(unit() + k) ? k : -unit(); }
 
 template <int WIDTH, class T>
-DEVICE void load(Joined<T>& x, const T* row) {
-  x = read(reinterpret_cast<const Joined<T>*>(row + readable<WIDTH>(unit())));
+DEVICE void load(Joined<T>& x, const T* own) {
+  x = read(reinterpret_cast<const Joined<T>*>(own + readable<WIDTH>(0)));
 }
 
 template <int WIDTH, class T>
-DEVICE void load(Apart<T>& x, const T* row) {
-  x = {read(row + readable<WIDTH>(unit())), read(row + readable<WIDTH>(unit() + 1))};
+DEVICE void load(Apart<T>& x, const T* own) {
+  x = {read(own + readable<WIDTH>(0)), read(own + readable<WIDTH>(1))};
 }
 
 template <int WIDTH, class Form, class T>
-DEVICE Pair load_now(const T* row) {
+DEVICE Pair load_now(const T* own) {
   Form x;
-  load<WIDTH>(x, row);
+  load<WIDTH>(x, own);
   return widen(x);
 }
 
 template <int WIDTH, class T>
-DEVICE void prefetch(const T* row) { prefetch_l2(row + readable<WIDTH>(unit())); }
+DEVICE void prefetch(const T* own) { prefetch_l2(own + readable<WIDTH>(0)); }
 
 template <int WIDTH, class T>
-DEVICE void put(T* row, Joined<T> x, bool exists) {
-  if (exists && has<WIDTH>(unit())) write(reinterpret_cast<Joined<T>*>(row + unit()), x);
+DEVICE void put(T* own, Joined<T> x, bool exists) {
+  if (exists && has<WIDTH>(unit())) write(reinterpret_cast<Joined<T>*>(own), x);
 }
 
 template <int WIDTH, class T>
-DEVICE void put(T* row, Apart<T> x, bool exists) {
-  if (exists && has<WIDTH>(unit())) write(row + unit(), x.a);
-  if (exists && has<WIDTH>(unit() + 1)) write(row + unit() + 1, x.b);
+DEVICE void put(T* own, Apart<T> x, bool exists) {
+  if (exists && has<WIDTH>(unit())) write(own, x.a);
+  if (exists && has<WIDTH>(unit() + 1)) write(own + 1, x.b);
 }
 
 template <int WIDTH, class Form, class T>
-DEVICE void store(T* row, Pair x, bool exists) {
+DEVICE void store(T* own, Pair x, bool exists) {
   Form y;
   narrow(y, x);
-  put<WIDTH>(row, y, exists);
+  put<WIDTH>(own, y, exists);
 }

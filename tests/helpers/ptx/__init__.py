@@ -4,7 +4,8 @@
         layer(x)  # CPU tensors
 
 To teach it an instruction, add a row (see ``table.py``) to ``integers.py``, ``floats.py``,
-``transfers.py`` or ``tensor_cores.py``. To teach it a driver call, add a method to ``Card``.
+``transfers.py``, ``tensor_cores.py`` or ``clusters.py``. For a driver call, add a method to
+``Card``.
 """
 
 from .card import Card

@@ -55,9 +55,10 @@ class Card:
     to run instead, which is how a fault is planted.
     """
 
-    def __init__(self, architecture=90, processors=132, shared_memory=227 * 1024):
+    def __init__(self, architecture=90, processors=132, shared_memory=227 * 1024, cluster=16):
         self.architecture, self.processors = architecture, processors
         self.shared_memory = shared_memory  # the most bytes for one block
+        self.cluster = cluster  # the most blocks in one
         self.allocations, self.launches, self.edit = Allocations(), [], lambda launch: launch
 
     def run(self, launch):
@@ -100,15 +101,26 @@ class Card:
 
     def cuModuleGetFunction(self, module, name):
         assert scheduler.load(module)[0].name == name.decode()
-        return _SUCCESS, SimpleNamespace(ptx=module, shared_limit=_SHARED_BY_DEFAULT)
+        return _SUCCESS, SimpleNamespace(ptx=module, shared_limit=_SHARED_BY_DEFAULT, cluster=8)
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", attribute
-        function.shared_limit = value
+        if attribute.name == "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED":
+            function.cluster = 16 if value else 8
+        else:
+            assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", attribute
+            function.shared_limit = value
         return (_SUCCESS,)
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
         return _SUCCESS, 1
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        if not self._takes_cluster(function):
+            return driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE, 0
+        return _SUCCESS, self.processors // scheduler.load(function.ptx)[0].cluster
+
+    def _takes_cluster(self, function):
+        return (scheduler.load(function.ptx)[0].cluster or 0) <= min(function.cluster, self.cluster)
 
     def cuLaunchKernel(self, function, *arguments):
         *arguments, extra = arguments
@@ -123,6 +135,8 @@ class Card:
         *shape, shared_bytes, _stream, pointers = arguments
         if shared_bytes > function.shared_limit:
             raise Fault(f"bad launch: the function may have {function.shared_limit} shared bytes")
+        if not self._takes_cluster(function):
+            raise Fault("bad launch: the cluster is too large")
         places = scheduler.load(function.ptx)[0].parameters
         addresses = (ctypes.c_void_p * len(places)).from_address(pointers)
         packed = b""

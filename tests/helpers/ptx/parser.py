@@ -92,6 +92,8 @@ class Kernel:
         outside, self._functions = _split(_IGNORED.sub("", text.split(".section")[0]))
         (entry,) = [found for found in self._functions.values() if found.is_entry]
         self.name, self.directives = entry.name, entry.directives
+        cluster = re.search(r"\.reqnctapercluster (\d+), 1, 1\b", entry.directives)
+        self.cluster = cluster and int(cluster[1])  # its blocks, if the kernel has clusters
         self._module = self._scope(None)
         # Dynamic shared memory comes after the static, which the entry's body may add to.
         static = [x for x in _VARIABLE.finditer(entry.body) if x[2] == "shared"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import floats, integers, tensor_cores, transfers  # noqa: F401 (they fill the table)
+from .clusters import Cluster
 from .errors import Fault, Unsupported
 from .memory import Global
 from .parser import CONSTANTS, Kernel
@@ -91,16 +92,17 @@ def run(launch, spans):
     _check_shape(launch, kernel)
     memory = Global(spans | {CONSTANTS: np.frombuffer(bytes(kernel.constants), np.uint8)})
     # Blocks that may wait for each other go one at a time, so that one gets as far ahead as it can.
-    apart = launch.cooperative or any(x.flow is Flow.POLL for x in code)
+    apart = launch.cooperative or kernel.cluster or any(x.flow is Flow.POLL for x in code)
     count = 1 if apart else THREADS_IN_STEP // math.prod(launch.block)
     blocks = range(math.prod(launch.grid))
-    runs = (
-        _Paths(code, Threads(launch, kernel, blocks[i : i + count], memory)).run()
-        for i in blocks[::count]
-    )
+    together = len(blocks) if launch.cooperative else kernel.cluster or count
     with np.errstate(all="ignore"):
-        for resident in [list(runs)] if launch.cooperative else ([x] for x in runs):
-            _take_turns(resident, memory)
+        for first in blocks[::together]:
+            starts = blocks[first : first + together : count]
+            resident = [Threads(launch, kernel, blocks[i : i + count], memory) for i in starts]
+            if kernel.cluster:
+                Cluster(resident)
+            _take_turns([_Paths(code, threads).run() for threads in resident], memory)
     memory.write_back()
 
 
@@ -110,11 +112,14 @@ def _check_shape(launch, kernel):
         raise Fault(f"bad launch: a grid of {launch.grid} with blocks of {launch.block}")
     if threads % 32:
         raise Unsupported("a block with part of a warp")
+    if kernel.cluster and (launch.grid[0] % kernel.cluster or launch.cooperative):
+        raise Fault(f"bad launch: a grid of {launch.grid} for clusters of {kernel.cluster}")
     if len(launch.parameters) != kernel.sizes["param"]:
         raise Fault(f"bad launch: the kernel has {kernel.sizes['param']} bytes of parameters")
     for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", kernel.directives):
         limit = math.prod(map(int, re.findall(r"\d+", numbers)))
-        if name not in ("reqntid", "maxntid", "minnctapersm", "maxnreg"):
+        of_cluster = ("explicitcluster", "reqnctapercluster") if kernel.cluster else ()
+        if name not in ("reqntid", "maxntid", "minnctapersm", "maxnreg", *of_cluster):
             raise Unsupported(f"the directive .{name}")
         if (name == "reqntid" and threads != limit) or (name == "maxntid" and threads > limit):
             raise Fault(f"bad launch: {threads} threads for a kernel with .{name} {limit}")
@@ -165,6 +170,7 @@ class _Paths:
             elif self.threads.products.operations:
                 raise Fault("race: the kernel ends without having waited for a product")
             else:
+                self.threads.has_ended = True
                 return
 
     def _describe(self, paths):
@@ -231,6 +237,9 @@ class _Paths:
             _join(self.ready, run(self.threads), mask)
         elif flow is Flow.BARRIER:
             _join(self.at_barrier, position, mask)
+        elif flow is Flow.WAIT:
+            has_passed = run(self.threads)
+            _join(self.ready if has_passed else self.polling, position + has_passed, mask)
         elif flow is Flow.POLL and self._is_in_vain(position):
             _join(self.polling, position, mask)
         else:

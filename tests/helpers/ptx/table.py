@@ -21,6 +21,7 @@ class Flow(enum.Enum):
 
     WARP = enum.auto()  # gather all the threads of a warp first
     POLL = enum.auto()  # let others run, if it is repeated and nothing has changed
+    WAIT = enum.auto()  # let others run until the instruction gives true
     JUMP = enum.auto()  # go to the position that the instruction gives
     BARRIER = enum.auto()
     EXIT = enum.auto()

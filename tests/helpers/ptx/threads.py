@@ -25,6 +25,7 @@ class Threads:
             "parameters": Private.parameters(self.count, launch.parameters),
         }
         self.copies, self.products = Pending(self), Pending(self)
+        self.cluster, self.rank, self.has_ended = None, 0, False
 
     def mask(self):
         return self.everyone if self.active is None else self.active

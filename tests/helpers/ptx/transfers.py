@@ -184,6 +184,16 @@ def fence(operands):
     return lambda threads: threads.clocks.fence(threads.mask().reshape(-1, 32).any(1))
 
 
+@instruction("vote.sync.any.pred", Flow.WARP)
+def vote(operands):
+    def any_in_warp(x, members):
+        if (members != 0xFFFFFFFF).any():
+            raise Unsupported("a vote in part of a warp")
+        return x.reshape(-1, 32).any(1).repeat(32)
+
+    return elementwise(any_in_warp, operands, "pred", ["pred", "b32"])
+
+
 @instruction("shfl.sync.(bfly|idx).b32", Flow.WARP)
 def shuffle(operands, mode):
     result, *in_range = as_list(operands[0])
