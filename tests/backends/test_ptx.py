@@ -134,7 +134,7 @@ def test_stepped_blocks_take_several_tiles_on_a_small_card(shape, processors):
 def test_wide_steps(card, regime, dtype):
     """A block is full, or there are many, and a streamed product goes round its pipeline."""
     on_chip = {"fp32": 64, "fp64": 32}.get(dtype, 128)
-    hidden = {"cluster": 290, "cooperative": 290, "stepped": 264}.get(regime, on_chip)
+    hidden = {"cluster": 2 * on_chip + 34, "cooperative": 290, "stepped": 264}.get(regime, on_chip)
     check_in(dtype, stock("GRU", hidden), Walk(2, 3), "cpu")
 
 
