@@ -87,7 +87,7 @@ def decide(
             return Route(TORCH, why, call)
     if why := refusal or lacking() or transform_in_use():
         return _plain(name, why)
-    if request and name == "auto" and (route := _on_card(request, stock, trace)):
+    if request is not None and name == "auto" and (route := _on_card(request, stock, trace)):
         return route
     if trace is None:
         return Route(OPERATOR, "its tensors are not known yet")
@@ -108,7 +108,7 @@ def _on_card(
     request: Request, stock: Callable[[], Any] | None, trace: Callable[[bool], Traced | str] | None
 ) -> Route | None:
     """The route that admission gives; None if an operator is to ask again when it runs."""
-    call, x = stock and stock(), request.operands[0]
+    call, x = None if stock is None else stock(), request.operands[0]
     if is_dynamo_compiling():  # only an eager call can give all of a layer to torch's operation
         return Route(DEFERRED, "the call is compiled", call) if call and _is_run_here(x) else None
     if (is_observed() and (trace or is_jit_tracing())) or not _are_ordinary(request.operands):

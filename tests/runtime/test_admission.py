@@ -377,3 +377,21 @@ def test_autocast_is_raced_in_its_own_dtypes(trials, monkeypatch, has_state):
     assert (y.dtype, h.dtype, launches) == (torch.bfloat16, torch.float32, [("cuda", "forward")])
     case = trials.call_args.args[0].case
     assert case.dtypes[:2] == (y.dtype, h.dtype) and case.narrows_state != has_state
+
+
+@pytest.mark.parametrize(
+    "make", [rnncells.GRU, lambda *sizes: rnncells.Recurrent(rnncells.GRUCell(*sizes))]
+)
+def test_a_compiled_call_under_autocast_shares_the_eager_calls_verdict(
+    fresh_dynamo, trials, monkeypatch, make
+):
+    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 2}
+    monkeypatch.setattr(cpu, "multiplies_in", lambda dtype: True)
+    module, x, resets = make(4, 6), torch.randn(3, 2, 4), torch.eye(3, 2).bool()
+    found = []
+    for call in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
+        with torch.autocast("cpu", torch.bfloat16):
+            results = call(x, resets=resets)
+        found.append(tensors(with_gradients(module, results)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert launches == 2 * on("cuda") and trials.call_count == 1

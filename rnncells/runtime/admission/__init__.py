@@ -6,36 +6,25 @@ generators or modes, and all that happens here is a look-up, or a wait for that 
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rnncells.backends import cuda, triton
 from rnncells.backends.gpu import timeouts
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints, flags
 from rnncells.compat.dispatch import is_in_custom_function
-from rnncells.compiler.ir import stored
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime.admission import card, verdicts
-from rnncells.runtime.admission.cases import Case, case_of, shape_of
-from rnncells.runtime.admission.helper import FLOOR
-from rnncells.runtime.admission.standings import LEAST_GAIN, seconds_of, summary, winner_of
+from rnncells.runtime.admission.cases import case_of, shape_of
+from rnncells.runtime.admission.rules import BACKENDS, Choice, choice_for
 from rnncells.runtime.floor.stock import mode_of_graph
 
 if TYPE_CHECKING:
     from rnncells.runtime.fused import Loop
-
-BACKENDS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # best first, where nothing is timed
-
-
-class Choice(NamedTuple):
-    backend: str | None  # None for the floor
-    why: str
 
 
 class Request(NamedTuple):
@@ -140,66 +129,10 @@ def _chosen(request: Request, has_operation: bool) -> Choice:
     levels = loop.split(operands)[1][0].shape[0] // len(case.reverse) if mode else 1
     needed = [x.requires_grad for x in operands]
     if case.wanted is not None or not (any(needed) and _is_recomputed_later()):
-        return _by_rule(device, case, levels)
+        return choice_for(device, case, levels)
     # Choose as the recomputation will, whose input needs a gradient.
     wanted = loop.for_gradients([True, *needed[1:]]).wanted
-    choice = _by_rule(device, case._replace(wanted=wanted), levels)
+    choice = choice_for(device, case._replace(wanted=wanted), levels)
     if choice.backend and levels == 1 and not verdicts.is_admitted(device, case, choice.backend):
         return Choice(None, f"the {choice.backend} kernels for inference are not admitted")
     return choice
-
-
-def _by_rule(device: torch.device, case: Case, levels: int) -> Choice:
-    if torch.are_deterministic_algorithms_enabled():
-        return _untimed(device, case, "torch's deterministic mode is on")
-    if os.environ.get("RNNCELLS_RACE") == "0":
-        return _untimed(device, case, "RNNCELLS_RACE is 0")
-    case = case._replace(is_timed=True)
-    choice, seconds = _raced(device, case)
-    return choice if levels == 1 else _for_stack(device, case, levels, choice, seconds)
-
-
-def _able(device: torch.device, case: Case) -> tuple[list[str], str]:
-    """The back ends that take the case, and why the last of the others does not."""
-    graph = stored.loads(case.graph)
-    refusals = {name: b.refusal(graph, device, case.dtypes[0]) for name, b in BACKENDS.items()}
-    reasons = ["", *filter(None, refusals.values())]
-    return [name for name, reason in refusals.items() if reason is None], reasons[-1]
-
-
-def _untimed(device: torch.device, case: Case, why: str) -> Choice:
-    """Torch's operation if it takes the step, and else the first kernels that are admitted."""
-    if case.mode:
-        return Choice(None, why)
-    backends, refusal = _able(device, case)
-    for name in backends:
-        if not verdicts.on(device, case, [name])[name].problem:
-            return Choice(name, f"it is the first choice that is admitted, and {why}")
-    return Choice(None, "no kernel is admitted" if backends else refusal)
-
-
-def _raced(device: torch.device, case: Case) -> tuple[Choice, float | None]:
-    """The choice for one level, and its seconds if they are known."""
-    backends, refusal = _able(device, case)
-    if not backends:
-        return Choice(None, refusal), None
-    found = verdicts.on(device, case, backends)
-    winner = winner_of(found)
-    why = f"of the race on this card at T={case.steps}, B={case.batch}: {summary(found)}"
-    return Choice(None if winner == FLOOR else winner, why), seconds_of(found, winner)
-
-
-def _for_stack(
-    device: torch.device, case: Case, levels: int, first: Choice, first_seconds: float | None
-) -> Choice:
-    """Torch's one call for all levels, unless the levels' own choices beat it together."""
-    above, above_seconds = _raced(device, case.above())
-    backend = first.backend or above.backend
-    if backend is None or first_seconds is None or above_seconds is None:
-        return Choice(None, first.why)
-    whole = verdicts.on(device, case._replace(levels=levels), [])[FLOOR]
-    if whole.seconds is None:
-        return Choice(None, "its one call for all levels has not been timed")
-    gain = whole.seconds / (first_seconds + (levels - 1) * above_seconds)
-    why = f"of the race on this card: level by level, kernels run at {gain:.2f}x its speed"
-    return Choice(backend if gain >= LEAST_GAIN else None, why)
