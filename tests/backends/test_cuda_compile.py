@@ -21,6 +21,7 @@ pytest.importorskip("cuda.bindings")
 from rnncells.backends.cuda import kernel, nvrtc
 from rnncells.backends.cuda.placement import Card
 from rnncells.backends.cuda.source import Printer
+from tools import sass
 
 PROCESSORS = {80: 108, 86: 82, 90: 132}
 SINGLE, CLUSTER, COOPERATIVE = "single-block", "cluster", "cooperative"
@@ -102,6 +103,15 @@ def test_every_variant_compiles_within_the_cards_limits(architecture):
 def test_a_small_card_refuses_what_it_cannot_hold():
     with pytest.raises(kernel.TooLarge, match=r"1024 wide with 16\.0 MiB"):
         list(compile_case(cases(86)["lstm 1024 tf32"], 86))
+
+
+def test_the_counts_of_a_step_are_those_of_the_time_loop():
+    """In a cluster, a warp takes a quarter of each of three gates' 256 operands, 16 at a time."""
+    _, regime, cubin = next(sass.kernels("GRU-256-bf16", FULL))
+    step = sass.time_loop(sass.disassemble(cubin))
+    instructions, mmas, barriers, stalls, on_the_path, _ = sass.counts(step)
+    assert (regime, mmas, barriers) == (CLUSTER, 12, 2)
+    assert instructions < on_the_path < stalls
 
 
 TEXT = '#include "hardware.cuh"\nKERNEL(32) empty() {}'

@@ -157,6 +157,11 @@ def test_clusters_of_6_to_16_blocks(layer, rows):
     assert {x.name for x in found} == {"cluster"}
 
 
+@cases(("regime", "shape"), ["cluster"], ["layer_norm", "narrow"], short=[])
+def test_sums_and_narrow_values_reach_more_than_8_blocks(card, regime, shape):
+    check_in("fp16", getattr(graphs, shape)(290), Walk(3, 5), "cpu")
+
+
 @cases(("architecture",), [80, 90], short=["90"])
 def test_a_card_that_cannot_run_the_cluster_takes_the_cooperative_regime(architecture):
     with (

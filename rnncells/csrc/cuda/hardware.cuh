@@ -5,7 +5,7 @@
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 
-// A barrier gives up after several seconds. It counts polls, since a clock also runs while preempted.
+// A barrier gives up after so many polls. It reads no clock, since that also runs while preempted.
 DEVICE unsigned max_polls() { return 1u << 24; }
 
 DEVICE void tell_host(unsigned* flag) {

@@ -18,7 +18,9 @@ constexpr int THREADS = 32 * BLOCK_TILES * SPLIT;  // SPLIT warps share a tile's
 
 DEVICE int lane() { return thread_index() % 32; }
 DEVICE int warp() { return thread_index() / 32; }
-DEVICE int tile() { return SINGLE_BLOCK ? warp() : block_index() % BLOCKS * BLOCK_TILES + warp() % BLOCK_TILES; }
+DEVICE int tile() {
+  return SINGLE_BLOCK ? warp() : block_index() % BLOCKS * BLOCK_TILES + warp() % BLOCK_TILES;
+}
 DEVICE int group() { return SINGLE_BLOCK ? 0 : warp() / BLOCK_TILES; }
 DEVICE int unit() { return 16 * tile() + lane() / 4 * 2; }  // the first of this thread's two
 DEVICE int team_row() { return 4 * group() + lane() % 4; }
