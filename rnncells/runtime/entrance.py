@@ -130,7 +130,7 @@ def _decide(call: Call, operands: Tensors, may_use_torch: bool) -> Route:
 def _request(call: Call, operands: Tensors) -> Request:
     x, params, step = operands[0], call.params, None
     autocast = result_dtype(x) if is_autocast(x) else None
-    if call.mode:  # these settle a layer's graph, and spare it a look-up of its trace
+    if call.mode:  # a layer's graph follows from these, which are quicker to get than its trace
         step = (call.equations, x.shape[-1], params[1].shape, call.resets is None, autocast)
     operands = [*operands, *call.fresh] if call.fresh else operands
     narrows_state = autocast is not None and not call.has_state

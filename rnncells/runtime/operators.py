@@ -88,7 +88,7 @@ def _prepare(operands: Tensors, *description: Any) -> Loop:
 
 def _placed(loop: Loop, operands: Tensors) -> Loop:
     (graph, walk, name, _, wanted, _), x = _with_whole_lengths(loop), operands[0]
-    if name == "auto" and card.holds(x):  # torch's operation is no choice: it saves other values
+    if name == "auto" and card.holds(x):  # not torch's operation, which saves other values
         request = _request(loop, operands)
         backend = admission.choose(request, request.step, False).backend or routing.PLAIN
     else:
@@ -209,10 +209,9 @@ def _fake_infer(operands: Tensors, *description: Any) -> Tensors:
 
 
 def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
-    is_auto = describe is _prepare and description[1] == "auto" and card.holds(operands[0])
-    if (
-        is_auto and description[-1] is None and is_eager()
-    ):  # with nothing to save, any route will do
+    _, name, *_, wanted = description
+    is_auto = describe is _prepare and name == "auto" and card.holds(operands[0])
+    if is_auto and wanted is None and is_eager():  # with nothing to save, any route will do
         with torch.no_grad():
             return _loop(operands, *description[:-1])
     loop = describe(operands, *description)
@@ -244,7 +243,8 @@ def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
         return fused.backward(describe(operands, *description), operands, [saved], grads)
     operands = derivatives.attached_aliases(saved, operands)
     loop = _prepare(operands, *description)
-    if loop.setting == "auto" and card.holds(saved):  # where a choice may change, or a flag
+    # On a card "auto" may choose otherwise by now, and only the writer can read the saved values.
+    if loop.setting == "auto" and card.holds(saved):
         if writer := (derivatives.attached(saved) or {}).get(_WRITER):
             loop = loop._replace(backend=writer)
         else:

@@ -54,7 +54,7 @@ class Traced(NamedTuple):
 
 
 class Route(NamedTuple):
-    name: str  # of a back end, or TORCH, OPERATOR or PLAIN
+    name: str  # of a back end, or TORCH, OPERATOR, DEFERRED or PLAIN
     why: str
     step: Any = None  # what ``decide`` got from ``stock`` for TORCH, and else from ``trace``
 
