@@ -140,7 +140,7 @@ def _loop(
 ) -> tuple[Tensor, Tensors]:
     config, rate = sizes.config, _dropout_of(layer)
     by_levels = rate and not (card.holds(x) and floor.draws_masks(walk, resets))
-    kind = (config, walk.batch_first, resets is None)
+    kind = (config, walk.batch_first, resets is None, has_state and states[0].dtype)
     key = None if by_levels else repeats.key_of(kind, x, weights[0], walk)
     if key is not None and key in repeats.known:
         stock = Stock(config.mode, walk, resets, rate)

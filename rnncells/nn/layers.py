@@ -27,6 +27,8 @@ from rnncells.runtime import routing, shortcut
 
 
 class _TrueInDeepCopy:
+    """Tells ``__setstate__`` how it was reached: a deep copy makes it True, and a pickle False."""
+
     def __deepcopy__(self, memo: Any) -> bool:
         return True
 

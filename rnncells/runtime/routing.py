@@ -118,7 +118,7 @@ def _on_card(
     if isinstance(traced, str):
         warn_of_slow_loop(traced, "auto")
         return Route(PLAIN, traced)
-    backend, why = admission.choose(request, traced or request.step, bool(call))
+    backend, why, _ = admission.choose(request, traced or request.step, bool(call))
     if backend is None:
         if not call and (reason := absence(x.device)):
             _warn_of(x.device, reason)

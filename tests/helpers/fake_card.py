@@ -19,7 +19,8 @@ from rnncells.runtime.admission import card, contenders, helper, judge, trial
 
 DEFAULTS = {
     "seconds": {"floor": 3, "cuda": 1, "triton": 2, "stack": 6},
-    "faults": {},  # by back end
+    "faults": {},  # by contender
+    "race values": contenders._RACE_VALUES,
     "long probe": 12,
     "name": "a fake card",
     "can open": True,
@@ -67,7 +68,7 @@ def time_out(device):
 def _open(device):
     if not setting("can open"):
         raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
-    judge.LONG = setting("long probe")
+    judge.LONG, contenders._RACE_VALUES = setting("long probe"), setting("race values")
 
 
 def _wait(device):
@@ -78,6 +79,8 @@ def _wait(device):
 
 
 def _on_the_clock(name, case, device, for_race=contenders.for_race):
+    if setting("faults").get(name) == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
     call, seconds = for_race(name, case, device), setting("seconds")
 
     def timed():
@@ -104,6 +107,8 @@ def _run(name, program, walk, arrays, params):
         raise RuntimeError("NVRTC cannot compile a kernel:\nstep.cu(3): error")
     if fault == "out of memory":
         raise torch.OutOfMemoryError("CUDA out of memory")
+    if fault == "no memory for cuBLAS":
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
     if fault == "bad address":
         os.kill(os.getpid(), signal.SIGSEGV)
     if fault == "timeout":

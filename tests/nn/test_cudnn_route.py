@@ -81,11 +81,25 @@ def test_under_a_checkpoint_dropout_draws_masks_that_it_can_draw_again(calls, re
         assert_close(actual, two_layers_with_dropout(lambda f, x: f(x)))
 
 
-def test_a_second_derivative_through_cudnns_dropout_names_the_cure():
+def test_a_gradient_through_cudnns_dropout_may_keep_its_graph_as_in_torch():
+    x, found = torch.randn(5, 3, 4, device=DEVICE, requires_grad=True), []
+    for layer in twins("gru", 4, 4, 2, dropout=0.5, device=DEVICE):
+        torch.manual_seed(1)
+        found.append(torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True))
+    assert_close(*found)
+
+
+def test_with_cudnn_off_dropout_has_a_second_derivative(calls, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     layer = rnncells.GRU(4, 4, 2, dropout=0.5, device=DEVICE)
-    x = torch.randn(5, 3, 4, device=DEVICE, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r'use_backend\("reference"\)'):
-        torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
+    x, found = torch.randn(5, 3, 4, device=DEVICE, requires_grad=True), []
+    for backend in ("auto", "reference"):
+        torch.manual_seed(1)
+        with rnncells.use_backend(backend):
+            (first,) = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), x))
+    assert [call.args[0].dropout for call in calls.mock_calls] == [0, 0]
+    assert_close(*found)
 
 
 def test_a_repeated_call_skips_the_routing_unless_a_back_end_is_named(calls):

@@ -23,6 +23,7 @@ from rnncells.backends import cpu
 from rnncells.backends.gpu import timeouts
 from rnncells.runtime import admission
 from rnncells.runtime.admission import card, helper, store, verdicts
+from rnncells.runtime.floor import repeats
 
 pytestmark = pytest.mark.filterwarnings("error:rnncells")
 CPU = torch.device("cpu")
@@ -53,9 +54,9 @@ def trials(monkeypatch, tmp_path):
 
 def forget():
     """As in a new process."""
-    for memory in (admission._choices, admission._backward_passes, launches):
+    for memory in (admission._choices, admission._backward_passes, admission._without_backward):
         memory.clear()
-    for memory in (verdicts._known, verdicts._warned, verdicts._troubles):
+    for memory in (verdicts._known, verdicts._warned, verdicts._troubles, repeats.known, launches):
         memory.clear()
 
 
@@ -134,11 +135,54 @@ def test_a_backward_pass_with_kernels_of_its_own_has_its_own_trial():
     assert ran(layer, x) == on("cuda")
     with pytest.warns(UserWarning, match="values are wrong"):
         assert ran(layer, x, call=lambda layer, x: layer(x)[1]) == [("cuda", "forward")]
+    assert ran(layer, x, call=lambda layer, x: layer(x)[1]) == []
 
 
-@pytest.mark.parametrize("trouble", ["no context", "no memory", "no Python", "a bug"])
+def test_after_a_backward_pass_with_no_trial_the_floor_trains_and_kernels_still_infer(trials):
+    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 2}
+    layer, x = elman(), torch.randn(3, 2, 4)
+    final = layer(x)[1]
+    busy = mock.patch.object(helper, "run", side_effect=RuntimeError("the card is busy"))
+    with busy, pytest.warns(UserWarning, match="no trial could be held"):
+        final.sum().backward()
+    assert ran(layer, x) == []
+    torch.no_grad()(layer)(x)
+    assert launches == [("cuda", "forward")]
+
+
+def test_a_floor_that_fails_gets_no_kernel_rejected():
+    configure(faults={"floor": "crash"})
+    with pytest.warns(UserWarning, match="without its GPU kernels.*SIGSEGV"):
+        assert ran(elman()) == []
+    assert store.read_all(CPU) == []
+
+
+def test_the_times_of_a_race_that_is_cut_short_stand_for_the_whole_length():
+    configure(race_values=1, faults={"triton": "refusal"})  # so 2 steps are timed for 8
+    assert "floor 1.2e+04 ms; cuda 4000 ms" in rnncells.explain(elman(), torch.randn(3, 2, 4))
+
+
+@pytest.mark.parametrize("change", ["a state", "the autocast dtype", "deterministic mode"])
+def test_a_call_that_took_the_floor_does_not_decide_for_another_kind(trials, monkeypatch, change):
+    monkeypatch.setattr(cpu, "multiplies_in", lambda dtype: True)
+    trials.side_effect = lambda job: {"floor": 1, "cuda": 2, "triton": 2}
+    layer, x = elman(), torch.randn(3, 2, 4)
+    torch.use_deterministic_algorithms(change == "deterministic mode")
+    try:
+        torch.autocast("cpu", torch.bfloat16)(layer)(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert launches == []
+    trials.side_effect = lambda job: {"floor": 3, "cuda": 1, "triton": 2}
+    with torch.autocast("cpu", torch.float16 if change == "the autocast dtype" else torch.bfloat16):
+        layer(x, torch.zeros(1, 2, 6) if change == "a state" else None)
+    assert launches == [("cuda", "forward")]
+
+
+@pytest.mark.parametrize("trouble", ["no context", "no memory", "no cuBLAS", "no Python", "a bug"])
 def test_a_trial_that_cannot_be_held_costs_one_warning_and_is_not_kept(monkeypatch, trouble):
-    configure(can_open=trouble != "no context", faults={"cuda": "out of memory"})
+    fault = "no memory for cuBLAS" if trouble == "no cuBLAS" else "out of memory"
+    configure(can_open=trouble != "no context", faults={"cuda": fault})
     if trouble == "no Python":
         monkeypatch.setattr(helper, "_helper", functools.cache(helper._Helper))
         monkeypatch.setattr(sys, "executable", "/bin/false")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 REASON = "an earlier kernel on this device gave up waiting for its blocks, and left NaN as results"
 
-# Never freed, since a CUDA graph may hold the address. The second reads the first quickly.
+# Each device's word, and a ctypes view of it, which is much quicker to read than a tensor. They are
+# never freed, since a CUDA graph may hold the address.
 _flags: dict[torch.device, tuple[Tensor, ctypes.c_int32]] = {}
 
 

@@ -16,6 +16,7 @@ from rnncells.backends.gpu import timeouts
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints, flags
 from rnncells.compat.dispatch import is_in_custom_function
+from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime.admission import card, verdicts
@@ -41,6 +42,7 @@ class Request(NamedTuple):
 
 _choices: dict[Hashable, Choice] = {}
 _backward_passes: dict[Hashable, bool] = {}
+_without_backward: set[Graph] = set()  # steps with a backward pass that no kernel may run
 _awaiting_recomputation: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -60,7 +62,8 @@ def choose(request: Request, step: Hashable, has_operation: bool) -> Choice:
         device,
         shape_of(walk),
         tuple([(x.dtype, x.requires_grad) for x in operands]),
-        torch.is_grad_enabled() or (_is_recomputed_later() and "later"),
+        torch.is_grad_enabled(),
+        not torch.is_grad_enabled() and _is_recomputed_later(),
         torch.are_deterministic_algorithms_enabled(),
         flags.stamp(),
     )
@@ -69,8 +72,8 @@ def choose(request: Request, step: Hashable, has_operation: bool) -> Choice:
         if card.is_capturing():  # a kernel's first call loads it, which a graph cannot hold
             return Choice(None, "no such call ran before the CUDA graph was captured")
         choice = _choices[key] = _chosen_or_floor(request, has_operation)
-    if choice.backend and _must_drop_kernels(device):
-        choice = _choices[key] = _chosen_or_floor(request, has_operation)
+    if choice.backend and (why := _reason_to_drop(choice, device)):
+        choice = _choices[key] = Choice(None, why)
     return choice
 
 
@@ -93,6 +96,8 @@ def admits_backward(loop: Loop, operands: Tensors, fed: tuple[bool, ...]) -> boo
         is_admitted = verdicts.is_admitted(device, case, loop.backend)
         if not card.is_capturing():
             _backward_passes[key] = is_admitted
+            if not is_admitted:
+                _without_backward.add(loop.graph)
     return is_admitted
 
 
@@ -101,14 +106,19 @@ def _is_recomputed_later() -> bool:
     return is_in_custom_function() and not torch.is_inference_mode_enabled()
 
 
-def _must_drop_kernels(device: torch.device) -> bool:
-    """True once a kernel has timed out, and no checkpoint has yet to repeat an earlier choice."""
-    if timeouts.has_timed_out(device) and not _awaiting_recomputation:
-        verdicts.warn_once("timeout", f"rnncells stops using its GPU kernels: {timeouts.REASON}")
-        return True
+def _reason_to_drop(choice: Choice, device: torch.device) -> str | None:
+    """Why the floor takes over from chosen kernels. Not while a checkpoint needs them."""
+    if not _awaiting_recomputation:
+        if timeouts.has_timed_out(device):
+            verdicts.warn_once(
+                "timeout", f"rnncells stops using its GPU kernels: {timeouts.REASON}"
+            )
+            return timeouts.REASON
+        if choice.trained in _without_backward:  # the floor is faster than the interpreter
+            return "the kernels for an earlier backward pass of this step were not admitted"
     if checkpoints.is_checkpoint(hook := checkpoints.innermost()):
         _awaiting_recomputation.add(hook)
-    return False
+    return None
 
 
 def _chosen_or_floor(request: Request, has_operation: bool) -> Choice:
@@ -128,11 +138,13 @@ def _chosen(request: Request, has_operation: bool) -> Choice:
     case = case_of(loop, operands, dtypes)._replace(mode=mode, narrows_state=request.narrows_state)
     levels = loop.split(operands)[1][0].shape[0] // len(case.reverse) if mode else 1
     needed = [x.requires_grad for x in operands]
-    if case.wanted is not None or not (any(needed) and _is_recomputed_later()):
+    if case.wanted is not None:
+        return choice_for(device, case, levels)._replace(trained=loop.graph)
+    if not (any(needed) and _is_recomputed_later()):
         return choice_for(device, case, levels)
     # Choose as the recomputation will, whose input needs a gradient.
     wanted = loop.for_gradients([True, *needed[1:]]).wanted
     choice = choice_for(device, case._replace(wanted=wanted), levels)
     if choice.backend and levels == 1 and not verdicts.is_admitted(device, case, choice.backend):
         return Choice(None, f"the {choice.backend} kernels for inference are not admitted")
-    return choice
+    return choice._replace(trained=loop.graph)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from importlib import metadata
 from pathlib import Path
 
@@ -44,4 +45,6 @@ def describe(device: torch.device) -> str:
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             parts.append(f"{name} {metadata.version(name)}")
+    if interprets := os.environ.get("TRITON_INTERPRET"):
+        parts.append(f"TRITON_INTERPRET={interprets}")
     return ", ".join(parts)

@@ -35,7 +35,7 @@ class Case(NamedTuple):
     live: tuple[bool, ...] | None  # the same
     steps: int  # the sizes that stand for the bucket
     batch: int
-    # The rest concerns only the race.
+    # The fields with defaults concern only the race.
     is_timed: bool = False
     mode: str | None = None  # torch's name for the step; with None, the floor is the plain loop
     levels: int = 1  # that the floor runs in one call
@@ -44,7 +44,7 @@ class Case(NamedTuple):
     def kernels(self) -> Case:
         """What the cases that run the same kernels have in common."""
         is_one_step = self.steps == 1 and self.wanted is None  # which has a program of its own
-        return Case(*self[:9], int(is_one_step), 0)
+        return self._replace(steps=int(is_one_step), batch=0, **self._field_defaults)
 
     def above(self) -> Case:
         """The case of a layer's further levels, given that of its first."""

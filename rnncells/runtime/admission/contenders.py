@@ -34,10 +34,13 @@ def by_reference(probe: Probe, dtype: torch.dtype | None = None) -> list[Tensor]
     return _with_gradients(lambda operands: fused.plainly(probe.loop, operands, dtype), probe)
 
 
+def steps_for_race(case: Case) -> int:
+    return min(case.steps, max(2, probes.tokens_that_fit(case, _RACE_VALUES) // case.batch))
+
+
 def for_race(name: str, case: Case, device: torch.device) -> Callable[[], object]:
     """One call of a contender, at the sizes that stand for the case."""
-    steps = min(case.steps, max(2, probes.tokens_that_fit(case, _RACE_VALUES) // case.batch))
-    probe = probes.draw(case, device, "signed", steps, case.batch, 0)
+    probe = probes.draw(case, device, "signed", steps_for_race(case), case.batch, 0)
     if name != FLOOR:
         return functools.partial(by_kernel, name, probe)
     return functools.partial(by_reference, probe) if case.mode is None else _by_torch(case, probe)

@@ -21,6 +21,10 @@ FLOOR = "floor"  # the contender that is no kernel of ours
 # Not multiprocessing's own way to start a process, which would run the user's script again.
 PROGRAM = "from rnncells.runtime.admission.trial import serve; serve()"
 _PATIENCE = 300  # seconds of silence; a trial has shorter limits of its own
+_ENVIRONMENT = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else an import opens the driver, and no fork can use it
+    "CUDA_LAUNCH_BLOCKING": "0",  # the times of a debugging run would be kept for all later runs
+}
 
 
 class Job(NamedTuple):
@@ -48,7 +52,8 @@ def run(job: Job) -> dict[str, float | None]:
     if "seconds" in news:
         return news["seconds"]
     suspect, problem = news.get("suspect"), news.get("problem") or _cause_of_death(news["status"])
-    if suspect in job.backends and news["status"] != -signal.SIGKILL:  # as for lack of memory
+    # SIGKILL comes from outside, as when the system runs out of memory, so it blames no kernel.
+    if suspect in job.backends and news["status"] != -signal.SIGKILL:
         raise Rejected(suspect, problem)
     raise RuntimeError(problem)
 
@@ -71,8 +76,7 @@ class _Helper:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), *map(str, sys.path)],
-                # So that no import opens the driver, which a forked process could then not use.
-                env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -9,6 +9,7 @@ import torch
 
 from rnncells.backends import cuda, triton
 from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.graph import Graph
 from rnncells.runtime.admission import verdicts
 from rnncells.runtime.admission.cases import Case
 from rnncells.runtime.admission.helper import FLOOR
@@ -20,6 +21,7 @@ BACKENDS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # best first, where
 class Choice(NamedTuple):
     backend: str | None  # None for the floor
     why: str
+    trained: Graph | None = None  # the step, if a backward pass may follow
 
 
 def choice_for(device: torch.device, case: Case, levels: int) -> Choice:

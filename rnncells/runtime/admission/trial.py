@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import re
 import signal
 import sys
 import time
@@ -30,6 +31,8 @@ CARD_LIMIT = 10  # for the card to finish what has been launched
 _ROUNDS, _CALLS = 5, 3  # the calls of a round overlap on host and card, as in a training loop
 _ENOUGH_SECONDS = 0.5  # for the race; a slow loop needs no repeats to lose
 _SLOW_IMPORTS = ("triton", "torch.fx.experimental.symbolic_shapes")
+# As torch, the driver, cuBLAS and cuDNN say it. That is no fault of a kernel's.
+_NO_MEMORY = re.compile("out.of.memory|alloc(ation)?_failed", re.IGNORECASE)
 
 
 def serve() -> None:
@@ -60,7 +63,7 @@ class _Trial:
             problem = " ".join(lines[:3])[:300]
             if not isinstance(error, judge.Failure):
                 problem = f"{type(error).__name__}: {problem}"
-            if "out of memory" in problem.lower().replace("_", " "):
+            if isinstance(error, OSError | MemoryError) or _NO_MEMORY.search(problem):
                 self.tell({"suspect": None})
             self.tell({"problem": problem})
 
@@ -72,16 +75,23 @@ class _Trial:
             raise RuntimeError(f"a new process finds another kind of card as {device}")
         flags.write(case.flags)
         for name in backends:
-            judge.check(case, device, functools.partial(self._results, name), name in unproven)
+            try:
+                judge.check(case, device, functools.partial(self._results, name), name in unproven)
+            except judge.Failure:
+                self._suspect(name)
+                raise
         if not case.is_timed:
             return dict.fromkeys(backends)
         calls = {name: contenders.for_race(name, case, device) for name in (FLOOR, *backends)}
-        return dict(self._race(calls))
+        # So that the levels of a layer can be added up, though they may be cut to other lengths.
+        scale = case.steps / contenders.steps_for_race(case)
+        return {name: scale * seconds for name, seconds in self._race(calls).items()}
 
     def _results(self, name: str, probe: contenders.Probe) -> list[torch.Tensor]:
         self._suspect(name)
         found = contenders.by_kernel(name, probe)
         self._wait()
+        self._suspect(None)  # the reference and the floor may fail too
         return found
 
     def _race(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:

@@ -32,7 +32,7 @@ def on(device: torch.device, case: Case, backends: Sequence[str]) -> dict[str, V
     """
     names = [FLOOR] * case.is_timed + list(backends)
     with _lock:
-        if _open(device, case, names):
+        if _unsettled(device, case, names):
             _settle(device, case, names)
     found = {name: _known[device, case, name] for name in names if (device, case, name) in _known}
     for name, (_, _, problem, _) in found.items():
@@ -73,7 +73,7 @@ def warn_once(subject: str, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def _open(device: torch.device, case: Case, names: Sequence[str]) -> list[str]:
+def _unsettled(device: torch.device, case: Case, names: Sequence[str]) -> list[str]:
     """Those that need a trial. Kernels that were rejected at one size are rejected at all."""
     general = {name: _recall(device, case.kernels(), name) for name in names if name != FLOOR}
     rejected = {name: verdict for name, verdict in general.items() if verdict and verdict.problem}
@@ -100,7 +100,7 @@ def _settle(device: torch.device, case: Case, names: Sequence[str]) -> None:
         raise RuntimeError("several trials have failed before")
     label, kind = store.label(case), card.describe(device)
     with _announcing(case), store.turn():
-        while pending := _open(device, case, names):  # another process may have settled some
+        while pending := _unsettled(device, case, names):  # another process may have settled some
             backends = [name for name in pending if name != FLOOR]
             unproven = [name for name in backends if not _recall(device, case.kernels(), name)]
             try:

@@ -64,6 +64,8 @@ def draws_masks(walk: Walk, resets: Tensor | None) -> bool:
     """
     if walk.lengths is not None or resets is not None or not is_eager():
         return False
+    if not torch.backends.cudnn.enabled:  # which is how users of torch get a second derivative
+        return False
     return not (checkpoints.innermost() or is_in_custom_function() or is_in_backward_pass())
 
 

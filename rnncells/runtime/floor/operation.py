@@ -36,7 +36,8 @@ def run(call: Stock, operands: Tensors) -> list[Tensor]:
         return [y.contiguous(), *finals]
     if x.device.type not in DERIVED_TWICE:
         x, states = x[...], [h[...] for h in states]
-        if not _is_for_cudnn(x):  # which saves the block that its weights lie in, so needs no alias
+        # Views keep `p.data = new` from the backward pass. cuDNN saves its own view of the weights.
+        if not _is_for_cudnn(x):
             weights = [w[...] for w in weights]
         results = _operation(call, x, states, weights, True)
         return list(_Results.apply(call, len(results), *results, x, *states, *weights))
@@ -99,13 +100,11 @@ class _Results(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # With a private name missing, it cannot be told whether a transform is active.
-        if not (torch.is_grad_enabled() if probes.missing else derivatives.needs_plain_loop(grads)):
+        needs_loop = (
+            torch.is_grad_enabled() if probes.missing else derivatives.needs_plain_loop(grads)
+        )
+        if not needs_loop or ctx.call.dropout:  # only cuDNN knows its masks
             return None, None, *grads, *[None] * len(ctx.leaves)
-        if ctx.call.dropout:
-            raise RuntimeError(
-                "cuDNN has no second or batched derivative, and its dropout masks cannot be drawn "
-                'again; run this layer under rnncells.use_backend("reference")'
-            )
         again = functools.partial(_precisely, ctx.call)
         found = derivatives.plain_gradients(again, ctx.saved_tensors, ctx.leaves, grads)
         return *[None] * (2 + len(grads)), *found

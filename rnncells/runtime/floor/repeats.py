@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
 
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints, flags
@@ -16,6 +16,7 @@ from rnncells.compat.dispatch import is_in_custom_function
 from rnncells.compat.modes import is_any_autocast_enabled, is_eager
 from rnncells.compiler.ir.graph import CACHE_SIZE
 from rnncells.runtime.admission import card
+from rnncells.runtime.dtypes import result_dtype
 from rnncells.runtime.setting import setting
 
 known: set[Hashable] = set()
@@ -28,9 +29,14 @@ def key_of(options: Hashable, x: Tensor, weight: Tensor, walk: Walk) -> Hashable
     if checkpoints.innermost() is not None:
         return None
     layout = x.shape, x.dtype, x.device, walk.batch, walk.lengths is None
+    autocast = is_any_autocast_enabled() and result_dtype(x)
     gradients = is_grad_enabled() and (x.requires_grad, weight.requires_grad)
-    on_card = x.is_cuda and (flags.stamp(), is_in_custom_function())  # these change a verdict
-    return options, layout, gradients, is_any_autocast_enabled(), on_card
+    return options, layout, gradients, autocast, card.holds(x) and _what_changes_a_verdict(walk)
+
+
+def _what_changes_a_verdict(walk: Walk) -> Hashable:
+    modes = flags.stamp(), is_in_custom_function(), are_deterministic_algorithms_enabled()
+    return modes, walk.steps, walk.lengths is not None and walk.lengths.is_cpu
 
 
 def remember(key: Hashable, x: Tensor) -> None:
