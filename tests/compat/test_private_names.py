@@ -79,6 +79,8 @@ def failures(cases):
     for case in cases:
         if (child := os.fork()) == 0:
             try:
+                # Torch 2.11 may abort if autograd's thread is left to rebuild the thread pool.
+                torch.set_num_threads(1)
                 remove(*case)
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", UserWarning)
