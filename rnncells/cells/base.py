@@ -24,7 +24,8 @@ from rnncells.compat.trees import (
 )
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime import recording
-from rnncells.runtime.masks import as_lengths, as_resets, directed_resets
+from rnncells.runtime.compaction import Compaction
+from rnncells.runtime.masks import as_flags, as_lengths, as_resets, directed_resets
 from rnncells.runtime.plain import stacked, steps_of
 from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
 
@@ -78,6 +79,7 @@ class Cell(torch.nn.Module):
         *,
         lengths: Any = None,
         resets: Any = None,
+        mask: Any = None,
         reverse: bool = False,
         batch_first: bool = False,
     ) -> tuple[Any, Any]:
@@ -91,6 +93,8 @@ class Cell(torch.nn.Module):
                 the state stops there.
             resets: ``(T, B)``, or ``(B, T)`` if batch-first. Where it is true, the row's state
                 goes back to ``initial_state`` between that step and the one before.
+            mask: shaped like ``resets``, and true at the real steps. Any other step gives zeros
+                and leaves the state alone.
             reverse: runs from each row's last step to its first; outputs stay in input order.
             batch_first: inputs and outputs are ``(B, T, ...)``.
         """
@@ -103,8 +107,12 @@ class Cell(torch.nn.Module):
         lengths = None if lengths is None else as_lengths(lengths, steps, batch)
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), lengths)
         resets = None if resets is None else as_resets(resets, walk, True, first.device)
+        if mask is not None:
+            moves = Compaction(walk, as_flags("mask", mask, walk, True), resets)
+            inputs, walk, resets = moves.compact(inputs), moves.walk, moves.resets
         loop = recording.watching_len(self._unroll, first)
         outputs, state = with_new_masks(self, loop, inputs, state, walk, resets, None)
+        outputs = outputs if mask is None else moves.spread(outputs)
         if is_list:
             outputs = list(steps_of(tree_map(walk.time_major, outputs), steps))
         return outputs, state
@@ -298,7 +306,7 @@ def _restarting(cell: Cell, pair: tuple[Any, Tensor], state: Any) -> tuple[Any, 
 
 
 class Recurrent(torch.nn.Module):
-    """A cell's ``unroll`` as a module: ``layer(inputs, state, lengths=..., resets=...)``."""
+    """A cell's ``unroll`` as a module: ``layer(inputs, state, lengths=, resets=, mask=)``."""
 
     def __init__(self, cell: Cell, batch_first: bool = False) -> None:
         super().__init__()
@@ -306,11 +314,17 @@ class Recurrent(torch.nn.Module):
         self.batch_first = batch_first
 
     def forward(
-        self, inputs: Any, state: Any = None, *, lengths: Any = None, resets: Any = None
+        self,
+        inputs: Any,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, Any]:
         """The outputs and the final state; see ``Cell.unroll``."""
         return self.cell.unroll(
-            inputs, state, lengths=lengths, resets=resets, batch_first=self.batch_first
+            inputs, state, lengths=lengths, resets=resets, mask=mask, batch_first=self.batch_first
         )
 
     def extra_repr(self) -> str:

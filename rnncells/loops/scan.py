@@ -16,7 +16,8 @@ from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
 from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.runtime import recording
-from rnncells.runtime.masks import as_lengths, as_resets, as_tensor
+from rnncells.runtime.compaction import Compaction
+from rnncells.runtime.masks import as_flags, as_lengths, as_resets, as_tensor
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.states import describe, has_none
 
@@ -29,6 +30,7 @@ def scan(
     steps: int | None = None,
     lengths: Any = None,
     resets: Any = None,
+    mask: Any = None,
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Any, Any]:
@@ -36,13 +38,13 @@ def scan(
 
     Returns the stacked outputs and the final state. Tensors and modules that ``step`` closes over
     get gradients, and may change from call to call at no cost. Tensors need no batch axis unless
-    ``lengths`` or ``resets`` has one. The output or the state may be ``()``.
+    ``lengths``, ``resets`` or ``mask`` has one. The output or the state may be ``()``.
 
     Args:
         inputs: a tensor, or tuples, lists and dicts of tensors that are scanned side by side.
             With None, ``step`` is called ``steps`` times with None for ``x``.
         resets: as for ``Cell.unroll``; it restores the ``state`` given here.
-        lengths, reverse, batch_first: as for ``Cell.unroll``.
+        lengths, mask, reverse, batch_first: as for ``Cell.unroll``.
     """
     if not callable(step):
         raise TypeError(f"step must be callable, got {describe(step)}")
@@ -51,11 +53,14 @@ def scan(
     steps = _count_steps(xs, steps, axis)
     if isinstance(step, Cell) and state is not None and resets is None and has_none(state):
         inputs = tuple(inputs) if isinstance(inputs, list) else inputs  # a list would be of steps
-        return step.unroll(inputs, state, lengths=lengths, reverse=reverse, batch_first=batch_first)
+        return step.unroll(
+            inputs, state, lengths=lengths, mask=mask, reverse=reverse, batch_first=batch_first
+        )
     like = next((x for x in (*xs, *tree_leaves(state)) if isinstance(x, Tensor)), torch.empty(0))
     state = map_leaves(lambda h: _state_leaf(h, like), state)
     lengths = None if lengths is None else as_tensor("lengths", lengths)
     resets = None if resets is None else as_tensor("resets", resets)
+    mask = None if mask is None else as_tensor("mask", mask)
     shapes = [x.shape[:axis] + x.shape[axis + 1 :] for x in xs]
     shapes += [h.shape for h in tree_leaves(state)]
 
@@ -64,12 +69,13 @@ def scan(
         given = None if lengths is None else as_lengths(lengths, steps, batch if batched else None)
         walk = Walk(steps, batch, (bool(reverse),), batch_first and batched, given)
         cuts = None if resets is None else as_resets(resets, walk, batched, like.device)
-        return _Attempt(step, inputs, state, like, walk, cuts, batched)
+        real = None if mask is None else as_flags("mask", mask, walk, batched)
+        return _Attempt(step, inputs, state, like, walk, cuts, real, batched)
 
     has_batch = len(shapes) > 0 and all(len(shape) and shape[0] == shapes[0][0] for shape in shapes)
-    is_masked = lengths is not None or resets is not None
+    is_masked = lengths is not None or resets is not None or mask is not None
     needs_batch = batch_first or (lengths is not None and lengths.dim() > 0)
-    needs_batch = needs_batch or (resets is not None and resets.dim() > 1)
+    needs_batch = needs_batch or any(x is not None and x.dim() > 1 for x in (resets, mask))
     if needs_batch and not has_batch:
         found = ", ".join(str(tuple(shape)) for shape in shapes)
         raise ValueError(f"a step's inputs and states must share a batch axis, got {found}")
@@ -126,18 +132,23 @@ class _Attempt:
         like: Tensor,
         walk: Walk,
         resets: Tensor | None,
+        mask: Tensor | None,
         batched: bool,
     ) -> None:
+        self.moves = None if mask is None else Compaction(walk, mask, resets)
+        if self.moves is not None:
+            walk, resets = self.moves.walk, self.moves.resets
         self.walk, self.resets, self.batched = walk, resets, batched
         if inputs is None or not tree_leaves(inputs):  # a loop needs a sequence to walk along
             step = functools.partial(_without_input, step, inputs)
             leading = (walk.steps, walk.batch) if batched else (walk.steps,)
             inputs = walk.time_major(like.new_zeros(()).expand(*leading, 1))
-        self.given = self.loop = step, inputs, state
+        self.given = step, inputs, state
         if not batched:
             inputs = tree_map(lambda x: x.unsqueeze(1), inputs)
             state = tree_map(lambda h: h.unsqueeze(0), state)
-            self.loop = functools.partial(_in_one_row, step), inputs, state
+            step = functools.partial(_in_one_row, step)
+        self.loop = step, inputs if self.moves is None else self.moves.compact(inputs), state
 
     def capture(self) -> Step | str:
         function, inputs, state = self.loop
@@ -152,6 +163,7 @@ class _Attempt:
             x = first_step(inputs, walk)
             step = plain_step(capture.for_walk(function, x, state, walk), x, state, reason)
         outputs, state = step.run(inputs, state, walk, self.resets, state)
+        outputs = outputs if self.moves is None else self.moves.spread(outputs)
         if self.batched:
             return outputs, state
         return tree_map(lambda y: y.squeeze(1), outputs), tree_map(lambda h: h.squeeze(0), state)

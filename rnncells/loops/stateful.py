@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnncells.backends.walk import Walk, select
+from rnncells.backends.walk import Walk, moved, select
 from rnncells.cells.base import Recurrent, first_step
 from rnncells.cells.containers import BidirectionalCell
 from rnncells.compat import dynamo
 from rnncells.compat.layers import children
 from rnncells.compat.modes import has_values, is_observed
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
-from rnncells.runtime.masks import as_lengths
+from rnncells.runtime.compaction import Compaction, late_resets, real_steps
+from rnncells.runtime.masks import as_flags, as_lengths
 from rnncells.runtime.plain import stacked
 from rnncells.runtime.states import has_gaps
 
@@ -29,13 +30,14 @@ class _Kept:
 
     state: Any = None
     restarted: Tensor | None = None  # rows to set to the cell's initial state at the next call
+    postponed: Tensor | None = None  # rows with a reset that still waits for a real step
 
 
 class Stateful(torch.nn.Module):
     """Keeps a layer's or a ``Recurrent``'s state between calls, so chunks give what the whole does.
 
     The kept state is detached: gradients stop at the start of each chunk. It is not part of the
-    ``state_dict``. A call takes the module's ``lengths`` and ``resets`` and returns
+    ``state_dict``. A call takes the module's ``lengths``, ``resets`` and ``mask``, and returns
     ``(output, state)``.
     """
 
@@ -65,22 +67,28 @@ class Stateful(torch.nn.Module):
         repeat. So ``[0, 1]`` for two rows is indices; pass bools for a mask there.
         A cell's initial state needs an input, so its rows hold zeros until the next call.
         """
-        kept = self._kept
         if rows is None or (batch := self._state_batch()) is None:
             self.state = None
             return
-        chosen = _row_mask(rows, batch)
+        self._reset_rows(_row_mask(rows, batch))
+
+    def _reset_rows(self, chosen: Tensor) -> None:
+        kept = self._kept
         if isinstance(self.module, Recurrent):
-            kept.restarted = chosen if kept.restarted is None else chosen | kept.restarted
+            kept.restarted = chosen if kept.restarted is None else _either(chosen, kept.restarted)
         kept.state = self._with_rows(chosen, tree_map(torch.zeros_like, kept.state), kept.state)
 
     def forward(self, inputs: Any, **masks: Any) -> tuple[Any, Any]:
         module, kept = children(self)["module"], self._kept  # self.module would take 1 µs
         if is_observed() and dynamo.is_exporting():
             raise RuntimeError("an exported program keeps no state; export .module and pass it")
+        if isinstance(inputs, list) and not inputs:  # no step, and no batch size to check
+            return module(inputs, kept.state, **masks)
+        if kept.postponed is not None:
+            self._reset_postponed(inputs, masks, kept.postponed)
         state, waiting = kept.state, None
         if kept.restarted is not None:
-            state, waiting = self._restart(inputs, kept.restarted, masks.get("lengths"))
+            state, waiting = self._restart(inputs, kept.restarted, masks)
         try:
             output, state = module(inputs, state, **masks) if masks else module(inputs, state)
         except (RuntimeError, ValueError):
@@ -88,27 +96,64 @@ class Stateful(torch.nn.Module):
             raise
         kept.state = tree_map_only(Tensor, Tensor.detach, state) if is_grad_enabled() else state
         kept.restarted = waiting
+        if masks and masks.get("mask") is not None and masks.get("resets") is not None:
+            self._postpone(inputs, masks)
         return output, state
 
-    def _restart(self, inputs: Any, rows: Tensor, lengths: Any) -> tuple[Any, Tensor | None]:
+    def _postpone(self, inputs: Any, masks: dict[str, Any]) -> None:
+        """A reset after a row's last real step acts at its next one, which a later call has."""
+        kept, (walk, batched) = self._kept, self._walk(inputs, masks)
+        mask, resets = (as_flags(name, masks[name], walk, batched) for name in ("mask", "resets"))
+        rows = late_resets(walk, mask, resets)
+        kept.postponed = _if_any(rows if kept.postponed is None else _either(rows, kept.postponed))
+
+    def _reset_postponed(self, inputs: Any, masks: dict[str, Any], rows: Tensor) -> None:
+        self._check_batch(inputs)
+        idle = torch.zeros_like(rows)
+        if not isinstance(inputs, PackedSequence):
+            idle = moved(~self._real_steps(inputs, masks).any(0), rows.device)
+        if self._state_batch() is not None:
+            self._reset_rows(rows & ~idle)
+        self._kept.postponed = _if_any(rows & idle)
+
+    def _restart(
+        self, inputs: Any, rows: Tensor, masks: dict[str, Any]
+    ) -> tuple[Any, Tensor | None]:
         """The state with these rows started afresh, and those of them that have no input yet."""
         assert isinstance(self.module, Recurrent)
         self._check_batch(inputs)
-        batch_first = self.module.batch_first
         if isinstance(inputs, list):
-            if not inputs:
-                return self.state, rows
-            inputs = stacked(inputs, int(batch_first))
-        steps = tree_leaves(inputs)[0].shape[int(batch_first)]
-        lengths = None if lengths is None else as_lengths(lengths, steps, len(rows))
-        x = first_step(inputs, Walk(steps, len(rows), batch_first=batch_first, lengths=lengths))
-        state = self.module.cell._filled(x, self.state, True, rows)
-        if steps == 0:
+            inputs = stacked(inputs, int(self.module.batch_first))
+        walk, _ = self._walk(inputs, masks)
+        if masks.get("mask") is not None:
+            moves = Compaction(walk, as_flags("mask", masks["mask"], walk, True), None)
+            inputs, walk = moves.compact(inputs), moves.walk
+        state = self.module.cell._filled(first_step(inputs, walk), self.state, True, rows)
+        if walk.steps == 0:
             return self.state if has_gaps(state) else state, rows
-        waiting = None if lengths is None else rows & (lengths == 0).to(rows.device)
-        return state, None if waiting is None or (
-            has_values(waiting) and not waiting.any()
-        ) else waiting
+        if walk.lengths is None:
+            return state, None
+        return state, _if_any(rows & (walk.lengths == 0).to(rows.device))
+
+    def _walk(self, inputs: Any, masks: dict[str, Any]) -> tuple[Walk, bool]:
+        """The walk of a call that is not packed, and whether its input has a batch axis."""
+        x, lengths, first = tree_leaves(inputs)[0], masks.get("lengths"), self.module.batch_first
+        batched = isinstance(self.module, Recurrent) or x.dim() == 3
+        if isinstance(inputs, list):
+            steps, batch = len(inputs), x.shape[0]
+        elif batched:
+            steps, batch = x.shape[int(first)], x.shape[int(not first)]
+        else:
+            steps, batch = x.shape[0], 1
+        if lengths is not None:
+            lengths = as_lengths(lengths, steps, batch if batched else None)
+        return Walk(steps, batch, batch_first=batched and first, lengths=lengths), batched
+
+    def _real_steps(self, inputs: Any, masks: dict[str, Any]) -> Tensor:
+        walk, batched = self._walk(inputs, masks)
+        if masks.get("mask") is None:
+            return real_steps(walk, torch.ones(walk.steps, walk.batch, dtype=torch.bool))
+        return real_steps(walk, as_flags("mask", masks["mask"], walk, batched))
 
     def _batch_axes(self) -> list[int]:
         if isinstance(self.module, Recurrent):
@@ -149,6 +194,15 @@ class Stateful(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Stateful:
         self._kept.state = tree_map_only(Tensor, fn, self._kept.state)
         return super()._apply(fn, recurse)
+
+
+def _either(rows: Tensor, others: Tensor) -> Tensor:
+    return rows | moved(others, rows.device)
+
+
+def _if_any(rows: Tensor) -> Tensor | None:
+    """None if no row is marked, and seeing that takes no wait for a device."""
+    return None if rows.is_cpu and has_values(rows) and not rows.any() else rows
 
 
 def _row_mask(given: Any, batch: int) -> Tensor:

@@ -13,12 +13,12 @@ from rnncells.compat.modes import is_observed
 from rnncells.nn.config import Sizes
 
 
-def check_packed(input: PackedSequence, lengths: Any, resets: Any) -> int:
+def check_packed(input: PackedSequence, lengths: Any, resets: Any, mask: Any) -> int:
     """Gives the batch size."""
     x, batch_sizes, order, _ = input
-    if lengths is not None or resets is not None:
-        name = "resets" if lengths is None else "lengths"
-        raise ValueError(f"{name} cannot be given with a PackedSequence; pass a padded tensor")
+    for name, given in (("lengths", lengths), ("resets", resets), ("mask", mask)):
+        if given is not None:
+            raise ValueError(f"{name} cannot be given with a PackedSequence; pass a padded tensor")
     if x.dim() != 2:
         raise RuntimeError(f"packed input must have 2 dimensions, got {x.dim()}")
     if is_observed():

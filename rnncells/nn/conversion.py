@@ -46,7 +46,7 @@ def convert(model: _Model) -> _Model:
 def revert(model: _Model) -> _Model:
     """The inverse of ``convert``, for tools that know only torch's classes, such as TorchScript.
 
-    torch's layers take neither ``lengths`` nor ``resets``. Raises ``ValueError``, and changes
+    torch's layers take no ``lengths``, ``resets`` or ``mask``. Raises ``ValueError``, and changes
     nothing, if a layer is quantized, has no input size yet, or is the base of a ``ResidualCell``.
     """
     chosen = [pair for pair in _instances(model, _TORCHS) if _is_exact(*pair, _TORCHS)]

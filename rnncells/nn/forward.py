@@ -20,10 +20,11 @@ from rnncells.nn import checks
 from rnncells.nn.config import Config, Sizes, config_of, sizes_of
 from rnncells.runtime import entrance, floor, routing, shortcut
 from rnncells.runtime.admission import card
+from rnncells.runtime.compaction import Compaction
 from rnncells.runtime.entrance import Call
 from rnncells.runtime.floor import repeats
 from rnncells.runtime.floor.stock import Stock
-from rnncells.runtime.masks import as_lengths, as_resets, reset_flags
+from rnncells.runtime.masks import as_flags, as_lengths, as_resets, reset_flags
 
 options = operator.itemgetter(*Config._fields, "batch_first", "training", "dropout")
 
@@ -61,18 +62,20 @@ def _dropout_of(layer: torch.nn.RNNBase) -> float:
     return layer.dropout if layer.num_layers > 1 and layer.training else 0
 
 
-def run(layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
+def run(
+    layer: torch.nn.RNNBase, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any
+) -> tuple[Any, Any]:
     """``Layer.forward`` for any call. It checks the arguments, and says what is wrong."""
     output: Any
     if isinstance(input, PackedSequence):
-        output, states = _packed(layer, input, hx, lengths, resets)
+        output, states = _packed(layer, input, hx, lengths, resets, mask)
     else:
-        output, states = _padded(layer, input, hx, lengths, resets)
+        output, states = _padded(layer, input, hx, lengths, resets, mask)
     return output, tuple(states) if len(states) == 2 else states[0]
 
 
 def _padded(
-    layer: torch.nn.RNNBase, x: Any, hx: Any, lengths: Any, resets: Any
+    layer: torch.nn.RNNBase, x: Any, hx: Any, lengths: Any, resets: Any, mask: Any
 ) -> tuple[Tensor, Tensors]:
     checks.check_padded(x)
     sizes, shape = sizes_of(layer), x.shape
@@ -85,18 +88,21 @@ def _padded(
     walk = Walk(steps, batch, sizes.reverse, batch_first, lengths)
     if resets is not None:
         resets = as_resets(resets, walk, batched, x.device)
-    if batched:
-        return _loop(layer, sizes, weights, x, states, hx is not None, walk, resets)
-    x, states = x.unsqueeze(1), [h.unsqueeze(1) for h in states]
+    if not batched:
+        x, states = x.unsqueeze(1), [h.unsqueeze(1) for h in states]
+    if mask is not None:
+        moves = Compaction(walk, as_flags("mask", mask, walk, batched), resets)
+        x, walk, resets = moves.compact(x), moves.walk, moves.resets
     y, states = _loop(layer, sizes, weights, x, states, hx is not None, walk, resets)
-    return y.squeeze(1), [h.squeeze(1) for h in states]
+    y = y if mask is None else moves.spread(y)
+    return (y, states) if batched else (y.squeeze(1), [h.squeeze(1) for h in states])
 
 
 def _packed(
-    layer: torch.nn.RNNBase, input: PackedSequence, hx: Any, lengths: Any, resets: Any
+    layer: torch.nn.RNNBase, input: PackedSequence, hx: Any, lengths: Any, resets: Any, mask: Any
 ) -> tuple[PackedSequence, Tensors]:
     (x, batch_sizes, order, inverse), sizes = input, sizes_of(layer)
-    batch = checks.check_packed(input, lengths, resets)
+    batch = checks.check_packed(input, lengths, resets, mask)
     weights, states = _weights(layer, sizes, x), _states(sizes, hx, x, (sizes.entries, batch))
     walk = Walk(batch_sizes.shape[0], batch, sizes.reverse, False, None, batch_sizes)
     states = states if hx is None else _reordered(states, order)

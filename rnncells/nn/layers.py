@@ -52,7 +52,13 @@ class Layer(LazyInput, torch.nn.RNNBase):
                 setattr(self, name, torch.nn.UninitializedParameter(**factory))
 
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, Any]:
         """Runs the layer; ``input``, ``hx`` and the results are as in torch.
 
@@ -61,18 +67,21 @@ class Layer(LazyInput, torch.nn.RNNBase):
                 the state stops there. A backward direction starts at the row's own last step.
             resets: ``(T, B)``, or ``(B, T)`` if batch-first. Where it is true, the row's state
                 goes back to zero before that step, in every layer.
+            mask: shaped like ``resets``, and true at the real steps. Any other step gives zeros
+                and leaves the state alone.
         """
         if self.input_size is None:
             self._infer_from_input(input)
         if (
             lengths is None
             and resets is None
+            and mask is None
             and (found := shortcut.run(self, options, levels_of, (), input, hx))
         ):
             return found
         if is_dynamo_compiling() and _is_left_out(input):
-            return _eagerly(self, input, hx, lengths, resets)
-        return run(self, input, hx, lengths, resets)
+            return _eagerly(self, input, hx, lengths, resets, mask)
+        return run(self, input, hx, lengths, resets, mask)
 
     def flatten_parameters(self) -> None:
         """Makes the weights the one block that cuDNN reads, as in torch.
@@ -137,20 +146,22 @@ def _is_left_out(input: Any) -> bool:
 
 
 @dynamo.untraced
-def _eagerly(layer: Layer, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
-    return Layer.forward(layer, input, hx, lengths=lengths, resets=resets)
+def _eagerly(
+    layer: Layer, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any
+) -> tuple[Any, Any]:
+    return Layer.forward(layer, input, hx, lengths=lengths, resets=resets, mask=mask)
 
 
 class RNN(Layer, torch.nn.RNN):
-    """``torch.nn.RNN``, fused, with ``lengths`` and ``resets``."""
+    """``torch.nn.RNN``, fused, with ``lengths``, ``resets`` and ``mask``."""
 
 
 class GRU(Layer, torch.nn.GRU):
-    """``torch.nn.GRU``, fused, with ``lengths`` and ``resets``."""
+    """``torch.nn.GRU``, fused, with ``lengths``, ``resets`` and ``mask``."""
 
 
 class LSTM(Layer, torch.nn.LSTM):
-    """``torch.nn.LSTM``, fused, with ``lengths`` and ``resets``.
+    """``torch.nn.LSTM``, fused, with ``lengths``, ``resets`` and ``mask``.
 
     Args:
         forget_bias: if given, the initial value of the forget gate's part of each ``bias_ih``;

@@ -1,4 +1,4 @@
-"""A user's ``lengths`` and ``resets``, checked and put into the forms that loops take."""
+"""A user's ``lengths``, ``resets`` and ``mask``, checked and put into the forms that loops take."""
 
 from __future__ import annotations
 
@@ -40,16 +40,21 @@ def whole_lengths(lengths: Tensor, steps: int) -> Tensor:
 
 def as_resets(resets: Any, walk: Walk, batched: bool, device: torch.device) -> Tensor:
     """A user's ``resets`` as a bool tensor of shape ``(T, B)``."""
-    resets = as_tensor("resets", resets)
+    return moved(as_flags("resets", resets, walk, batched), device)
+
+
+def as_flags(name: str, flags: Any, walk: Walk, batched: bool) -> Tensor:
+    """A user's truth value for each step as bools of shape ``(T, B)``, on their own device."""
+    flags = as_tensor(name, flags)
     shape = (walk.batch, walk.steps) if walk.batch_first else (walk.steps, walk.batch)
     expected = shape if batched else (walk.steps,)
-    if resets.shape != expected:
-        raise ValueError(f"resets must have shape {expected}, got {tuple(resets.shape)}")
-    if resets.dtype != torch.bool and resets.is_cpu and has_values(resets):
-        others = resets[(resets != 0) & (resets != 1)]
+    if flags.shape != expected:
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(flags.shape)}")
+    if flags.dtype != torch.bool and flags.is_cpu and has_values(flags):
+        others = flags[(flags != 0) & (flags != 1)]
         if len(others):
-            raise ValueError(f"resets must hold only 0 and 1, got {others[0].item()}")
-    return walk.time_major(moved(resets.bool(), device).reshape(shape))
+            raise ValueError(f"{name} must hold only 0 and 1, got {others[0].item()}")
+    return walk.time_major(flags.bool().reshape(shape))
 
 
 def directed_resets(resets: Tensor, walk: Walk) -> list[Tensor]:

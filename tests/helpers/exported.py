@@ -39,14 +39,14 @@ class Scanned(nn.Module):
         super().__init__()
         self.linear = nn.Linear(4, 4)
 
-    def forward(self, x, lengths, resets=None):
+    def forward(self, x, lengths, **masks):
         context = x[0].cos()
 
         def step(x, h):
             h = (self.linear(h) + x * context).tanh()
             return h, h
 
-        return rnncells.scan(step, x, x[0].sin(), lengths=lengths, resets=resets, reverse=True)
+        return rnncells.scan(step, x, x[0].sin(), lengths=lengths, reverse=True, **masks)
 
 
 class Images(nn.Module):
@@ -72,23 +72,23 @@ class Masked(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, x, lengths=None, resets=None):
+    def forward(self, x, lengths=None, resets=None, mask=None):
         if getattr(self.module, "batch_first", False):
-            x, resets = x.transpose(0, 1), None if resets is None else resets.T
-        y, state = self.module(x, lengths=lengths, resets=resets)
+            x, resets, mask = (v if v is None else v.transpose(0, 1) for v in (x, resets, mask))
+        y, state = self.module(x, lengths=lengths, resets=resets, mask=mask)
         return y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) * torch.ones(
             y.shape[0]
         ).sum(), state
 
 
 def arguments(steps, batch, masks):
-    """The input, with ``masks`` of lengths and resets. The second row is empty, and full of NaN."""
+    """The input, with ``masks`` of lengths, resets and mask. The second row is empty and NaN."""
     x, lengths = torch.randn(steps, batch, 4), torch.randint(min(1, steps), steps + 1, (batch,))
     if masks and batch > 1:
         lengths[1], x[1:, 1] = 0, torch.nan
-    return (x, lengths, torch.rand(steps, batch) < 0.3)[: 1 + masks]
+    return (x, lengths, torch.rand(steps, batch) < 0.3, torch.rand(steps, batch) < 0.7)[: 1 + masks]
 
 
 def free_sizes(masks):
     steps, batch = torch.export.Dim("steps"), torch.export.Dim("batch")
-    return ({0: steps, 1: batch}, {0: batch}, {0: steps, 1: batch})[: 1 + masks]
+    return ({0: steps, 1: batch}, {0: batch}, *[{0: steps, 1: batch}] * 2)[: 1 + masks]

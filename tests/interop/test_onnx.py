@@ -43,7 +43,7 @@ def bidirectional_cells():
     return rnncells.BidirectionalCell(*(rnncells.GRUCell(4, 6, reset_after=False) for _ in "lr"))
 
 
-CASES = {  # the module, how many of lengths and resets it gets, and its nodes
+CASES = {  # the module, how many of lengths, resets and mask it gets, and its nodes
     "lstm": (lambda: LSTM(4, 6, 2, bidirectional=True), 1, "LSTM LSTM"),
     "gru": (lambda: GRU(4, 6, bias=False, batch_first=True, bidirectional=True), 0, "GRU"),
     "relu": (lambda: RNN(4, 6, nonlinearity="relu", bidirectional=True), 1, "RNN"),
@@ -51,7 +51,7 @@ CASES = {  # the module, how many of lengths and resets it gets, and its nodes
     "cells": (lambda: Recurrent(bidirectional_cells()), 1, "GRU"),
     "projection": (lambda: LSTM(4, 6, proj_size=3, bidirectional=True), 1, "Scan Scan"),
     "resets": (lambda: GRU(4, 6, batch_first=True), 2, "Scan"),
-    "user's": (lambda: Recurrent(Gated()), 2, "Scan"),
+    "user's": (lambda: Recurrent(Gated()), 3, "Scan"),
     "views of one weight": (lambda: Recurrent(SRU(4, 8)), 0, "Scan"),
     "wrapped": (lambda: Recurrent(wrapped()), 0, "Scan Scan"),
     "unfused": (lambda: Recurrent(Attending()), 1, "Scan"),
@@ -101,3 +101,12 @@ def test_a_program_that_was_exported_earlier():
     model = Masked(LSTM(4, 6)).eval()
     program = torch.export.export(model, arguments(5, 3, 1), dynamic_shapes=free_sizes(1))
     check(model, program, 1, "LSTM")
+
+
+def test_a_mask_keeps_the_native_node():
+    class Skipping(Masked):
+        def forward(self, x, lengths, skipped):
+            return super().forward(x, lengths, mask=~skipped)
+
+    model = Skipping(LSTM(4, 6, bidirectional=True, batch_first=True)).eval()
+    check(model, model, 2, "LSTM")

@@ -1,0 +1,79 @@
+"""Turns a call with a ``mask`` into one with lengths, which every route can run.
+
+Each row's real steps move to its front, in order, and the skipped ones become its padding. The
+outputs then move back, so the padding's zeros land on the skipped steps.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnncells.backends.walk import Walk, moved
+from rnncells.compat.trees import map_leaves
+
+
+class Compaction:
+    """The ``walk`` and ``resets`` of the call with lengths, and the moves to it and back.
+
+    ``mask`` and ``resets`` are ``(T, B)``. No value is read on the host, so nothing waits for a
+    device, and one traced graph serves all masks.
+    """
+
+    def __init__(self, walk: Walk, mask: Tensor, resets: Tensor | None) -> None:
+        real = real_steps(walk, mask)
+        counts = real.long()
+        lengths, earlier = counts.sum(0), counts.cumsum(0) - counts
+        steps = torch.arange(walk.steps, device=real.device)[:, None]
+        places = torch.where(real, earlier, lengths + steps - earlier)
+        self.walk = Walk(walk.steps, walk.batch, walk.reverse, walk.batch_first, lengths)
+        self.resets = None if resets is None else _at_next_real_step(resets, earlier)
+        self._places = _tokens(places, walk)
+        tokens = torch.arange(walk.steps * walk.batch, device=real.device)
+        self._sources = tokens.scatter(0, self._places, tokens)
+
+    def compact(self, inputs: Any) -> Any:
+        return _permuted(inputs, self._sources)
+
+    def spread(self, outputs: Any) -> Any:
+        return _permuted(outputs, self._places)
+
+
+def real_steps(walk: Walk, mask: Tensor) -> Tensor:
+    """``(T, B)``, true at the steps that both the mask and the lengths allow."""
+    if walk.lengths is None:
+        return mask
+    device = walk.lengths.device if mask.is_cpu else mask.device
+    return moved(mask, device) & walk.valid(device)  # type: ignore[operator]
+
+
+def late_resets(walk: Walk, mask: Tensor, resets: Tensor) -> Tensor:
+    """``(B,)``, true for a row with a reset that no real step follows. The padding has none."""
+    counts = moved(real_steps(walk, mask), resets.device).long()
+    is_late = resets & (counts.cumsum(0) - counts == counts.sum(0))
+    return real_steps(walk, is_late).any(0)
+
+
+def _at_next_real_step(resets: Tensor, earlier: Tensor) -> Tensor:
+    """A step's count of ``earlier`` real ones is the place of the first real step from it on."""
+    places = moved(earlier, resets.device)
+    return torch.zeros_like(places).scatter_add(0, places, resets.long()) > 0
+
+
+def _tokens(steps: Tensor, walk: Walk) -> Tensor:
+    """``(T, B)`` numbers of steps, as indices into a sequence with its first two axes joined."""
+    rows = torch.arange(walk.batch, device=steps.device)
+    if walk.batch_first:
+        return (steps + rows * walk.steps).t().flatten()
+    return (steps * walk.batch + rows).flatten()
+
+
+def _permuted(sequences: Any, sources: Tensor) -> Any:
+    def permute(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return x.flatten(0, 1).index_select(0, moved(sources, x.device)).view(x.shape)
+
+    return map_leaves(permute, sequences)
