@@ -1,14 +1,8 @@
-"""Splits Dynamo's graph of one step into what is fixed over time and what the compiler traces.
-
-Whatever does not depend on the input, the state or chance, such as a weight computed from
-parameters, is the prologue: PyTorch runs it once per unroll, and its results are the parameters of
-the step graph.
-"""
+"""Shows one call of a step to Dynamo, and has the compiler trace the graph that comes back."""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +11,9 @@ from torch import Tensor, fx
 
 from rnncells.backends.precision import HALVES, is_autocast
 from rnncells.capture import guards, questions, reasons
+from rnncells.capture.division import SYMBOLS, divide, find_batch_sized
 from rnncells.capture.einsum import lay_out_einsum_weights
-from rnncells.compat import dispatch, dynamo, guarded
+from rnncells.compat import dynamo, guarded
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable
@@ -29,13 +24,6 @@ from rnncells.compiler.tracing.tracer import Draw, UnknownOperation
 from rnncells.runtime.places import users_line
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.states import checked
-
-_SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-# These take the batch size B only to shape a tensor, so one trace can still serve every B.
-_SIZED = (
-    *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
-    *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
-)
 
 # Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
 _library = torch.library.Library("rnncells", "FRAGMENT")
@@ -119,9 +107,9 @@ class Probed:
             next(x for x in module.graph.nodes if x.target is op)
             for op in (torch.ops.rnncells.step_begins, torch.ops.rnncells.step_ends)
         )
-        self._step, fixed = self._divide()
+        self._step, fixed = divide(module, self._begin, self._end)
         if lay_out_einsum_weights(module.graph, fixed):
-            self._step, fixed = self._divide()
+            self._step, fixed = divide(module, self._begin, self._end)
         read = [x for user in (*self._step, self._end) for x in user.all_input_nodes]
         self._frontier = [x for x in dict.fromkeys(read) if x in fixed]
         self.prologue = fx.Graph()
@@ -131,84 +119,10 @@ class Probed:
         self.prologue.output([copies[x] for x in self._frontier])
         found = [self._end.args[3], *map(reasons.for_node, module.graph.nodes)]
         self.refusal: Any = next(filter(None, found), None)  # why it fuses at no size
-        self._batch_sized = self._find_batch_sized()
+        self._batch_sized = find_batch_sized(self._begin, self._frontier, self._step)
         self._dtypes = self._find_dtypes()
         self._recipes: dict[Any, Recipe | str] = {}
         self._general: dict[Any, Recipe | None] = {}
-
-    def _divide(self) -> tuple[list[fx.Node], dict[fx.Node, None]]:
-        step: dict[fx.Node, None] = {}
-        fixed: dict[fx.Node, None] = {}
-        # Unlike other changes in place, assignments leave a fake tensor's version as it was.
-        assignments = self._module.graph.find_nodes(op="call_function", target=operator.setitem)
-        assigned = {dispatch.memory_of(dynamo.example(x.args[0])) for x in assignments}
-        for x in self._module.graph.nodes:
-            if x is self._end:
-                break
-            if x.op == "placeholder":
-                fixed[x] = None
-            elif x.target is dispatch.set_grad_enabled:
-                step[x] = fixed[x] = None
-            elif x is not self._begin:
-                varies = any(arg not in fixed for arg in x.all_input_nodes)
-                (step if varies or not self._is_pure(x, assigned) else fixed)[x] = None
-        return list(step), fixed
-
-    def _is_pure(self, x: fx.Node, assigned: set[int]) -> bool:
-        """Whether the node can run once for all steps: it is not random, and is not changed."""
-        value = dynamo.example(x)
-        if x.op == "get_attr" or value is None or reasons.for_node(x):
-            return False
-        tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
-        if not tensors or any(dispatch.memory_of(y) in assigned for y in tensors):
-            return not tensors
-        # A nonzero version means a change in place, except in an argument with a storage offset:
-        # its fake tensor starts with one, as do its views. Those are checked by running the node.
-        changed = {dispatch.memory_of(y) for y in tensors if dispatch.version_of(y)}
-        given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
-        if changed and not changed <= {
-            dispatch.memory_of(y) for y in given if isinstance(y, Tensor)
-        }:
-            return False
-        args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
-        if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
-            return not changed
-        watch = _ChanceWatch()
-        watch.stops_changes = bool(changed)
-        with mode, torch.no_grad(), watch:  # a checkpoint would count its saves
-            getattr(fx.Interpreter(self._module), x.op)(x.target, args, kwargs)
-        return not watch.seen
-
-    def _find_batch_sized(self) -> set[int] | None:
-        """The prologue's results that are B or have B rows; None if the step computes with B."""
-        # Dynamo may have several symbols for B: it equates two only when an operation joins them.
-        batches: list[Any] = [x.shape[0] for x in dynamo.example(self._begin)]
-        if not all(isinstance(n, torch.SymInt) and n.node.expr.free_symbols for n in batches):
-            return None
-        spellings = {size.node.expr for size in batches}
-        symbols = set().union(*(spelling.free_symbols for spelling in spellings))
-
-        def involves(size: Any) -> bool:
-            return type(size) in _SYMBOLS and bool(size.node.expr.free_symbols & symbols)
-
-        for x in (*self._frontier, *self._step):
-            value = dynamo.example(x)
-            is_size = isinstance(value, tuple) and any(map(involves, value))
-            allowed = (*_SIZED, operator.getitem) if is_size else _SIZED
-            readers = [user.target for user in x.users if user in self._step and _has_effect(user)]
-            if (is_size or involves(value)) and any(op not in allowed for op in readers):
-                return None
-        found = set()
-        for i, x in enumerate(self._frontier):
-            value = dynamo.example(x)
-            sizes: Any = value.shape if isinstance(value, Tensor) else [value]
-            if isinstance(value, tuple) or any(map(involves, sizes[1:])):
-                return None
-            if sizes and involves(sizes[0]):
-                if sizes[0].node.expr not in spellings:
-                    return None
-                found.add(i)
-        return found
 
     def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
         outputs, states = fx.map_arg(self._end.args[1:3], lambda x: dynamo.example(x).dtype)
@@ -382,27 +296,7 @@ def _describe(value: Any, batch: int | None, mixed: bool) -> Any:
         if any(isinstance(item, Tensor) for item in value):
             raise Unfusable("it passes several fixed tensors as one value")
         return tuple(_describe(item, None, mixed) for item in value)
-    return _SYMBOLS[type(value)](value) if type(value) in _SYMBOLS else value
-
-
-def _has_effect(x: fx.Node) -> bool:
-    """False for an unused comparison of sizes, which Dynamo leaves behind for a shape check."""
-    return bool(x.users) or type(dynamo.example(x)) not in (bool, torch.SymBool)
-
-
-class _ChanceWatch(dispatch.DispatchMode):
-    """Notices operations that must run at each step: random ones, and a batch norm in training."""
-
-    seen = False
-    stops_changes = False  # if set, a change in place is noticed too, and skipped
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.stops_changes and dispatch.is_in_place(func):
-            self.seen = True
-            return args[0]
-        self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
-        return func(*args, **(kwargs or {}))
+    return SYMBOLS[type(value)](value) if type(value) in SYMBOLS else value
 
 
 class Seen(NamedTuple):

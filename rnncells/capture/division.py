@@ -1,0 +1,126 @@
+"""Divides Dynamo's graph of one step into the step proper and its prologue.
+
+Whatever does not depend on the input, the state or chance, such as a weight computed from
+parameters, is the prologue: PyTorch runs it once per unroll, and its results are the parameters of
+the step graph.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rnncells.capture import reasons
+from rnncells.compat import dispatch, dynamo
+from rnncells.compat.trees import tree_leaves
+
+SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+# These take the batch size B only to shape a tensor, so one trace can still serve every B.
+_SIZED = (
+    *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
+    *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
+)
+
+
+def divide(
+    module: fx.GraphModule, begin: fx.Node, end: fx.Node
+) -> tuple[list[fx.Node], dict[fx.Node, None]]:
+    """The nodes of the step, and those of the prologue, each in the graph's order."""
+    step: dict[fx.Node, None] = {}
+    fixed: dict[fx.Node, None] = {}
+    # Unlike other changes in place, assignments leave a fake tensor's version as it was.
+    assignments = module.graph.find_nodes(op="call_function", target=operator.setitem)
+    assigned = {dispatch.memory_of(dynamo.example(x.args[0])) for x in assignments}
+    for x in module.graph.nodes:
+        if x is end:
+            break
+        if x.op == "placeholder":
+            fixed[x] = None
+        elif x.target is dispatch.set_grad_enabled:
+            step[x] = fixed[x] = None
+        elif x is not begin:
+            varies = any(arg not in fixed for arg in x.all_input_nodes)
+            (step if varies or not _is_pure(module, x, assigned) else fixed)[x] = None
+    return list(step), fixed
+
+
+def _is_pure(module: fx.GraphModule, x: fx.Node, assigned: set[int]) -> bool:
+    """Whether the node can run once for all steps: it is not random, and is not changed."""
+    value = dynamo.example(x)
+    if x.op == "get_attr" or value is None or reasons.for_node(x):
+        return False
+    tensors = [y for y in tree_leaves(value) if isinstance(y, Tensor)]
+    if not tensors or any(dispatch.memory_of(y) in assigned for y in tensors):
+        return not tensors
+    # A nonzero version means a change in place, except in an argument with a storage offset:
+    # its fake tensor starts with one, as do its views. Those are checked by running the node.
+    changed = {dispatch.memory_of(y) for y in tensors if dispatch.version_of(y)}
+    given = map(dynamo.example, x.graph.find_nodes(op="placeholder"))
+    if changed and not changed <= {dispatch.memory_of(y) for y in given if isinstance(y, Tensor)}:
+        return False
+    args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
+    if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
+        return not changed
+    watch = _ChanceWatch()
+    watch.stops_changes = bool(changed)
+    with mode, torch.no_grad(), watch:  # a checkpoint would count its saves
+        getattr(fx.Interpreter(module), x.op)(x.target, args, kwargs)
+    return not watch.seen
+
+
+def find_batch_sized(
+    begin: fx.Node, frontier: Sequence[fx.Node], step: Sequence[fx.Node]
+) -> set[int] | None:
+    """The prologue's results that are B or have B rows; None if the step computes with B."""
+    # Dynamo may have several symbols for B: it equates two only when an operation joins them.
+    batches: list[Any] = [x.shape[0] for x in dynamo.example(begin)]
+    if not all(isinstance(n, torch.SymInt) and n.node.expr.free_symbols for n in batches):
+        return None
+    spellings = {size.node.expr for size in batches}
+    symbols = set().union(*(spelling.free_symbols for spelling in spellings))
+
+    def involves(size: Any) -> bool:
+        return type(size) in SYMBOLS and bool(size.node.expr.free_symbols & symbols)
+
+    for x in (*frontier, *step):
+        value = dynamo.example(x)
+        is_size = isinstance(value, tuple) and any(map(involves, value))
+        allowed = (*_SIZED, operator.getitem) if is_size else _SIZED
+        readers = [user.target for user in x.users if user in step and _has_effect(user)]
+        if (is_size or involves(value)) and any(op not in allowed for op in readers):
+            return None
+    found = set()
+    for i, x in enumerate(frontier):
+        value = dynamo.example(x)
+        sizes: Any = value.shape if isinstance(value, Tensor) else [value]
+        if isinstance(value, tuple) or any(map(involves, sizes[1:])):
+            return None
+        if sizes and involves(sizes[0]):
+            if sizes[0].node.expr not in spellings:
+                return None
+            found.add(i)
+    return found
+
+
+def _has_effect(x: fx.Node) -> bool:
+    """False for an unused comparison of sizes, which Dynamo leaves behind for a shape check."""
+    return bool(x.users) or type(dynamo.example(x)) not in (bool, torch.SymBool)
+
+
+class _ChanceWatch(dispatch.DispatchMode):
+    """Notices operations that must run at each step: random ones, and a batch norm in training."""
+
+    seen = False
+    stops_changes = False  # if set, a change in place is noticed too, and skipped
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.stops_changes and dispatch.is_in_place(func):
+            self.seen = True
+            return args[0]
+        self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
+        return func(*args, **(kwargs or {}))
