@@ -15,6 +15,7 @@ from bench import runtimes, workloads
 from bench.contest import Contest, verify
 from bench.report import machine
 from bench.timing import race
+from examples.gallery import DreamerGRU
 
 FIRST_CALL = """
 import time, torch
@@ -79,6 +80,29 @@ def masks_and_sizes(seconds: float) -> None:
         print(f"| {name} | {time / times['plain']:.2f} |")
 
 
+def skipped_steps(seconds: float) -> None:
+    """A mask that skips nothing is the worst case, since a skipped step saves its work."""
+    print("\n| Time with `mask`, against a plain call | All steps real | 80% real |\n|---|--:|--:|")
+    cases = {
+        "LSTM 128, T=100, B=32": (rnncells.LSTM(128, 128), (100, 32, 128)),
+        "GRU 32, T=50, B=1": (rnncells.GRU(32, 32), (50, 1, 32)),
+        "LSTMCell 64, T=100, B=16": (rnncells.Recurrent(rnncells.LSTMCell(64, 64)), (100, 16, 64)),
+        "a user's GRU 128, T=100, B=32": (rnncells.Recurrent(DreamerGRU(128, 128)), (100, 32, 128)),
+    }
+    for (name, (module, shape)), training in itertools.product(cases.items(), (False, True)):
+        x, draws = torch.randn(shape), torch.rand(shape[:2])
+
+        def call(mask, module=module, x=x, training=training):
+            y = module(x, mask=mask)[0]
+            return torch.autograd.grad(y, list(module.parameters()), x) if training else y
+
+        masks = (None, draws < 1, draws < 0.8)
+        with torch.set_grad_enabled(training):
+            times = race({i: functools.partial(call, m) for i, m in enumerate(masks)}, seconds)
+        ratios = " | ".join(f"{times[i].median / times[0].median:.2f}" for i in (1, 2))
+        print(f"| {name}, {'training' if training else 'inference'} | {ratios} |")
+
+
 def compiling(seconds: float) -> None:
     """Tiny layers, so that a call's time is nearly all overhead."""
     print(
@@ -118,6 +142,7 @@ def main() -> None:
     with torch.no_grad():
         streaming(seconds)
         masks_and_sizes(seconds)
+    skipped_steps(seconds)
     compiling(seconds)
     first_call()
 

@@ -15,6 +15,7 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 SHORT_TESTS = [
     "tests/nn/test_layers.py",
     "tests/runtime/test_masks.py",
+    "tests/runtime/test_skipped_steps.py",
     "tests/backends/test_bfloat16_and_int8.py",
 ]
 OPTIONS = {

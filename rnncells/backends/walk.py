@@ -13,7 +13,8 @@ from rnncells.compat.modes import has_values
 class Walk(NamedTuple):
     """Sequences are ``(T, B, ...)``, ``(B, T, ...)`` if ``batch_first``, or packed ``(N, ...)``.
 
-    The CPU engine reads these fields by position.
+    The CPU engine reads these fields by position. It alone also takes a bool mask of the real
+    steps, laid out like the sequences, in the place of ``lengths``; only the shortcut passes one.
     """
 
     steps: int

@@ -107,12 +107,11 @@ class Cell(torch.nn.Module):
         lengths = None if lengths is None else as_lengths(lengths, steps, batch)
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), lengths)
         resets = None if resets is None else as_resets(resets, walk, True, first.device)
+        unroll: Any = self._unroll
         if mask is not None:
-            moves = Compaction(walk, as_flags("mask", mask, walk, True), resets)
-            inputs, walk, resets = moves.compact(inputs), moves.walk, moves.resets
-        loop = recording.watching_len(self._unroll, first)
+            unroll = functools.partial(self._unroll_masked, as_flags("mask", mask, walk, True))
+        loop = recording.watching_len(unroll, first)
         outputs, state = with_new_masks(self, loop, inputs, state, walk, resets, None)
-        outputs = outputs if mask is None else moves.spread(outputs)
         if is_list:
             outputs = list(steps_of(tree_map(walk.time_major, outputs), steps))
         return outputs, state
@@ -129,6 +128,14 @@ class Cell(torch.nn.Module):
         They go to ``fresh``, or to the cell's own initial state if that is None.
         """
         return self._planned(inputs, state, walk, resets, fresh).run(inputs, resets)
+
+    def _unroll_masked(
+        self, mask: Tensor, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        """``_unroll`` over the real steps of a time-major mask."""
+        moves = Compaction(walk, mask, resets)
+        outputs, state = self._unroll(moves.compact(inputs), state, moves.walk, moves.resets, fresh)
+        return moves.spread(outputs), state
 
     def _planned(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any

@@ -19,6 +19,7 @@ from rnncells.compat.modes import is_observed
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import Equations, trace
 from rnncells.runtime import shortcut
+from rnncells.runtime.compaction import real_steps
 from rnncells.runtime.dtypes import Dtypes, result_dtype
 
 _OPTIONS = ("_names", "input_size", "hidden_size", "activation")
@@ -54,19 +55,33 @@ class DenseCell(GatedCell):
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
         found = None
-        if (
-            resets is None
-            and not is_observed()
-            and self._starts_at_zero()
-            and self._is_as_written()
-        ):
-            form, masks = ("unroll", walk.reverse, walk.batch_first), (walk.lengths, None, None)
-            found = shortcut.run(self, self._options, _levels_of, form, inputs, state, masks)
+        if resets is None and self._may_take_shortcut():
+            found = self._by_shortcut(inputs, state, walk, walk.lengths)
             if found is None and walk.steps == 1 and walk.lengths is None:
                 found = torch_step.unroll(self, inputs, state, int(walk.batch_first))
         if found is None:
             return super()._unroll(inputs, state, walk, resets, fresh)
-        return (found[0], LSTMState(*found[1])) if self.gates == 4 else found
+        return self._named(*found)
+
+    def _unroll_masked(
+        self, mask: Tensor, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        if resets is None and self._may_take_shortcut():
+            real = walk.time_major(real_steps(walk, mask))
+            if found := self._by_shortcut(inputs, state, walk, real):
+                return self._named(*found)
+        return super()._unroll_masked(mask, inputs, state, walk, resets, fresh)
+
+    def _may_take_shortcut(self) -> bool:
+        return not is_observed() and self._starts_at_zero() and self._is_as_written()
+
+    def _by_shortcut(self, inputs: Any, state: Any, walk: Walk, real: Tensor | None) -> Any:
+        """The results, or None. ``real`` has the lengths, or a mask laid out like the inputs."""
+        form, masks = ("unroll", walk.reverse, walk.batch_first), (real, None, None)
+        return shortcut.run(self, self._options, _levels_of, form, inputs, state, masks)
+
+    def _named(self, outputs: Tensor, state: Any) -> tuple[Tensor, Any]:
+        return outputs, LSTMState(*state) if self.gates == 4 else state
 
     def _input_like(self, batch: int) -> Tensor | None:
         if self.input_size is None or not (self._is_as_written() and self._starts_at_zero()):

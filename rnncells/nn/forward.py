@@ -14,13 +14,14 @@ from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
 from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_observed
+from rnncells.compat.trees import tree_leaves
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Results, Tensors
 from rnncells.nn import checks
 from rnncells.nn.config import Config, Sizes, config_of, sizes_of
 from rnncells.runtime import entrance, floor, routing, shortcut
 from rnncells.runtime.admission import card
-from rnncells.runtime.compaction import Compaction
+from rnncells.runtime.compaction import Compaction, real_steps
 from rnncells.runtime.entrance import Call
 from rnncells.runtime.floor import repeats
 from rnncells.runtime.floor.stock import Stock
@@ -41,12 +42,20 @@ def graphs_of(config: Config, has_resets: bool) -> list[Graph]:
 
 
 def levels_of(layer: torch.nn.RNNBase) -> shortcut.Levels | None:
-    """For the shortcut of a call with no masks; None if there is dropout between the levels."""
+    """For the shortcut of a call with no resets; None if there is dropout between the levels."""
     return (
         None
         if _dropout_of(layer)
         else _described(layer, config_of(layer), layer.batch_first, False)
     )
+
+
+def with_mask(layer: torch.nn.RNNBase, x: Any, hx: Any, mask: Any) -> Any:
+    """The shortcut's results, or None. The engine skips steps where they lie, and moves nothing."""
+    if type(mask) is not Tensor or mask.dtype != torch.bool:
+        return None
+    kept = mask.clone() if torch.is_grad_enabled() else mask  # the backward pass reads it again
+    return shortcut.run(layer, options, levels_of, (), x, hx, (kept, None, None))
 
 
 def _described(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Levels:
@@ -88,10 +97,14 @@ def _padded(
     walk = Walk(steps, batch, sizes.reverse, batch_first, lengths)
     if resets is not None:
         resets = as_resets(resets, walk, batched, x.device)
+    if mask is not None:
+        mask = real_steps(walk, as_flags("mask", mask, walk, batched))
+        if batched and resets is None and (found := with_mask(layer, x, hx, walk.time_major(mask))):
+            return found[0], tree_leaves(found[1])
     if not batched:
         x, states = x.unsqueeze(1), [h.unsqueeze(1) for h in states]
     if mask is not None:
-        moves = Compaction(walk, as_flags("mask", mask, walk, batched), resets)
+        moves = Compaction(walk._replace(lengths=None), mask, resets)
         x, walk, resets = moves.compact(x), moves.walk, moves.resets
     y, states = _loop(layer, sizes, weights, x, states, hx is not None, walk, resets)
     y = y if mask is None else moves.spread(y)

@@ -21,7 +21,7 @@ from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed
 from rnncells.nn import checks
 from rnncells.nn.config import config_of
-from rnncells.nn.forward import levels_of, options, run
+from rnncells.nn.forward import levels_of, options, run, with_mask
 from rnncells.nn.unfusing import unfuse
 from rnncells.runtime import routing, shortcut
 
@@ -72,13 +72,13 @@ class Layer(LazyInput, torch.nn.RNNBase):
         """
         if self.input_size is None:
             self._infer_from_input(input)
-        if (
-            lengths is None
-            and resets is None
-            and mask is None
-            and (found := shortcut.run(self, options, levels_of, (), input, hx))
-        ):
-            return found
+        if lengths is None and resets is None:
+            if mask is None:
+                found = shortcut.run(self, options, levels_of, (), input, hx)
+            else:
+                found = with_mask(self, input, hx, mask)
+            if found:
+                return found
         if is_dynamo_compiling() and _is_left_out(input):
             return _eagerly(self, input, hx, lengths, resets, mask)
         return run(self, input, hx, lengths, resets, mask)

@@ -22,6 +22,7 @@ from rnncells.compiler.ir.program import Array, Program
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import admission, derivatives, floor, plain, routing
+from rnncells.runtime.compaction import Compaction
 from rnncells.runtime.dtypes import cast, cast_each
 from rnncells.runtime.setting import allow_fall_back
 
@@ -276,6 +277,11 @@ def _places(
 
 def _again(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results by operations that autograd can derive to any order."""
+    if (mask := loop.walk.lengths) is not None and mask.dtype == torch.bool:
+        moves = Compaction(loop.walk._replace(lengths=None), loop.walk.time_major(mask), None)
+        compacted = [moves.compact(operands[0]), *operands[1:]]
+        y, *finals = _again(loop._replace(walk=moves.walk), compacted)
+        return [moves.spread(y), *finals]
     inputs, states, params = loop.split(operands)
     entries = len(loop.walk.reverse) * (1 + len(loop.above))
     states = states or [inputs[0].new_zeros(entries, loop.walk.batch, n) for n in loop.graph.states]

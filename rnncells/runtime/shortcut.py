@@ -26,7 +26,7 @@ from rnncells.runtime import derivatives, fused, routing
 from rnncells.runtime.setting import setting
 
 Form = Literal["layer", "unroll", "step"]  # a cell's states are (B, H), and its step has no T
-Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes, reset flags
+Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths or mask, batch sizes, resets
 State = Any  # None for zeros, a tensor, or a tuple of two
 
 _READABLE = (Tensor, torch.nn.Parameter)  # the classes that the engine reads

@@ -1,5 +1,7 @@
 """``mask``: a row gives what its real steps give alone."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
@@ -7,9 +9,10 @@ from torch.utils._pytree import tree_map
 
 import rnncells
 from helpers.exported import Attending, Gated, Masked, arguments, free_sizes
-from helpers.support import assert_close, check, evaluate, random_state, twins
+from helpers.support import assert_close, check, evaluate, random_state, threads, twins
 from rnncells import Recurrent, Stateful
 from rnncells.runtime import routing
+from rnncells.runtime.compaction import Compaction
 
 pytestmark = pytest.mark.filterwarnings("ignore:this step runs")
 
@@ -84,6 +87,23 @@ def test_batch_first_and_torchs_own_operation(kind, given, monkeypatch):
     monkeypatch.setattr(routing.cpu, "engine", lambda: None)
     assert "torch" in str(rnncells.explain(layer, args[0], mask=MASK))
     check(layer, args, expected, "cpu", call=transposed, **given)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_engine_skips_steps_where_they_lie(count, monkeypatch):
+    """The sizes make several passes over the rows, and several chunks of steps."""
+    layer, cell = rnncells.GRU(4, 40, 2, bidirectional=True), rnncells.LSTMCell(4, 40)
+    mask = torch.rand(23, 70) < torch.rand(70)
+    args = (torch.randn(23, 70, 4).masked_fill(~mask[..., None], torch.nan),)
+    given = [{"mask": mask}, {"mask": mask.long(), "lengths": torch.randint(24, (70,))}]
+    with rnncells.use_backend("reference"):
+        expected = [(evaluate(layer, args, **g), cell.unroll(*args, **g)) for g in given]
+    monkeypatch.delattr(Compaction, "compact")
+    for masks, (of_layer, of_cell) in zip(given, expected, strict=True):
+        with threads(count), rnncells.use_backend("cpu"):
+            check(layer, args, of_layer, "cpu", **masks)
+            with torch.no_grad():
+                assert_close(cell.unroll(*args, **masks), of_cell)
 
 
 def wrapped():
@@ -162,10 +182,11 @@ def test_a_restarted_row_starts_from_its_first_real_input():
     assert_close(torch.cat(outputs), row_by_row(called, 0)(module, x, mask=MASK)[0])
 
 
-def test_skipped_steps_are_zero_and_take_no_gradient():
+@pytest.mark.parametrize("resets", [None, RESETS])
+def test_skipped_steps_are_zero_and_take_no_gradient(resets):
     layer, x = rnncells.GRU(4, 6, bidirectional=True), skipping_nan().requires_grad_()
     mask = MASK.clone()
-    y, _ = layer(x, mask=mask)
+    y, _ = layer(x, mask=mask, resets=resets)
     mask.fill_(True)  # the backward pass must not see this
     assert not y[~MASK].any()
     y.mul_(2).backward(torch.ones_like(y).masked_fill(~MASK[..., None], torch.nan))
@@ -173,14 +194,15 @@ def test_skipped_steps_are_zero_and_take_no_gradient():
     assert all(param.grad.isfinite().all() for param in layer.parameters())
 
 
-def test_second_derivatives():
+@pytest.mark.parametrize("resets", [None, [[0, 0, 1], [0, 1, 0]]])
+def test_second_derivatives(resets):
     layer = rnncells.GRU(2, 2, 2, bidirectional=True, batch_first=True).double()
     x = torch.randn(2, 3, 2, dtype=torch.float64, requires_grad=True)
     mask = torch.tensor([[0, 1, 1], [1, 0, 1]]).bool()
-    assert torch.autograd.gradgradcheck(lambda x: layer(x, mask=mask), x, fast_mode=True)
+    run = functools.partial(layer, mask=mask, resets=resets)
+    assert torch.autograd.gradgradcheck(run, x, fast_mode=True)
     once, again = (
-        torch.autograd.grad(layer(x, mask=mask)[0].sum(), x, create_graph=keep)
-        for keep in (False, True)
+        torch.autograd.grad(run(x)[0].sum(), x, create_graph=keep) for keep in (False, True)
     )
     assert_close(again, once)
 
@@ -197,14 +219,25 @@ def test_a_mask_in_any_form(form):
 def test_unbatched_and_empty_input():
     layer, x = rnncells.GRU(4, 6), skipping_nan()
     y, h = layer(x, mask=MASK)
-    assert_close(layer(x[:, 2], mask=MASK[:, 2]), (y[:, 2], h[:, 2]))
+    for is_training in (False, True):
+        with torch.set_grad_enabled(is_training):
+            assert_close(layer(x[:, 2], mask=MASK[:, 2]), (y[:, 2], h[:, 2]))
     assert_close(layer(x[:0], h, mask=MASK[:0], resets=RESETS[:0]), (y[:0], h))
     assert_close(layer(x[:, :0], mask=MASK[:, :0]), (y[:, :0], h[:, :0]))
 
 
-def test_bad_masks_raise():
-    layer, x = rnncells.GRU(4, 6), torch.randn(6, 5, 4)
-    for mask in (MASK.T, MASK[0], MASK[:, 0], MASK[..., None], MASK[1:], MASK[:, :1]):
+@pytest.mark.parametrize("is_training", [False, True])
+def test_bad_masks_raise(is_training):
+    layer, x = rnncells.GRU(4, 6).requires_grad_(is_training), torch.randn(6, 5, 4)
+    for mask in (
+        MASK.T,
+        MASK[0],
+        MASK[0].long(),
+        MASK[:, 0],
+        MASK[..., None],
+        MASK[1:],
+        MASK[:, :1],
+    ):
         with pytest.raises(ValueError, match=r"mask must have shape \(6, 5\), got"):
             layer(x, mask=mask)
     with pytest.raises(ValueError, match=r"mask must have shape \(6,\), got"):

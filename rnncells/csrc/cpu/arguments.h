@@ -25,7 +25,7 @@ inline Run engine_for(Type arrays, Type weights) {
 class Walk {
  public:
   Call call{};  // without a program and its tensors
-  bool batch_first = false;
+  bool batch_first = false, is_unbatched = false;
 
   bool read(Index steps, Index batch, PyObject* reverse, PyObject* lengths, PyObject* batch_sizes) {
     call.steps = steps, call.batch = batch, call.directions = PyTuple_Size(reverse);
@@ -52,9 +52,31 @@ class Walk {
   }
 
   bool read_lengths(PyObject* lengths) {
-    if (!read_counts(lengths, call.batch, call.steps, lengths_)) return false;
+    if (!read_counts(lengths, call.batch, call.steps, lengths_) && !read_mask(lengths)) return false;
     std::stable_sort(order_.begin(), order_.end(), [&](Index a, Index b) { return lengths_[a] > lengths_[b]; });
     std::sort(lengths_.rbegin(), lengths_.rend());
+    return true;
+  }
+
+  // A mask stands for lengths, and for the places of the steps that they count.
+  bool read_mask(PyObject* mask) {
+    View x;
+    if (!x.read(mask) || x.type != kBool || x.axes != (is_unbatched ? 1 : 2)) return false;
+    const int time = batch_first;
+    if (x.shape[time] != call.steps || (!is_unbatched && x.shape[1 - time] != call.batch)) return false;
+    lengths_.resize(call.batch);
+    places_.resize(call.steps * call.batch);
+    for (Index row = 0; row < call.batch; ++row) {
+      const char* flags = x.data + (is_unbatched ? 0 : row * x.strides[1 - time]);
+      Index *places = &places_[row * call.steps], front = 0, back = call.steps - 1;
+      for (Index step = 0; step < call.steps; ++step) {  // with no branch, since holes come at random
+        const bool is_real = flags[step * x.strides[time]];
+        places[front] = places[back] = step;
+        front += is_real, back -= !is_real;
+      }
+      lengths_[row] = front;
+    }
+    call.places = places_.data();
     return true;
   }
 
@@ -69,7 +91,7 @@ class Walk {
     return true;
   }
 
-  std::vector<Index> order_, lengths_, starts_;
+  std::vector<Index> order_, lengths_, starts_, places_;
 };
 
 // The parameters of one program or of several. A group is those of one direction of one program.

@@ -141,10 +141,11 @@ struct Call {
   Index levels;  // how many calls run back to back, this one included
   Index number;  // counts the calling thread's entries into the engine
   bool reverse[2];
-  // All three are null if every row has every step.
+  // All four are null if every row has every step.
   const Index* order;    // [batch] the rows, longest first
   const Index* lengths;  // [batch] in that order
   const Index* starts;   // [steps] each step's first token; null unless packed
+  const Index* places;   // [batch, steps] each row's real steps, then its skipped ones; null without a mask
 };
 
 // Each is engine.cpp, compiled for one format. It runs an array of calls, one after another, and may

@@ -28,7 +28,7 @@ class Stack {
   Run engine() const { return levels_[0].engine(); }
 
   // `route` is (programs, levels, reverse, batch_first, form), and `masks` is None or
-  // (lengths, batch_sizes, a further input for all levels).
+  // (lengths or a mask, batch_sizes, a further input for all levels).
   bool read(PyObject* route, PyObject* x, PyObject* states, PyObject* weights, PyObject* names, PyObject* masks,
             bool may_mix) {
     const Index count = PyLong_AsLongLong(PyTuple_GetItem(route, 1));
@@ -75,7 +75,8 @@ class Stack {
       return x_.axes == 2 && batch <= x_.shape[0] && walk_.read(sizes.shape[0], batch, reverse, lengths, batch_sizes);
     }
     if (form_ == kStep) sequence_axis_ = 0;
-    if (form_ == kLayer && x_.axes == 2) sequence_axis_ = state_axis_ = 1;  // unbatched
+    walk_.is_unbatched = form_ == kLayer && x_.axes == 2;
+    if (walk_.is_unbatched) sequence_axis_ = state_axis_ = 1;
     const int time = walk_.batch_first = batch_first && sequence_axis_ == kNone;
     if (!x_.insert(sequence_axis_) || x_.axes != 3) return false;
     return walk_.read(x_.shape[time], x_.shape[1 - time], reverse, lengths, batch_sizes);

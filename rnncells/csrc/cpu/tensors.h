@@ -30,6 +30,7 @@ struct DLExchange {
 constexpr int kDLCpu = 1;
 using Type = int;  // DLPack's code, times 256, plus the bits
 constexpr Type kInt8 = 8, kInt64 = 64, kFloat = 2 * 256 + 32, kDouble = 2 * 256 + 64, kBfloat16 = 4 * 256 + 16;
+constexpr Type kBool = 6 * 256 + 8;
 
 // What the engine needs from Python. `accept` sets it, and it lives as long as the process.
 struct {

@@ -188,7 +188,10 @@ class Worker {
     return {buffers_, arrays_, params_, tokens_ + first_token, lookahead};
   }
 
-  Token token(Index step, const Row& row) const { return {call_.starts ? call_.starts[step] : step, row.index}; }
+  Token token(Index step, const Row& row) const {
+    if (call_.places) return {call_.places[row.index * call_.steps + step], row.index};
+    return {call_.starts ? call_.starts[step] : step, row.index};
+  }
 
   void run_pass(Span<Row> rows, bool reverse) {
     const Index steps = rows[0].length;
