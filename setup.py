@@ -25,6 +25,7 @@ BUILDS = {"portable": ""}
 if platform.machine() in ("x86_64", "AMD64"):
     BUILDS["avx2"] = "-mavx2 -mfma"
     BUILDS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
+VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64}
 REQUIRED = os.environ.get("RNNCELLS_BUILDS", "").split()
 if REQUIRED not in ([], ["all"]):
     if not BUILDS.keys() >= {*REQUIRED}:
@@ -77,7 +78,10 @@ class NinjaBuild(build_ext):
             name: ("engine.cpp", f"-DRNNCELLS_RUN=run_{name} {flags} {BUILDS[build]}")
             for name, flags in formats.items()
         }
+        for name in ("float", "double"):
+            units[f"shaped_{name}"] = ("shaped/engine.cpp", units[name][1])
         defines = f"-DRNNCELLS_BUILD={build} -DRNNCELLS_{build.upper()}"
+        defines += f" -DRNNCELLS_VECTOR_BYTES={VECTOR_BYTES[build]}"
         units["module"] = ("module.cpp", f"{defines} -I{include}")
         lines = [RULES]
         for name, (source, flags) in units.items():

@@ -13,7 +13,7 @@ from torch import Tensor
 from rnncells.backends.precision import precise, widened, without_autocast
 from rnncells.backends.walk import Walk, select
 from rnncells.compiler.ir.evaluate import compute
-from rnncells.compiler.ir.graph import Node
+from rnncells.compiler.ir.graph import Node, node
 from rnncells.compiler.ir.operations import has
 from rnncells.compiler.ir.program import Program, Stage
 
@@ -31,7 +31,10 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
     for d, reverse in enumerate(walk.reverse):
         views = []
         for array, tensor in zip(program.arrays, arrays, strict=True):
-            if array.kind in ("initial", "final"):
+            if array.kind == "saved" and program.is_shaped:
+                size = walk.steps * walk.batch * array.width
+                views.append(tensor[:size].view(walk.steps, walk.batch, array.width))
+            elif array.kind in ("initial", "final"):
                 views.append(tensor[d])
             else:
                 shared = tensor.shape[-1] == array.width
@@ -48,25 +51,49 @@ class _Direction:
         self.like = arrays[0].new_empty(walk.steps, walk.batch, 0, dtype=precise(arrays[0].dtype))
         valid = walk.valid(self.like.device)
         self.valid = self.like.new_ones(self.like.shape[:2]).bool() if valid is None else valid
-        self.values: dict[Node, Tensor] = {}  # (T, B, width)
+        self.values: dict[Node, Tensor] = {}  # (T, B, width), or fewer axes if they broadcast
 
     def run(self, reverse: bool) -> None:
         program = self.program
-        for x in program.nodes("load"):
+        replayed = [x for stage in program.replay for x in stage.nodes]
+        for x in (x for x in program.nodes() + replayed if x.op == "load"):
             self.values[x] = self._layout(x).time_major(self._columns(x)).to(self.like.dtype)
         self._at_once(program.once + program.before)
+        self._replay(not reverse)
         self._step_by_step(program.loop, reverse)
         self._at_once(program.after)
         for x in program.nodes():
             if has(x, "effect") and not has(x, "state"):
-                args = [select(self.valid, self.values[arg], None) for arg in x.args]
+                args = [select(self.valid, self._whole(arg), None) for arg in x.args]
                 if has(x, "param"):
                     compute(x, args, self.params, self.like)
                 else:
                     self._columns(x).copy_(self._layout(x).restore(args[0]))
 
+    def _whole(self, x: Node) -> Tensor:
+        return self.values[x].expand(*self.like.shape[:2], x.width)
+
+    def _at(self, x: Node, t: int) -> Tensor:
+        return self.values[x][t] if self.values[x].dim() == 3 else self.values[x]
+
+    def _replay(self, reverse: bool) -> None:
+        """Steps the large states through the forward pass again. It needs no copies of them."""
+        nodes = [x for stage in self.program.replay for x in stage.nodes]
+        effects = {node("replayed", x.width, (), x.blocks): x for x in nodes if x.op == "replay"}
+        states = {x: self._columns(x).to(self.like.dtype) for x in effects}
+        self.values |= {x: self.like.new_empty(*self.like.shape[:2], x.width) for x in effects}
+        for t in range(self.walk.steps if nodes else 0)[:: -1 if reverse else 1]:
+            now = states | {x: self.values[x][t] for x in nodes if x.op == "load"}
+            for x in self._computed(self.program.replay):
+                now[x] = compute(x, [now[arg] for arg in x.args], self.params, self.like[t])
+            for x, effect in effects.items():
+                self.values[x][t] = states[x]
+                states[x] = select(self.valid[t], now[effect.args[0]].expand_as(now[x]), now[x])
+
     def _layout(self, x: Node) -> Walk:
         is_saved = self.program.arrays[x.blocks[0].array].kind == "saved"
+        if is_saved and self.program.is_shaped:
+            return Walk(self.walk.steps, self.walk.batch)
         return self.walk._replace(batch_first=False) if is_saved else self.walk
 
     def _columns(self, x: Node, which: int = 0) -> Tensor:
@@ -92,10 +119,10 @@ class _Direction:
             for x in leaves:
                 self.values[x][t] = states[x.blocks[0]]
             for x in computed:
-                args = [self.values[arg][t] for arg in x.args]
+                args = [self._at(arg, t) for arg in x.args]
                 self.values[x][t] = compute(x, args, self.params, self.like[t])
             for x in carried:
-                new = self.values[x.args[0]][t]
+                new = self._whole(x.args[0])[t]
                 states[x.blocks[0]] = select(self.valid[t], new, states[x.blocks[0]])
         for x in carried:
             self._columns(x, 1).copy_(states[x.blocks[0]])

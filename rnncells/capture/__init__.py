@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.precision import is_autocast
+from rnncells.backends.precision import is_autocast, precise
 from rnncells.backends.walk import Walk
 from rnncells.capture import graphs, noise, reasons, refusals
+from rnncells.capture.coding import Coding, encoded
 from rnncells.capture.export import Resumed
 from rnncells.capture.looking import despite_effects, look
 from rnncells.capture.probe import Recipe, Seen
-from rnncells.capture.step import Step, plain_step
+from rnncells.capture.step import ROWS_MEET, Step, plain_step
 from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed, transform_in_use
 from rnncells.compat.probes import constant, lacking
@@ -29,10 +30,9 @@ from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable, ancestors
 from rnncells.compiler.tracing.strided import part_of
-from rnncells.compiler.tracing.trace import stored_step
-from rnncells.compiler.tracing.tracer import as_matrix
+from rnncells.compiler.tracing.trace import as_matrix, stored_step
 from rnncells.runtime import recording, routing
-from rnncells.runtime.dtypes import Dtypes, mismatch
+from rnncells.runtime.dtypes import Dtypes, first_float
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.routing import warn_of_slow_loop
 from rnncells.runtime.setting import setting
@@ -58,20 +58,23 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
         raise TypeError("inputs and states must be tensors with a batch axis")
     if reason := _outside_reason(xs[0]) or _no_kernel(xs[0]):  # no fault of the step: no warning
         return plain_step(for_walk(function, x, state, walk), x, state, reason)
-    if reason := mismatch(xs, hs):
-        return reasons.for_tensors(x, state, reason)
-    if any(leaf.shape[0] != walk.batch for leaf in hs):
-        return "a state does not have the batch as its first axis"
+    if reason := reasons.for_tensors(x, state):
+        return reason
+    like = first_float(xs + hs)
     try:
         seen = look(function, x, state, True)
         if isinstance(seen, str):
             return seen
-        dtypes = _dtypes(function, x, state, seen.recipe, walk) if is_autocast(xs[0]) else None
+        dtypes = _dtypes(function, x, state, seen.recipe, walk) if is_autocast(like) else None
     except graphs.NotReady as reason:
         return plain_step(for_walk(function, x, state, walk), x, state, str(reason))
     except recording.SideEffects as effects:
         return plain_step(Resumed(function, effects), x, state, warn(function, str(effects)))
-    return dtypes if isinstance(dtypes, str) else _assemble(seen, xs[0], walk, dtypes)
+    if seen.recipe.is_one_row and (walk.lengths is not None or walk.batch_sizes is not None):
+        return ROWS_MEET
+    if seen.recipe.is_one_row and (walk.batch == 0 or any([h.numel() == 0 for h in hs])):  # noqa: C419
+        return "a tensor is empty"
+    return dtypes if isinstance(dtypes, str) else _assemble(function, seen, like, walk, dtypes)
 
 
 def output_like(function: StepCallable, x: Any, state: Any) -> Any:
@@ -91,7 +94,7 @@ def ignores_values(cell: Any, x: Any) -> bool:
     """Whether the cell's initial state is known not to be random, nor to read the values of x."""
     seen = _peek(functools.partial(_starting, cell), x, (), True)
     return not isinstance(seen, str) and _reads_only(
-        seen.recipe.graph, len(tree_leaves(x)), len(seen.recipe.per_row)
+        seen.recipe.graph, len(tree_leaves(x)), len(seen.recipe.per_row) * seen.recipe.is_flat
     )
 
 
@@ -210,26 +213,51 @@ def _dtypes(function: StepCallable, x: Any, state: Any, first: Recipe, walk: Wal
     return "what it does depends on the dtype of its state, which autocast changes"
 
 
-def _assemble(seen: Seen, x: Tensor, walk: Walk, dtypes: Dtypes | None) -> Step:
-    recipe, values = seen.recipe, seen.values
+def _assemble(
+    function: StepCallable, seen: Seen, x: Tensor, walk: Walk, dtypes: Dtypes | None
+) -> Step:
+    recipe, values, coding = seen.recipe, seen.values, None
+    if recipe.coded_as is not None:
+        results = dtypes[1:] if dtypes else (recipe.output_dtypes, recipe.state_dtypes)
+        coding = Coding(precise(recipe.coded_as), results[0], results[1], recipe.is_one_row)
+        x, walk = x.new_empty(0, dtype=coding.dtype), coding.walk(walk)
+        if dtypes is not None:
+            dtypes = Dtypes(x.dtype, (x.dtype,) * len(results[0]), (x.dtype,) * len(results[1]))
 
     def fit(value: Tensor) -> Tensor:
+        value = encoded(value, x.dtype) if coding else value
         if dtypes is not None and not is_autocast(value):
             return value.to(x.device, torch.float32)
         fits = dtypes is not None or value.dtype == x.dtype
         return value if fits and value.device == x.device else value.to(x)
 
-    params = [fit(values[i]) for i in recipe.params]
-    params = [as_matrix(p) for p in params]
+    params, per_row, outers = [], [], dict(recipe.per_row)
+    for number, i in enumerate(recipe.params):
+        if number not in outers:
+            params.append(as_matrix(fit(values[i])))
+        elif recipe.is_flat:
+            rows = _by_row(fit(values[i]), outers[number], walk.batch)
+            per_row.append(walk.time_major(rows.expand(walk.steps, -1, -1)))
+        else:
+            params.append(_by_row(fit(values[i]), outers[number], walk.batch))
     for param, *where in recipe.parts:  # a part may be of an earlier part
         params.append(part_of(params[param], *where))
-    # An empty batch is captured with two rows, so the prologue has made two.
-    per_row = [values[i][:0] if walk.batch == 0 else values[i] for i in recipe.per_row]
-    per_row = [walk.time_major(fit(rows).expand(walk.steps, *rows.shape)) for rows in per_row]
     return Step(
         (stored_step, recipe.graph, recipe.output_shapes),
         params,
         [*per_row, *noise.reserve(recipe.draws, x, walk)],
         functools.partial(tree_unflatten, treespec=seen.spec),
-        dtypes=dtypes,
+        None,
+        dtypes,
+        coding,
+        function,
+    )
+
+
+def _by_row(value: Tensor, outer: int, batch: int) -> Tensor:
+    """A value that is an array ``(outer, B, inner)``, as ``(B, outer * inner)``."""
+    if batch == 0:  # an empty batch is captured with two rows, so the prologue has made two
+        return _by_row(value, outer, 2)[:0]
+    return (value if outer == 1 else value.reshape(outer, batch, -1).transpose(0, 1)).reshape(
+        batch, -1
     )

@@ -21,6 +21,7 @@ from rnncells.compat.trees import tree_flatten, tree_leaves, tree_structure, tre
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime import recording
 from rnncells.runtime.plain import StepCallable
+from rnncells.runtime.routing import is_for_engine
 
 
 def look(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
@@ -101,7 +102,12 @@ def _traced(samples: Any, found: tuple[graphs.Captured, Any]) -> Seen:
         raise Unfusable(call.probed.refusal)
     values, xs = call.values, tree_leaves(samples[0])
     found_values = [(v.shape, v.dtype) if hasattr(v, "dtype") else repr(v) for v in values]
-    key = (xs[0].shape[0], *found_values)  # the graph's guards cover all else
+    leaves = tree_leaves(samples)
+    key = (
+        is_for_engine(xs[0]),
+        *[x.shape[0] for x in leaves],
+        *found_values,
+    )  # the graph's guards cover all else
     if key not in call.known:
         recipe = call.probed.recipe(values, xs, tree_leaves(samples[1]))
         call.known[key] = tree_structure(output), recipe
@@ -132,9 +138,7 @@ def _replace_rehearsal(to_fuse: bool) -> Any:
         recipe = probed.recipe(*probed.examples())
     except Unfusable as reason:
         return str(reason)
-    used = recipe.params + recipe.per_row
-    dynamo.append_graph(probed.prologue, args, used)
-    numbers = tuple(range(len(used)))
-    params, per_row = numbers[: len(recipe.params)], numbers[len(recipe.params) :]
+    dynamo.append_graph(probed.prologue, args, recipe.params)
+    params = tuple(range(len(recipe.params)))
     draws, parts = (tuple(map(tuple, x)) for x in (recipe.draws, recipe.parts))
-    return tuple(recipe._replace(params=params, per_row=per_row, draws=draws, parts=parts))  # type: ignore[arg-type]
+    return tuple(recipe._replace(params=params, draws=draws, parts=parts))  # type: ignore[arg-type]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.compat.modes import is_observed
+from rnncells.compiler.tracing.draws import Draw, draw_into
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
-from rnncells.compiler.tracing.tracer import Draw, draw_into
 
 
 class Pending(NamedTuple):

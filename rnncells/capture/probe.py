@@ -13,16 +13,20 @@ from rnncells.backends.precision import HALVES, is_autocast
 from rnncells.capture import guards, questions, reasons
 from rnncells.capture.division import SYMBOLS, divide, find_batch_sized
 from rnncells.capture.einsum import lay_out_einsum_weights
+from rnncells.capture.functions import is_function_call, traced_call
 from rnncells.compat import dynamo, guarded
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable
-from rnncells.compiler.tracing.addresses import DiffersByRow
+from rnncells.compiler.tracing.draws import Draw
+from rnncells.compiler.tracing.rows import MixesRows
 from rnncells.compiler.tracing.strided import Part
-from rnncells.compiler.tracing.trace import BATCH, Shapes, Tensors, record
-from rnncells.compiler.tracing.tracer import Draw, UnknownOperation
+from rnncells.compiler.tracing.trace import BATCH, Options, Shapes, Tensors, number_type, record
+from rnncells.compiler.tracing.tracer import UnknownOperation
+from rnncells.runtime.dtypes import FLOATS, first_float
 from rnncells.runtime.places import users_line
 from rnncells.runtime.plain import StepCallable
+from rnncells.runtime.routing import is_for_engine
 from rnncells.runtime.states import checked
 
 # Two operators mark the ends of the step in Dynamo's graph. They only ever see fake tensors.
@@ -37,7 +41,7 @@ _library.define(
 def _step_begins(inputs: list[Tensor], states: list[Tensor]) -> list[Tensor]:
     """Gives tensors that need gradients, or Dynamo would not show an ``autograd.Function``."""
     new = [x.new_empty(x.shape).detach() for x in (*inputs, *states)]
-    return [x.requires_grad_(x.is_floating_point()).clone() for x in new]
+    return [x.requires_grad_(x.is_floating_point() or x.is_complex()).clone() for x in new]
 
 
 @torch.library.impl(_library, "step_ends", "CompositeImplicitAutograd")
@@ -82,17 +86,20 @@ Like = tuple[tuple[Any, ...], torch.dtype, torch.device]  # in the shape, None s
 
 
 class Recipe(NamedTuple):
-    """How to run a traced step. ``params`` and ``per_row`` index the prologue's results."""
+    """How to run a traced step; ``Trace`` says more of most fields."""
 
     graph: str
     output_shapes: Shapes
-    params: tuple[int, ...]
-    per_row: tuple[int, ...]  # those with a row for each batch row, which the graph reads as inputs
+    params: tuple[int, ...]  # which of the prologue's results they are
+    per_row: tuple[tuple[int, int], ...]
     output_dtypes: tuple[torch.dtype, ...]  # this and the next two are as in the plain loop
     state_dtypes: tuple[torch.dtype, ...]
     rounds_products: bool  # to 16 bits
     draws: tuple[Draw, ...]
-    parts: tuple[Part, ...]  # strided parts of the params, which are further parameters
+    parts: tuple[Part, ...]
+    is_flat: bool
+    is_one_row: bool
+    coded_as: torch.dtype | None  # the graph's dtype, if the loop needs a ``Coding``
 
 
 class Probed:
@@ -121,7 +128,7 @@ class Probed:
         self.refusal: Any = next(filter(None, found), None)  # why it fuses at no size
         self._batch_sized = find_batch_sized(self._begin, self._frontier, self._step)
         self._dtypes = self._find_dtypes()
-        self._recipes: dict[Any, Recipe | str] = {}
+        self._recipes: dict[Any, Recipe | Unfusable] = {}
         self._general: dict[Any, Recipe | None] = {}
 
     def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
@@ -169,7 +176,7 @@ class Probed:
     def recipe(self, values: Sequence[Any], xs: Tensors, hs: Tensors) -> Recipe:
         """For these results of the prologue, inputs and states. Raises ``Unfusable``."""
         general = self._for_every_batch(values, xs, hs)
-        return general or self._recipe(self._key(values, xs, hs, int(xs[0].shape[0]), set()))
+        return general or self._recipe(self._key(values, xs, hs, None, set()))
 
     def general_recipe(self) -> Recipe:
         """``recipe`` for the examples, without fixing B if that is a symbol."""
@@ -186,7 +193,7 @@ class Probed:
         It is checked at a second B, since any size in the step may equal the first by chance.
         """
         sized = self._batch_sized
-        if sized is None:
+        if sized is None or not all(h.shape[0] == xs[0].shape[0] for h in (*xs, *hs)):
             return None
         key = self._key(values, xs, hs, BATCH, sized)
         if key not in self._general:
@@ -194,16 +201,22 @@ class Probed:
             try:
                 recipes.append(self._recipe(key))
                 recipes.append(self._recipe(self._key(values, xs, hs, BATCH + 2, sized)))
-            except Unfusable:
-                if not recipes and not sized:  # else a size may equal B by accident
+            except Unfusable as reason:  # a size may equal B by accident
+                if not (recipes or sized or isinstance(reason, MixesRows)):
                     raise
             self._general[key] = recipes[0] if recipes[1:] and recipes[0] == recipes[1] else None
         return self._general[key]
 
     def _key(
-        self, values: Sequence[Any], xs: Tensors, hs: Tensors, batch: int, batch_sized: set[int]
+        self,
+        values: Sequence[Any],
+        xs: Tensors,
+        hs: Tensors,
+        batch: int | None,
+        batch_sized: set[int],
     ) -> Any:
-        mixed = is_autocast(xs[0])
+        """What a trace depends on. It is for this B alone if ``batch`` is None."""
+        mixed = is_autocast(first_float([*xs, *hs]))
         if self.refusal:
             raise Unfusable(self.refusal)
         return (
@@ -215,6 +228,8 @@ class Probed:
             tuple(_describe(h, batch, mixed) for h in hs),
             tuple(i for i in sorted(batch_sized) if isinstance(values[i], Tensor)),
             torch.get_autocast_dtype(xs[0].device.type) if mixed else None,
+            is_for_engine(xs[0]),
+            batch is None,
         )
 
     def _recipe(self, key: Any) -> Recipe:
@@ -222,44 +237,51 @@ class Probed:
             try:
                 self._recipes[key] = self._trace(*key)
             except Unfusable as reason:
-                self._recipes[key] = str(reason)
+                self._recipes[key] = type(reason)(str(reason))  # without the frames that it holds
         found = self._recipes[key]
-        if isinstance(found, str):
-            raise Unfusable(found)
+        if isinstance(found, Unfusable):
+            raise type(found)(str(found))
         return found
 
     def _trace(
-        self, values: Any, xs: Any, hs: Any, per_row: tuple[int, ...], narrow: Any
+        self,
+        values: Any,
+        xs: Any,
+        hs: Any,
+        sized: tuple[int, ...],
+        narrow: Any,
+        for_engine: bool,
+        may_be_one_row: bool,
     ) -> Recipe:
-        tensors = [i for i, value in enumerate(values) if isinstance(value, _Example)]
-        params = tuple(i for i in tensors if i not in per_row)
+        params = tuple(i for i, value in enumerate(values) if isinstance(value, _Example))
 
         def step(given: Tensors, inputs: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
-            known = dict(enumerate(values))
-            known.update(zip(params + per_row, [*given, *inputs[len(xs) :]], strict=True))
-            return self._run(list(known.values()), [*inputs[: len(xs)], *states])
+            known = dict(enumerate(values)) | dict(zip(params, given, strict=True))
+            return self._run(list(known.values()), [*inputs, *states])
 
+        examples = [values[i] for i in params], xs, hs
+        options = Options(narrow, for_engine, False, tuple(map(params.index, sized)))
         try:
-            found = record(
-                step,
-                [values[i] for i in params],
-                [*xs, *(values[i] for i in per_row)],
-                hs,
-                parts=True,
-                narrow=narrow,
-            )
-        except DiffersByRow as reason:
-            if values[params[reason.param]].shape[:1] != xs[0].shape[:1]:
+            found = record(step, *examples, options=options)
+        except MixesRows:
+            if not may_be_one_row:
                 raise
-            return self._trace(values, xs, hs, (*per_row, params[reason.param]), narrow)
+            found = record(step, *examples, options=(options := options._replace(is_one_row=True)))
+        # Truth values need no coding as parameters, or as inputs after the first.
+        given = [x.dtype for x in (*xs[1:], *examples[0]) if x.dtype != torch.bool]
+        given += [*(x.dtype for x in (xs[0], *hs)), *self._dtypes[0]]
+        is_coded = options.is_one_row or not {*given} <= {*FLOATS}
         return Recipe(
             stored.dumps(found.graph),
             found.output_shapes,
             params,
-            per_row,
+            found.per_row,
             *self._dtypes,
             found.draws,
             found.parts,
+            not found.graph.is_shaped,
+            options.is_one_row,
+            number_type([x.dtype for x in (*xs, *hs, *examples[0])]) if is_coded else None,
         )
 
     def _run(self, values: list[Any], leaves: list[Tensor]) -> tuple[Tensors, Tensors]:
@@ -267,8 +289,12 @@ class Probed:
         interpreter.env = dict(zip([self._begin, *self._frontier], [leaves, *values], strict=True))
         for x in self._step:
             try:
-                interpreter.env[x] = interpreter.run_node(x)
-            except DiffersByRow:
+                if is_function_call(x):
+                    args, kwargs = interpreter.fetch_args_kwargs_from_env(x)
+                    interpreter.env[x] = traced_call(*args, **kwargs)
+                else:
+                    interpreter.env[x] = interpreter.run_node(x)
+            except MixesRows:
                 raise
             except (Unfusable, RuntimeError, IndexError, ValueError) as reason:
                 why = reasons.for_operation(reasons.name_of(x), str(reason)) + users_line(

@@ -8,17 +8,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from rnncells.backends.precision import go_together, is_autocast
+from rnncells.capture.functions import is_function_call
 from rnncells.compat import dispatch, hooks
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
-from rnncells.runtime.dtypes import FLOATS
+from rnncells.compat.trees import tree_leaves
+from rnncells.runtime.dtypes import FLOATS, first_float
 from rnncells.runtime.places import code_of, first_line, is_users, named, users_line
 from rnncells.runtime.reach import Named, users_code
 from rnncells.runtime.states import with_paths
 
 RANDOM = "it draws from Python's random module"
 
+_TAKEN = (
+    *(*FLOATS, torch.complex64, torch.complex128),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
 _SETS_DATA = ("set_", "shallow_copy_data_")  # Dynamo's spellings of `x.data = y`
 # Calls that are refused before tracing. Most enter a context, such as autocast, which would stay in
 # force if the trace stopped halfway.
@@ -109,19 +116,21 @@ def for_operation(name: str, reason: str) -> str:
     )
 
 
-def for_tensors(x: Any, state: Any, reason: str) -> str:
-    """Names the input or the state whose dtype or device no kernel takes."""
-    leaves = [*with_paths(x, "x"), *with_paths(state, "state")]
-    first: Tensor = leaves[0][1]
-    for i, (path, leaf) in reversed(list(enumerate(leaves))):  # x may be made up from the state
-        is_flag = leaf.dtype == torch.bool and i > 0 and path.startswith("x")
-        if leaf.dtype not in FLOATS and not is_flag:
-            return f"{path} is {leaf.dtype}"
-    for path, leaf in leaves:
-        if leaf.device != first.device or leaf.dtype not in (first.dtype, torch.bool):
-            theirs = f"{leaves[0][0]} is {first.dtype} on {first.device}"
-            return f"{path} is {leaf.dtype} on {leaf.device}, and {theirs}"
-    return reason
+def for_tensors(x: Any, state: Any) -> str | None:
+    """Names the input or the state whose dtype or device does not go with the others."""
+    tensors = tree_leaves((x, state))
+    first = first_float(tensors)
+    if not first.is_floating_point() and is_autocast(first.new_empty(0, dtype=torch.float32)):
+        return "autocast is on, and neither its input nor its state is of a floating-point type"
+    for i, leaf in enumerate(tensors):
+        is_alike = go_together(leaf, first) if leaf.dtype in FLOATS else leaf.device == first.device
+        if leaf.dtype in _TAKEN and is_alike:
+            continue
+        named = [*with_paths(x, "x"), *with_paths(state, "state")]
+        own = f"{named[i][0]} is {leaf.dtype}"
+        theirs = next(f"{path} is {y.dtype} on {y.device}" for path, y in named if y is first)
+        return f"{own} on {leaf.device}, and {theirs}" if leaf.dtype in _TAKEN else own
+    return None
 
 
 def for_global_hooks() -> str:
@@ -138,9 +147,12 @@ def name_of(x: fx.Node) -> str:
 def for_node(x: fx.Node) -> str | None:
     """Why the node can be neither traced nor computed once for all steps."""
     name, reason = name_of(x), _REFUSED.get(name_of(x))
-    if name == "autograd_function_apply":
-        reason = "it calls an autograd.Function, whose backward pass is its own"
-    elif dispatch.is_higher_order(x.target):
+    if is_function_call(x):
+        bodies = [
+            getattr(x.graph.owning_module, str(body.target)) for body in x.all_input_nodes[:2]
+        ]
+        return next(filter(None, (for_node(y) for body in bodies for y in body.graph.nodes)), None)
+    if dispatch.is_higher_order(x.target):
         reason = f"it calls {name}, which has rules of its own"
     elif x.op == "call_function" and _is_opaque(x.target):
         reason = f"it calls {name}, which may give something else each time"

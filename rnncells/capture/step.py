@@ -5,20 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
+from rnncells.capture.coding import Coding
+from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import arranged_like, tree_leaves
+from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.checks import CheckFailed
 from rnncells.compiler.tracing.trace import Equations, Tensors
 from rnncells.runtime import entrance, plain, routing
 from rnncells.runtime.dtypes import Dtypes
 from rnncells.runtime.plain import StepCallable
-from rnncells.runtime.setting import keep_for_recomputation
+from rnncells.runtime.setting import keep_for_recomputation, setting
 from rnncells.runtime.states import FlatCall
 
 # The refusal of a step that would fuse but for a convolution; ``cells/stepwise.py`` runs those.
 CONVOLUTION = "it holds a convolution"
+ROWS_MEET = "it mixes different rows of the batch, which fuses only with no lengths, resets or mask"
 
 
 def only(outputs: Tensors) -> Tensor:
@@ -34,6 +40,8 @@ class Step(NamedTuple):
     assemble: Callable[[Tensors], Any] = only  # the output from its leaves, once the step has run
     refusal: str | None = None  # why the equations can be called but not traced
     dtypes: Dtypes | None = None  # given under autocast, unless there is a refusal
+    coding: Coding | None = None  # if the equations do not take the user's tensors as they are
+    function: StepCallable | None = None  # that was traced; its own loop decides if a check fails
 
     def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
         """The equations' inputs for a whole walk. Pending random numbers are drawn now."""
@@ -46,19 +54,50 @@ class Step(NamedTuple):
         if self.refusal and isinstance(self.equations[0], FlatCall):  # nothing is composed with it
             function = self.equations[0].function
             return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
-        call = entrance.Call(
-            self.equations,
-            self.params,
-            self.sequences(inputs, walk),
-            [h.unsqueeze(0) for h in tree_leaves(state)],
-            walk,
-            resets,
-            None if fresh is None else tree_leaves(fresh),
-            self.refusal,
-            self.dtypes,
+        arguments = inputs, state, walk, resets, fresh
+        if self.coding and self.coding.is_one_row and self.function and resets is not None:
+            routing.warn_of_slow_loop(ROWS_MEET, setting.name)
+            return run_plainly(self.function, *arguments, ROWS_MEET)
+        if self.function is None or is_observed() or not stored.checks(self.equations[1]):
+            return self._fused(*arguments)
+        seed = torch.get_rng_state() if self.extras else None
+        try:
+            return self._fused(*arguments)
+        except CheckFailed as failure:
+            reason = str(failure)
+            if setting.name not in ("auto", "reference"):
+                raise
+        if seed is not None:
+            torch.set_rng_state(seed)
+        return run_plainly(self.function, *arguments, reason)
+
+    def _fused(
+        self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        xs, hs, coding = tree_leaves(inputs), tree_leaves(state), self.coding
+        restarts = None if fresh is None or resets is None else tree_leaves(fresh)
+        if coding:
+            xs, hs = [coding.sequence(x, walk) for x in xs], [coding.state(h) for h in hs]
+            restarts = restarts and [coding.state(h) for h in restarts]
+        own = coding.walk(walk) if coding else walk
+        xs, hs = self.sequences(xs, own), [h.unsqueeze(0) for h in hs]
+        outputs, finals = entrance.run(
+            entrance.Call(
+                self.equations,
+                self.params,
+                xs,
+                hs,
+                own,
+                resets,
+                restarts,
+                self.refusal,
+                self.dtypes,
+            )
         )
-        outputs, finals = entrance.run(call)
-        return self.assemble(outputs), arranged_like(state, [h.squeeze(0) for h in finals])
+        finals = [h.squeeze(0) for h in finals]
+        if coding:
+            outputs, finals = coding.results(outputs, finals, walk)
+        return self.assemble(outputs), arranged_like(state, finals)
 
 
 def plain_step(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rnncells import capture
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
-from rnncells.capture.step import CONVOLUTION, Step
+from rnncells.capture.step import CONVOLUTION, Step, plain_step
 from rnncells.cells.runners import Function, OverWalk, moved
 from rnncells.compat.trees import Leaf, arranged_like, map_leaves, tree_leaves, tree_structure
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
@@ -27,6 +28,9 @@ Places = tuple[tuple[int, int | None], ...]  # each a group, and a position in i
 Link = tuple[Equations, tuple[Places, ...]]  # and where each of their operands is
 
 _PARAMS, _INPUTS, _EXTRAS, _STATES, _FIRST_LINK = range(5)  # the groups that are there at the start
+_CODED = (
+    "inside a wrapper, a step with integer or complex tensors or one that mixes rows does not fuse"
+)
 
 
 class _Member:
@@ -123,6 +127,11 @@ class Composer(OverWalk):
             is_same = not steps[0].refusal or tree_structure(part.state) == tree_structure(state)
             if is_same and isinstance(y, _Value):
                 return steps[0]
+        for part in [part for part, _ in self._planned if isinstance(part, _Member)]:
+            if part.step.coding is not None:
+                reason = capture.warn(part.step.function, _CODED)
+                part.step = plain_step(part.step.function, part.x, part.state, reason)
+        steps = [part.step for part, _ in self._planned if isinstance(part, _Member)]
         refusals = self._refusals + [step.refusal for step in steps if step.refusal]
         refusal = next(iter([why for why in refusals if why != CONVOLUTION] or refusals), None)
         links, params, extras = self._links(refusal is not None)

@@ -72,6 +72,10 @@ def defaults_of(operator: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
+def count_results(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
 def overload_of(operator: Any) -> str:
     return str(operator._overloadname)
 

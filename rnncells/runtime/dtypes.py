@@ -37,6 +37,14 @@ def state_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if is_autocast(x) else x.dtype
 
 
+def first_float(tensors: Tensors) -> Tensor:
+    """The tensor that says whether autocast applies to a step."""
+    for x in tensors:
+        if x.is_floating_point():
+            return x
+    return tensors[0]
+
+
 def cast(tensors: Tensors, dtype: torch.dtype) -> list[Tensor]:
     return [x if x.dtype == dtype else x.to(dtype) for x in tensors]
 
@@ -70,7 +78,8 @@ def narrowed(
     back end the products' dtype, so there are none if it has to stay float32. The CPU engine
     rounds weights as it reads them; for the others, ``rounds_weights`` has that done here.
     """
-    graph = stored.loads(text)
+    if (graph := stored.loads(text)).is_shaped:
+        return None
     inputs, arrays = len(graph.inputs), len(graph.inputs) + len(graph.states)
     weights = {x.blocks[0].array for x in ancestors(graph.outputs + graph.updates) if x.op == "dot"}
 

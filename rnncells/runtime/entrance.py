@@ -23,8 +23,16 @@ from rnncells.compat.probes import constant
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph, Unfusable
 from rnncells.compiler.planning import plan
-from rnncells.compiler.tracing.trace import Equations, Results, Shapes, Tensors, feature_rows, trace
-from rnncells.compiler.tracing.tracer import as_matrix
+from rnncells.compiler.tracing.trace import (
+    Equations,
+    Results,
+    Shapes,
+    Tensors,
+    as_matrix,
+    feature_rows,
+    stored_step,
+    trace,
+)
 from rnncells.runtime import floor, fused, opaque, operators, plain, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import (
@@ -247,11 +255,13 @@ def _unflatten(y: Tensor, shape: tuple[int, ...], directions: int) -> Tensor:
 def _traced(call: Call, by_operator: bool) -> Traced | str:
     """The step of the call's lowest level, or why it cannot be traced."""
     walk, params = call.walk, call.params[: len(call.params) // call.count_levels()]
-    signature = (
-        _shapes(call.inputs, 2 if walk.batch_sizes is None else 1),
-        _shapes(call.states, 2),
-        _shapes(params[: len(params) // len(walk.reverse)], 0),
-    )
+    signature: tuple[Shapes, ...] = ((), (), ())  # a stored step needs none, and one may hold B
+    if call.equations[0] is not stored_step:
+        signature = (
+            _shapes(call.inputs, 2 if walk.batch_sizes is None else 1),
+            _shapes(call.states, 2),
+            _shapes(params[: len(params) // len(walk.reverse)], 0),
+        )
     to_zero = None if call.resets is None else call.fresh is None
     found = _stored_trace(call.equations, signature, to_zero, call.mode is not None)
     if isinstance(found, str):

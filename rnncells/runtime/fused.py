@@ -16,7 +16,7 @@ from rnncells.backends.cpu import recycle
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import precise, without_autocast
 from rnncells.backends.walk import Walk
-from rnncells.compiler.ir import evaluate
+from rnncells.compiler.ir import checks, evaluate
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Array, Program
 from rnncells.compiler.planning import plan
@@ -78,13 +78,13 @@ def run(loop: Loop, operands: Tensors) -> Tensors:
 
 def _with_int8_products(loop: Loop, operands: Tensors) -> Tensors | None:
     """The results, if the engine can multiply the int8 weights as they are."""
-    if loop.backend != "cpu" or not is_inference(operands):
+    if loop.backend != "cpu" or loop.graph.is_shaped or not is_inference(operands):
         return None
     inputs, states, params = loop.split(operands)
     program = plan.inference(loop.graph, loop.walk.steps > 1, scaled=True)
     given = [x if x.stride(-1) == 1 else x.contiguous() for x in (*inputs, *states)]
     x, made = given[0], program.arrays[len(given) :]
-    results = [_allocate_result(array, loop, x, x.dtype) for array in made]
+    results = [_allocate_result(array, program, loop, x, x.dtype) for array in made]
     return results if cpu.attempt(program, loop.walk, given + results, list(params)) else None
 
 
@@ -107,8 +107,11 @@ def forward(loop: Loop, operands: Tensors) -> list[Tensor]:
         program = plan.training(loop.graph, loop.wanted, None).forward
         dtypes += (precise(x.dtype),)
     made = zip(program.arrays[len(inputs) + len(states) :], dtypes, strict=True)
-    results = [_allocate_result(array, loop, x, dtype) for array, dtype in made]
-    _launch(loop.backend, program, loop.walk, [*inputs, *states, *results], list(params))
+    results = [_allocate_result(array, program, loop, x, dtype) for array, dtype in made]
+    failures = [x.new_zeros(program.params[-1])] if program.checks else []
+    _launch(loop.backend, program, loop.walk, [*inputs, *states, *results], [*params, *failures])
+    if failures and loop.backend is not None:
+        checks.raise_first(failures[0].tolist())
     return results
 
 
@@ -220,12 +223,16 @@ def _launch(
         routing.backend_module(backend).run(program, walk, arrays, params)
 
 
-def _allocate_result(array: Array, loop: Loop, x: Tensor, dtype: torch.dtype) -> Tensor:
+def _allocate_result(
+    array: Array, program: Program, loop: Loop, x: Tensor, dtype: torch.dtype
+) -> Tensor:
     walk, directions = loop.walk, len(loop.walk.reverse)
     if array.kind == "final":
         return _allocate(x, (directions, walk.batch, array.width), dtype)
     time_major = array.kind == "saved" and walk.batch_first
     shape = (*((walk.steps, walk.batch) if time_major else x.shape[:-1]), directions * array.width)
+    if array.kind == "saved" and program.is_shaped:
+        shape = program.saved_shape(walk.steps, walk.batch)
     if array.kind == "saved" and loop.backend == "cpu":
         return recycle.empty(shape, x)
     return _allocate(x, shape, dtype)

@@ -20,6 +20,7 @@ from rnncells.backends.walk import Walk
 from rnncells.compat import dynamo
 from rnncells.compat.modes import has_values, is_eager
 from rnncells.compiler.ir import stored
+from rnncells.compiler.ir.graph import PER_ROW
 from rnncells.runtime import admission, derivatives, floor, fused, recording, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import Dtypes, cast, cast_each
@@ -116,8 +117,9 @@ def _check(loop: Loop, operands: Tensors) -> None:
     leading = x.shape[:2] if walk.batch_sizes is None else (int(walk.batch_sizes.sum()),)
     expected = [{(*leading, width), (*leading, directions * width)} for width in graph.inputs]
     expected += [{(directions, walk.batch, width)} for width in graph.states]
-    expected += [{shape} for shape in graph.params * directions]
-    if directions not in (1, 2) or len(operands) != len(expected):
+    params = [tuple(walk.batch if n == PER_ROW else n for n in shape) for shape in graph.params]
+    expected += [{shape} for shape in params * directions]
+    if directions not in (1, 2 - graph.is_shaped) or len(operands) != len(expected):
         raise ValueError(f"expected {len(expected)} tensors for the loop, got {len(operands)}")
     if walk.lengths is not None and walk.lengths.shape != (walk.batch,):
         raise ValueError(f"expected {walk.batch} lengths, got shape {tuple(walk.lengths.shape)}")
@@ -219,7 +221,7 @@ def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
     if loop.backend and loop.wanted is not None:
         derivatives.attach_aliases(results[-1], operands)
         derivatives.attached(results[-1])[_WRITER] = loop.backend
-        if loop.walk.lengths is not None:
+        if loop.walk.lengths is not None and not loop.graph.is_shaped:  # its back end does that
             _clear_padding(results[-1].flatten(0, 1), loop)
     return results
 

@@ -150,6 +150,11 @@ def is_plain_cpu_call() -> bool:
     )
 
 
+def is_for_engine(x: Tensor) -> bool:
+    """Whether a step that is traced now, for tensors like this, will run on the CPU engine."""
+    return x.is_cpu and setting.name not in ("triton", "cuda") and not torch.compiler.is_exporting()
+
+
 def note(route: Route, walk: Walk) -> None:
     """Tells ``explain``, if it is running, of a route that was taken."""
     if not is_dynamo_compiling() and setting.log is not None and route.name != OPERATOR:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from rnncells.backends.cpu import recycle
+from rnncells.backends.cpu import recycle, shaped
 from rnncells.backends.cpu.lower import lower
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
@@ -88,6 +88,14 @@ def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | Non
 
 def run(program: Program, walk: Walk, arrays: list[Any], params: list[Any], first: int = 0) -> None:
     """As ``attempt``, but it retries with contiguous copies, and raises if those do not fit."""
+    if program.is_shaped and (walk.lengths is not None or walk.batch_sizes is not None):
+        return shaped.in_order(_run, program, walk, arrays, params)
+    _run(program, walk, arrays, params, first)
+
+
+def _run(
+    program: Program, walk: Walk, arrays: list[Any], params: list[Any], first: int = 0
+) -> None:
     if attempt(program, walk, arrays, params, first):
         return
     check_storage([x for x in arrays + params if x is not None])
@@ -112,6 +120,8 @@ def attempt(
     """
     module = engine()
     assert module is not None
+    if program.is_shaped:
+        return shaped.attempt(module, program, walk, arrays, params)
     return module.run(lowered(program), walk, arrays, params, first, torch.get_num_threads())
 
 

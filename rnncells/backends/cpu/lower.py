@@ -40,7 +40,11 @@ class Lifetime(enum.IntEnum):
 
 def lower(program: Program, operations: Sequence[str]) -> bytes:
     """``operations`` names the engine's instructions in the order of their codes."""
-    return array.array("q", _flatten(_Lowering(program, operations).tables())).tobytes()
+    return as_words(_Lowering(program, operations).tables())
+
+
+def as_words(tables: tuple[Any, ...]) -> bytes:
+    return array.array("q", _flatten(tables)).tobytes()
 
 
 def may_flush(program: Program) -> bool:
@@ -49,8 +53,7 @@ def may_flush(program: Program) -> bool:
     Anything that divides, compares or takes a logarithm or a root could show it, and so could a
     factor that may be huge. Weights, saved values and a gated state are assumed not to be huge.
     """
-    nodes = ancestors(program.nodes())
-    is_backward = any(array.kind == "saved" for array in program.arrays[:-1])
+    nodes, is_backward = ancestors(program.nodes()), program.is_backward
     gradients = descendants(nodes, lambda x: is_backward and x.op == "state")
     arithmetic = (x for x in nodes if x.op == "load" or has(x, "arithmetic"))
     given = descendants(arithmetic, lambda x: x.op == "load" and not is_backward)
@@ -95,7 +98,7 @@ def _flatten(item: Any) -> Iterator[int]:
         for part in item:
             yield from _flatten(part)
     else:
-        yield int(item)
+        yield struct.unpack("q", struct.pack("d", item))[0] if type(item) is float else int(item)
 
 
 class _Lowering:
@@ -238,10 +241,9 @@ class _Lowering:
                 operands.append(target)
             else:
                 target = _NONE if op == "store" else self._result(x, free)
-            (value,) = struct.unpack("q", struct.pack("d", x.value))
             operands += [_NONE] * (3 - len(operands))
             block = x.blocks[0] if x.blocks else _NOWHERE
-            instructions.append((self.codes[op], target, *operands, block, value))
+            instructions.append((self.codes[op], target, *operands, block, x.value))
         return instructions, [], []
 
     def _fuse(self, stage: Stage) -> list[tuple[Node, str, Sequence[Node]]]:

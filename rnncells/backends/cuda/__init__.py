@@ -23,6 +23,8 @@ has_timed_out = timeouts.has_timed_out
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
+    if graph.is_shaped:
+        return "it has no kernel for a step whose values have axes of their own"
     if has_timed_out(device):
         return timeouts.REASON
     precision = regimes.precision_of(dtype, graph.is_layer)

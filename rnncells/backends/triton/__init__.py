@@ -16,6 +16,8 @@ from rnncells.compiler.ir.program import Program
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
+    if graph.is_shaped:
+        return "it has no kernel for a step whose values have axes of their own"
     return timeouts.REASON if timeouts.has_timed_out(device) else obstacle(device)
 
 

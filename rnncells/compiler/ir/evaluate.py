@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnncells.compiler.ir.graph import Graph, Node, ancestors, narrow, users
-from rnncells.compiler.ir.operations import OPERATIONS, has
+from rnncells.compiler.ir.graph import Graph, Node, ancestors, descendants, narrow, users
+from rnncells.compiler.ir.operations import OPERATIONS, custom_parts, has, incoming
 
 
 def compute(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -28,7 +30,10 @@ def step(
     arrays = [*inputs, *states]
     values: dict[Node, Tensor] = {}
     for x, joined in _in_order(graph):
-        if has(x, "array"):
+        if x.op == "custom":
+            given = [*x.args[: 1 + len(x.args) // 2], *_rules(x)[1]]
+            values[x] = _Custom.apply(x, params, arrays[0], *(values[arg] for arg in given))
+        elif has(x, "array"):
             values[x] = narrow(arrays[x.blocks[0].array], -1, x.blocks[0].column, x.width)
         elif joined and x.op == "add":
             dot, bias = joined
@@ -41,7 +46,45 @@ def step(
             values.update(zip(joined, parts, strict=True))
         else:
             values[x] = compute(x, [values[arg] for arg in x.args], params, arrays[0])
+    for x in graph.outputs + graph.updates:
+        if values[x].dim() == 1:  # all rows share it
+            values[x] = values[x].expand(arrays[0].shape[0], -1)
     return [values[x] for x in graph.outputs], [values[x] for x in graph.updates]
+
+
+@functools.lru_cache(32)
+def _rules(x: Node) -> tuple[list[Node], list[Node]]:
+    """The nodes that give a custom node's gradients, and the values of the step that they read."""
+    gradients = custom_parts(x)[1]
+    nodes = ancestors(gradients, lambda y: y.op == "custom")
+    own = descendants(nodes, lambda y: y is incoming(x))
+    read = [*gradients, *(arg for y in nodes if y in own for arg in y.args)]
+    return [y for y in nodes if y in own and y.args], [
+        y for y in dict.fromkeys(read) if y not in own
+    ]
+
+
+class _Custom(torch.autograd.Function):
+    """Takes a custom node's value, its inputs, and what ``_rules`` says that it reads."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Node, params: Sequence[Tensor], like: Tensor, *values: Tensor) -> Tensor:
+        return values[0].clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.x, ctx.params = inputs[:2]
+        ctx.save_for_backward(inputs[2], *inputs[4 + len(ctx.x.args) // 2 :])
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (nodes, read), (like, *saved) = _rules(ctx.x), ctx.saved_tensors
+        values = {incoming(ctx.x): g, **dict(zip(read, saved, strict=True))}
+        for y in nodes:
+            values[y] = compute(y, [values[arg] for arg in y.args], ctx.params, like)
+        return *[None] * 4, *(values[y] for y in custom_parts(ctx.x)[1]), *[None] * len(read)
 
 
 @functools.lru_cache(32)
@@ -54,15 +97,15 @@ def _in_order(graph: Graph) -> list[tuple[Node, Sequence[Node]]]:
     roots = graph.outputs + graph.updates
     nodes = ancestors(roots)
     readers = users(nodes)
-    covered: set[Node] = set()
+    covered = {y for x in nodes if x.op == "custom" for y in (incoming(x), *_rules(x)[0])}
     found: dict[Node, Sequence[Node]] = {}
     for x in nodes:
-        if x.op == "add" and [arg.op for arg in x.args] == ["dot", "vector"]:
+        if x.op == "add" and [arg.op for arg in x.args] == ["dot", "vector"] and x not in covered:
             found[x] = x.args
             covered |= {arg for arg in x.args if len(readers[arg]) == 1 and arg not in roots}
         slices = sorted((y for y in readers[x] if y.op == "slice"), key=lambda y: y.value)
         edges = list(itertools.accumulate((y.width for y in slices), initial=0))
-        if slices and edges == [*(y.value for y in slices), x.width]:
+        if slices and x not in covered and edges == [*(y.value for y in slices), x.width]:
             first = min(slices, key=nodes.index)
             found[first], covered = tuple(slices), covered | {*slices} - {first}
     return [(x, found.get(x, ())) for x in nodes if x not in covered]

@@ -1,7 +1,11 @@
 """The step graph: what one step of a cell computes for one batch row.
 
-Every value is a row of ``width`` numbers; truth values are 0 and 1. ``operations.py`` lists the
-kinds of node. A program also holds effects, which write to memory and have no value.
+Every value is a row of ``width`` numbers; truth values are 0 and 1, and integers are whole numbers
+of the same type. ``operations.py`` lists the kinds of node. A program also holds effects, which
+write to memory and have no value.
+
+A *flat* graph has only runs of columns, sums of whole rows and products with blocks of weights,
+which the tuned kernels take. A *shaped* one gives values any axes, through ``nests.py``.
 """
 
 from __future__ import annotations
@@ -14,8 +18,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rnncells.compat.forks import new_lock
+from rnncells.compiler.ir.nests import Nest
 
 CACHE_SIZE = 256  # entries in each cache of graphs or programs
+PER_ROW = -1  # in a parameter's shape it stands for B
 
 
 class Unfusable(Exception):
@@ -71,6 +77,7 @@ class Node:
     args: tuple[Node, ...] = ()
     blocks: tuple[Block, ...] = ()
     value: float = 0.0
+    nests: tuple[Nest, ...] = ()
 
     @property
     def factors(self) -> tuple[Node, ...]:
@@ -83,7 +90,7 @@ class Node:
         return self.args[-1] if len(self.args) > len(self.blocks) else None
 
     def with_args(self, args: Sequence[Node]) -> Node:
-        return node(self.op, self.width, args, self.blocks, self.value)
+        return node(self.op, self.width, args, self.blocks, self.value, self.nests)
 
     def __add__(self, other: Operand) -> Node:
         return apply("add", self, other)
@@ -119,11 +126,12 @@ class Graph:
 
     inputs: tuple[int, ...]  # widths
     states: tuple[int, ...]  # widths
-    params: tuple[tuple[int, ...], ...]  # shapes, 1-D or 2-D
+    params: tuple[tuple[int, ...], ...]  # shapes, 1-D or 2-D; or (PER_ROW, width)
     outputs: tuple[Node, ...]
     updates: tuple[Node, ...]  # the new states
     is_layer: bool = False  # its float32 products follow cuDNN's TF32 flag, and not that of matmul
     float_outputs: bool = False  # its outputs stay float32 when its products are 16-bit
+    is_shaped: bool = False
 
 
 _nodes: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()
@@ -131,12 +139,17 @@ _nodes_lock = new_lock()
 
 
 def node(
-    op: str, width: int, args: Iterable[Node] = (), blocks: Iterable[Block] = (), value: float = 0.0
+    op: str,
+    width: int,
+    args: Iterable[Node] = (),
+    blocks: Iterable[Block] = (),
+    value: float = 0.0,
+    nests: Iterable[Nest] = (),
 ) -> Node:
     """Equal fields give the same object, so that equal subexpressions are computed once."""
-    new = Node(op, width, tuple(args), tuple(blocks), float(value))
+    new = Node(op, width, tuple(args), tuple(blocks), float(value), tuple(nests))
     with _nodes_lock:
-        return _nodes.setdefault((op, width, new.args, new.blocks, new.value.hex()), new)
+        return _nodes.setdefault((op, width, new.args, new.blocks, new.value.hex(), new.nests), new)
 
 
 def store(x: Node, block: Block) -> Node:
@@ -189,24 +202,28 @@ def add_all(terms: Sequence[Node]) -> Node:
     return sum(terms[1:], terms[0])
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on, each after its arguments."""
+def ancestors(roots: Iterable[Node], is_end: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all that they depend on, up to any end, each after its arguments."""
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]
     while stack:
         waiting = [x for x in stack[-1].args if x not in done]
-        if waiting:
+        if waiting and not (is_end and is_end(stack[-1])):
             stack.extend(reversed(waiting))
         else:
             done[stack.pop()] = None
     return list(done)
 
 
-def descendants(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
-    """Those of the ordered ``nodes`` that are a source or depend on one."""
+def descendants(
+    nodes: Iterable[Node],
+    is_source: Callable[[Node], bool],
+    is_end: Callable[[Node], bool] = lambda x: False,
+) -> set[Node]:
+    """Those of the ordered ``nodes`` that are a source or depend on one, up to an end."""
     found: set[Node] = set()
     for x in nodes:
-        if is_source(x) or not found.isdisjoint(x.args):
+        if is_source(x) or not (found.isdisjoint(x.args) or is_end(x)):
             found.add(x)
     return found
 

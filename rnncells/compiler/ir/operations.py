@@ -14,7 +14,20 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.compiler.ir.graph import Graph, Node, Operand, add_all, apply, node, row_sum, spread
+from rnncells.compat.modes import has_values
+from rnncells.compiler.ir import checks, indexing, shaped
+from rnncells.compiler.ir.graph import (
+    PER_ROW,
+    Graph,
+    Node,
+    Operand,
+    add_all,
+    apply,
+    node,
+    row_sum,
+    spread,
+    substitute,
+)
 
 Trait = Literal[
     "effect",  # it writes to memory and has no value
@@ -32,7 +45,8 @@ Trait = Literal[
     "arithmetic",  # it is of moderate size if its arguments are
     "bounded",  # it lies between -1 and 1
     "truth",  # it is 0 or 1
-    "graph_only",  # ``split.py`` removes it, so no back end sees it
+    "graph_only",  # the planner removes it, so no back end sees it
+    "shaped",  # only a shaped graph, and its programs, may hold it
     "program_only",  # only the planner makes it, so a stored step may not hold it
 ]
 Derivative = Callable[..., Sequence[Node | None]]
@@ -159,7 +173,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
 
 
 def _call(x: Node, args: list[str]) -> str:
-    return f"{x.op}({', '.join(args)})"
+    return f"{x.op}({', '.join(args)})" + "".join(f" [{nest}]" for nest in x.nests)
 
 
 def _is_whole_array(x: Node, widths: Sequence[int], first: int) -> bool:
@@ -200,6 +214,119 @@ def _cat_piece(x: Node, start: int, stop: int, splitter: Any) -> Node:
 def _outer(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
     left, right = (arg.flatten(0, 1) for arg in args)
     return x.blocks[0].matrix(params, left.shape[1], x.width).add_(left.t() @ right)
+
+
+def _nests_fit(x: Node, graph: Graph) -> bool:
+    """Whether the nests stay inside their values, and in the form that ``shaped.py`` gives them."""
+    groups = [[arg] for arg in x.args] if x.op == "scatter" else [list(x.args)]
+    for args, nest in zip(groups, x.nests, strict=True):
+        widths = [y.width for y in (x, *args)]
+        if {len(nest.offsets), *(len(axis.strides) for axis in nest.axes)} != {len(widths)}:
+            return False
+        spans = zip(map(nest.span, range(len(widths))), widths, strict=True)
+        if any(low < 0 or high >= width for (low, high), width in spans):
+            return False
+        if nest.count > math.prod(widths):
+            return False
+    return shaped.is_in_form(x)
+
+
+def _transposed(g: Node, y: Node, *args: Node) -> list[Node]:
+    """The gradients of a view or a scatter: each number goes back the way that it came."""
+    return [
+        shaped.scatter(x.width, [(g, nest.places(1, 0))])
+        for x, nest in zip(args, y.nests, strict=True)
+    ]
+
+
+def _largest_derivative(g: Node, y: Node, a: Node) -> list[Node]:
+    """Ties share the gradient."""
+    back = y.nests[0].places(1, 0)
+    is_top = apply("eq", a, shaped.view(y, back))
+    return [shaped.view(g / shaped.scatter(y.width, [(is_top, y.nests[0])]), back) * is_top]
+
+
+def _contract_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    return [
+        shaped.contract(a.width, g, b, y.nests[0].places(1, 0, 2)),
+        shaped.contract(b.width, g, a, y.nests[0].places(2, 0, 1)),
+    ]
+
+
+def _lookup_derivative(g: Node, y: Node, a: Node, index: Node) -> list[Node | None]:
+    opposite = "deposit" if y.op == "gather" else "gather"
+    return [shaped.lookup(opposite, a.width, g, index, y.nests[0].places(1, 0, 2)), None]
+
+
+def custom_parts(x: Node) -> tuple[Sequence[Node], Sequence[Node]]:
+    """A custom node's inputs, and the gradient of each in terms of ``incoming(x)``."""
+    count = len(x.args) // 2
+    return x.args[1 : 1 + count], x.args[1 + count :]
+
+
+def incoming(x: Node) -> Node:
+    return node("incoming", x.width, value=x.value)
+
+
+def _custom_derivative(g: Node, y: Node, *args: Node) -> list[Node | None]:
+    gradients = substitute(custom_parts(y)[1], {incoming(y): g})
+    return [None, *gradients, *[None] * len(gradients)]
+
+
+def _custom_fits(x: Node, graph: Graph) -> bool:
+    inputs, gradients = ([y.width for y in part] for part in custom_parts(x))
+    is_elementwise = all(arg.width == x.width for arg in x.args)
+    is_whole = len(x.args) % 2 == 1 and x.args[0].width == x.width and inputs == gradients
+    return is_whole and (is_elementwise or graph.is_shaped)
+
+
+def _checked(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
+    if has_values(args[1]) and not args[1].all():
+        raise checks.ERRORS[int(x.value)]
+    return args[0]
+
+
+def _whole_param(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
+    return params[x.blocks[0].array].flatten(int(x.op == "fixed"))
+
+
+def _is_whole_param(x: Node, graph: Graph) -> bool:
+    array, *corner = x.blocks[0]
+    shape = graph.params[array]
+    is_right = shape == (PER_ROW, x.width) if x.op == "fixed" else math.prod(shape) == x.width
+    return is_right and not any(corner)
+
+
+def _with_nests(
+    arity: int | None, meaning: Callable[..., Tensor], derivative: Derivative, *traits: Trait
+) -> Operation:
+    return Operation(
+        arity,
+        {"shaped", *traits},
+        _nests_fit,
+        lambda x, args, params, like: meaning(x, args),
+        derivative,
+    )
+
+
+def _total_of(op: str) -> Operation:
+    """The effect that adds such a node to a gradient: over steps, and over rows unless per row."""
+
+    def add(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Tensor) -> Tensor:
+        target = params[x.blocks[0].array]
+        kept = int(x.value)
+        if op == "scatter":
+            total = indexing.scatter(x, [args[0].sum(0 if kept else (0, 1))])
+        else:
+            total = getattr(indexing, op)(x, args, kept)
+        return target.add_(total.view(target.shape))
+
+    return Operation(
+        None,
+        {"shaped", "param", "value", *_EFFECT},
+        meaning=add,
+        text=lambda x, args, at: f"{at[0]} += {_call(x, args)}",
+    )
 
 
 _EFFECT: Set[Trait] = {"effect", "program_only", "varies", "smooth"}
@@ -272,6 +399,55 @@ OPERATIONS: dict[str, Operation] = {
         offsets=lambda x: itertools.accumulate((arg.width for arg in x.args[:-1]), initial=0),
         piece=_cat_piece,
     ),
+    "custom": Operation(  # ``args[0]``, with the gradients of ``custom_parts``; ``value`` names it
+        None,
+        {"value", "graph_only"},
+        fits=_custom_fits,
+        meaning=lambda x, args, params, like: args[0],
+        derivative=_custom_derivative,
+        offsets=lambda x: [0] * len(x.args),
+        piece=lambda x, i, j, cut: node(
+            x.op, j - i, [cut.piece(a, i, j) for a in x.args], value=x.value
+        ),
+    ),
+    # The gradient of the custom node that has the same ``value``.
+    "incoming": Operation(0, {"value", "broadcast", "graph_only"}),
+    "check": Operation(  # ``args[0]``; a zero in ``args[1]`` raises the error that ``value`` names
+        2,
+        {"shaped", "value", "graph_only", "keeps_zeros"},
+        fits=lambda x, graph: x.value in range(len(checks.ERRORS)) and x.args[0].width == x.width,
+        meaning=_checked,
+        derivative=lambda g, y, a, ok: [g, None],
+    ),
+    "count": Operation(  # 0, 1, 2 and so on
+        0,
+        {"shaped"},
+        meaning=lambda x, args, params, like: torch.arange(x.width, device=like.device).to(like),
+    ),
+    # All of a parameter; and all of this row's part of one that has a part for each row.
+    "param": Operation(
+        0, {"shaped", "param"}, _is_whole_param, _whole_param, text=lambda x, args, at: at[0]
+    ),
+    "fixed": Operation(
+        0,
+        {"shaped", "param", "varies"},
+        _is_whole_param,
+        _whole_param,
+        text=lambda x, args, at: at[0],
+    ),
+    # ``shaped.py`` says what these do.
+    "view": _with_nests(1, indexing.view, _transposed, "keeps_zeros"),
+    "scatter": _with_nests(None, indexing.scatter, _transposed, "keeps_zeros"),
+    "largest": _with_nests(1, indexing.largest, _largest_derivative),
+    "contract": _with_nests(2, indexing.contract, _contract_derivative),
+    "gather": _with_nests(2, indexing.gather, _lookup_derivative, "keeps_zeros"),
+    "deposit": _with_nests(2, indexing.deposit, _lookup_derivative, "keeps_zeros"),
+    **{f"{op}_total": _total_of(op) for op in ("scatter", "contract", "deposit")},
+    # A state of the forward pass that was not saved, and the effect that gives its next value.
+    "replayed": Operation(0, {"shaped", "array", "varies", "program_only"}),
+    "replay": Operation(
+        1, {"shaped", "array", *_EFFECT}, text=lambda x, args, at: f"{at[0]} <- {args[0]}"
+    ),
     # Writes its argument to a sequence.
     "store": Operation(1, {"array", *_EFFECT}, text=lambda x, args, at: f"{at[0]} <- {args[0]}"),
     "next": Operation(  # sets the state ``blocks[0]``; after the last step, writes ``blocks[1]``
@@ -290,3 +466,4 @@ OPERATIONS: dict[str, Operation] = {
         text=lambda x, args, at: f"{at[0]} += {_call(x, args)}",
     ),
 }
+WITH_NESTS = frozenset(name for name, row in OPERATIONS.items() if row.fits is _nests_fit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from rnncells.compiler.ir.graph import Block, Node
 from rnncells.compiler.ir.operations import OPERATIONS, has
 
 SECTIONS = ("once", "before", "loop", "after")
+REPLAYED_STEPS = 16
 
 
 class Array(NamedTuple):
@@ -45,6 +47,11 @@ class Program:
     state, and the next state does not depend on ``after``, so both can run over many steps at a
     time. ``loop`` runs step by step. State nodes stand in no stage and are read only in the loop.
     ``whole_row_args`` are never from ``once``, so they have a row for each token.
+
+    A shaped program has one stage in each section, which ``planning/kernels.py`` divides. Training
+    does not save its ``large`` states at each step: the backward program's ``replay`` section steps
+    them forward again, from copies that a back end keeps every ``REPLAYED_STEPS`` steps. If it
+    ``checks``, its last parameter counts the failures of each kind in ``checks.ERRORS``.
     """
 
     arrays: tuple[Array, ...]
@@ -54,6 +61,10 @@ class Program:
     loop: tuple[Stage, ...]
     after: tuple[Stage, ...]
     is_layer: bool = False  # copied from the graph
+    is_shaped: bool = False
+    large: tuple[int, ...] = ()  # the arrays of those states' initial values
+    replay: tuple[Stage, ...] = ()
+    checks: bool = False
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # each back end's cache
 
     def stages(self) -> Iterator[tuple[str, Stage]]:
@@ -64,13 +75,28 @@ class Program:
         """The nodes of all stages in order, or those with one of ``ops``."""
         return [x for _, stage in self.stages() for x in stage.nodes if not ops or x.op in ops]
 
+    @functools.cached_property
+    def is_backward(self) -> bool:
+        return any(array.kind == "saved" for array in self.arrays[:-1])
+
+    def trained(self) -> set[int]:
+        """The parameters that it adds to."""
+        return {x.blocks[0].array for x in self.nodes() if has(x, "effect") and has(x, "param")}
+
+    def saved_shape(self, steps: int, batch: int) -> tuple[int, ...]:
+        """Of a shaped program's saved values: those of each step, then the large states' copies."""
+        each = next(array.width for array in self.arrays if array.kind == "saved")
+        copies = (steps + REPLAYED_STEPS - 1) // REPLAYED_STEPS
+        return (batch * (steps * each + copies * sum(self.arrays[i].width for i in self.large)),)
+
     def __str__(self) -> str:
         names: dict[Node, str] = {}
         lines, section = [], ""
-        for name, stage in self.stages():
+        for name, stage in [*(("replay", stage) for stage in self.replay), *self.stages()]:
             if name != section:
                 lines.append(f"{(section := name)}:")
-            lines.append(f"  {stage.kind} [{stage.nodes[0].width}]")
+            if not self.is_shaped:
+                lines.append(f"  {stage.kind} [{stage.nodes[0].width}]")
             for x in stage.nodes:
                 target = "" if has(x, "effect") else names.setdefault(x, f"v{len(names)}") + " = "
                 args = [names.get(arg) or self._place(arg, arg.blocks[0]) for arg in x.args]

@@ -10,12 +10,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 
 from rnncells.compiler.ir.graph import Block, Graph, Node, Unfusable, ancestors, node
 from rnncells.compiler.ir.operations import OPERATIONS, has
 
 # Refuses steps that fall apart into single columns, since each piece costs a whole SIMD vector.
 MAX_PIECES = 64
+_WIDE_PIECE = 16
 
 
 def whole_arrays(graph: Graph) -> tuple[list[Node], list[Node]]:
@@ -52,6 +54,10 @@ class Splitter:
     """Gives the pieces of a graph's values. ``piece(x, start, stop)`` must not span a cut."""
 
     def __init__(self, graph: Graph) -> None:
+        if graph.is_shaped:  # its values stay whole
+            self._cuts: dict[Node, set[int]] = defaultdict(set)
+            self.piece: Callable[[Node, int, int], Node] = lambda x, start, stop: x
+            return
         self._cuts = _find_cuts(graph)
         self.piece = functools.cache(lambda x, i, j: OPERATIONS[x.op].piece(x, i, j, self))
         for x in ancestors(graph.outputs + graph.updates):  # in order, so recursion stays shallow
@@ -61,3 +67,18 @@ class Splitter:
         """Each piece of ``x`` with the column at which it starts."""
         edges = [0, *sorted(self._cuts[x]), x.width]
         return [(start, self.piece(x, start, stop)) for start, stop in itertools.pairwise(edges)]
+
+
+def suits_flat_engine(graph: Graph) -> bool:
+    """Whether the CPU runs a flat graph faster as it is than as a shaped one.
+
+    The flat engine spends a whole vector on each piece of each row, and is tuned for products.
+    """
+    splitter = Splitter(graph)
+    pieces = [x for root in graph.outputs + graph.updates for _, x in splitter.pieces(root)]
+    dots = [x.width for x in ancestors(pieces) if x.op == "dot"]
+    return (
+        bool(dots)
+        and sum(dots) >= _WIDE_PIECE * len(dots)
+        and min(graph.states or [_WIDE_PIECE]) >= _WIDE_PIECE / 2
+    )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from rnncells.compat.forks import delaying_forks
 from rnncells.compiler.ir.graph import Node, add_all, ancestors, apply, descendants, node, row_sum
 from rnncells.compiler.ir.operations import OPERATIONS, has, where
+from rnncells.compiler.planning.simplify import totals
 
 
 def _total(terms: Sequence[Node]) -> Node:
@@ -67,17 +68,25 @@ def backpropagate(seeds: Sequence[tuple[Node, Gradient]]) -> dict[Node, Gradient
     terms: dict[Node, list[Gradient]] = defaultdict(list)
     for result, seed in seeds:
         terms[result].append(seed)
-    gradients = {}
-    for x in reversed(ancestors(result for result, _ in seeds)):
+    gradients, nodes = {}, ancestors(result for result, _ in seeds)
+    changing = descendants(nodes, lambda x: has(x, "array"))
+    for x in reversed(nodes):
         if terms[x]:
             g = _joined(terms[x])
+            if x.nests or (x.op == "custom" and any(arg.width != x.width for arg in x.args)):
+                g = Gradient(g.cleaned(), g.by_row().signals)
             gradients[x] = g = g.by_row() if has(x, "fans_out") else g
             is_clean = not g.signals or (g.is_clean and has(x, "keeps_zeros"))
             derivative = OPERATIONS[x.op].derivative
             values = derivative(g.value, x, *x.args) if derivative else [None] * len(x.args)
-            for arg, value in zip(x.args, values, strict=True):
+            for i, (arg, value) in enumerate(zip(x.args, values, strict=True)):
+                is_weight = x.op == "contract" and arg not in changing
+                if is_weight and derivative:
+                    # Cleaning a weight's gradient would take making it for each step.
+                    sides = [arg if j == i else g.select(side) for j, side in enumerate(x.args)]
+                    value = derivative(g.value, x, *sides)[i]
                 if value is not None:
-                    terms[arg].append(Gradient(value, g.signals, is_clean))
+                    terms[arg].append(Gradient(value, g.signals, is_clean or is_weight))
     return gradients
 
 
@@ -87,7 +96,9 @@ def parameter_effects(gradients: dict[Node, Gradient], targets: dict[int, int]) 
     for x, g in reversed(gradients.items()):
         if has(x, "param") and x.blocks[0].array in targets:
             block = x.blocks[0]._replace(array=targets[x.blocks[0].array], transposed=False)
-            if x.op == "vector":
+            if has(x, "shaped"):
+                effects += totals(g.cleaned(), block, x.op == "fixed")
+            elif x.op == "vector":
                 effects.append(node("total", x.width, [g.cleaned()], [block]))
             else:
                 sides = [g.cleaned(), g.select(x.args[0])]
@@ -97,7 +108,11 @@ def parameter_effects(gradients: dict[Node, Gradient], targets: dict[int, int]) 
 
 
 @delaying_forks()
-def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node]:
+def choose_saved(
+    backward: Sequence[Node],
+    seeds: Collection[Node],
+    is_costly: Callable[[Node], bool] = lambda x: has(x, "not_recomputed"),
+) -> list[Node]:
     """The narrowest set of forward values from which the backward effects can be computed.
 
     This is a minimum cut between what cannot be recomputed (states, products, row sums) and what
@@ -114,7 +129,7 @@ def choose_saved(backward: Sequence[Node], seeds: Collection[Node]) -> list[Node
     for x, i in number.items():
         if x not in late:
             flow.add_edge((i, "in"), (i, "out"), capacity=x.width)
-            if has(x, "not_recomputed"):
+            if is_costly(x):
                 flow.add_edge("source", (i, "in"))
                 continue
         reader = "sink" if x in late else (i, "in")

@@ -16,6 +16,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from rnncells.compiler.ir.checks import ERRORS
 from rnncells.compiler.ir.graph import (
     CACHE_SIZE,
     Block,
@@ -27,11 +28,13 @@ from rnncells.compiler.ir.graph import (
     store,
     substitute,
 )
-from rnncells.compiler.ir.operations import OPERATIONS, has, where
-from rnncells.compiler.ir.program import Array, Program
+from rnncells.compiler.ir.operations import OPERATIONS, custom_parts, has, where
+from rnncells.compiler.ir.program import Array, Program, Stage
 from rnncells.compiler.ir.split import Splitter, whole_arrays
-from rnncells.compiler.planning import derive
+from rnncells.compiler.planning import derive, replaying
 from rnncells.compiler.planning.schedule import schedule
+from rnncells.compiler.planning.sections import sections
+from rnncells.compiler.planning.simplify import simplified, values_only
 
 
 class Training(NamedTuple):
@@ -45,6 +48,15 @@ def _arrays(kind: str, widths: Iterable[int]) -> list[Array]:
 
 def _next(x: Node, initial: int, final: int, column: int) -> Node:
     return node("next", x.width, [x], [Block(initial, column), Block(final, column)])
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _prepared(graph: Graph) -> tuple[Graph, Splitter]:
+    """The graph in the form that is planned, and its pieces."""
+    if graph.is_shaped:
+        roots, count = simplified(graph.outputs + graph.updates, graph.params), len(graph.outputs)
+        graph = dataclasses.replace(graph, outputs=(*roots[:count],), updates=(*roots[count:],))
+    return graph, Splitter(graph)
 
 
 def _forward(graph: Graph, splitter: Splitter) -> tuple[list[Array], list[Node]]:
@@ -67,7 +79,7 @@ def inference(graph: Graph, hoist: bool = True, scaled: bool = False) -> Program
 
     ``scaled`` is for int8: each weight gets a vector of row scales, appended to the parameters.
     """
-    arrays, effects = _forward(graph, Splitter(graph))
+    arrays, effects = _forward(*_prepared(graph))
     params = graph.params
     if scaled:
         dots = [x for x in ancestors(effects) if x.op == "dot"]
@@ -85,8 +97,23 @@ def _program(
     effects: Sequence[Node],
     hoist: bool = True,
 ) -> Program:
-    once, before, loop, after = schedule(effects, hoist)
-    return Program(tuple(arrays), params, once, before, loop, after, graph.is_layer)
+    if not graph.is_shaped:
+        once, before, loop, after = schedule(_runnable(graph, effects), hoist)
+        return Program(tuple(arrays), params, once, before, loop, after, graph.is_layer)
+    checks = any(x.op == "check" for x in ancestors(effects))
+    effects = simplified(values_only(effects, Block(len(params))), params)
+    params += ((len(ERRORS),),) * checks
+    replay = ancestors(x for x in effects if x.op == "replay")
+    parts = [*sections([x for x in effects if x.op != "replay"]).values(), replay]
+    once, before, loop, after, again = ((Stage("shaped", (*x,)),) if x else () for x in parts)
+    stages = once, before, loop, after
+    return Program(tuple(arrays), params, *stages, is_shaped=True, replay=again, checks=checks)
+
+
+def _runnable(graph: Graph, effects: Sequence[Node]) -> list[Node]:
+    """The effects without the nodes that no back end takes."""
+    needs_it = graph.is_shaped or any(x.op == "custom" for x in ancestors(effects))
+    return values_only(effects) if needs_it else list(effects)
 
 
 def _with_scales(effects: Sequence[Node], scales: dict[int, int]) -> list[Node]:
@@ -107,20 +134,25 @@ def training(
 
     ``live`` marks the outputs and final states that are given a gradient, as ``reach`` returns it.
     """
-    splitter = Splitter(graph)
+    graph, splitter = _prepared(graph)
     arrays, effects = _forward(graph, splitter)
     given = len(graph.inputs) + len(graph.states)
     results = tuple(effects)
     backward, seeds = _backward(graph, splitter, results, wanted, _all_fed(graph))
 
-    saved = derive.choose_saved(backward, seeds)
+    large = replaying.large_states(graph)
+    replay = replaying.replay_effects(graph, large)
+    backward = _runnable(graph, backward + replay)
+    saved = derive.choose_saved(
+        backward, seeds, replaying.costly_to_recompute(graph, backward, large)
+    )
     starts = list(itertools.accumulate((x.width for x in saved), initial=0))
     places = list(zip(saved, starts, strict=False))
     effects += [store(x, Block(len(arrays), column)) for x, column in places]
     loads = {x: node("load", x.width, blocks=[Block(given, column)]) for x, column in places}
     if live is not None:  # a smaller backward pass can use the same saved values
-        backward, _ = _backward(graph, splitter, results, wanted, live)
-    backward = substitute(backward, loads)
+        backward = _runnable(graph, _backward(graph, splitter, results, wanted, live)[0] + replay)
+    backward = substitute(backward, replaying.replayed_states(graph, large) | loads)
 
     tape = Array("saved", starts[-1])
     backward_arrays = (
@@ -132,10 +164,11 @@ def training(
         *_arrays("final", graph.states),
     )
     shapes = (*graph.params, *itertools.compress(graph.params, wanted[len(graph.inputs) :]))
-    return Training(
+    programs = (
         _program(graph, (*arrays, tape), graph.params, effects),
         _program(graph, backward_arrays, shapes, backward),
     )
+    return Training(*(dataclasses.replace(program, large=large) for program in programs))
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -201,6 +234,8 @@ def _differentiated(roots: Iterable[Node], through_resets: bool = True) -> set[N
         seen.add(x)
         if x.op == "where":
             waiting += [arg for arg in x.args[1:] if through_resets or arg.op != "state"]
+        elif x.op in ("custom", "check", "gather", "deposit"):
+            waiting += custom_parts(x)[0] if x.op == "custom" else x.args[:1]
         elif OPERATIONS[x.op].derivative or has(x, "graph_only"):
             waiting += x.args
     return seen
@@ -248,7 +283,7 @@ def _backward(
 @functools.lru_cache(CACHE_SIZE)
 def only_multiplied(graph: Graph) -> tuple[bool, ...]:
     """For each input, whether nothing but products reads it."""
-    effects = _forward(graph, Splitter(graph))[1]
+    effects = _forward(*_prepared(graph))[1]
     others = [x for x in ancestors(effects) if x.op != "dot"]
     read = {arg.blocks[0].array for x in others for arg in x.args if arg.op == "load"}
     return tuple(i not in read for i in range(len(graph.inputs)))

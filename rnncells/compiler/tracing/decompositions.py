@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 
 from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.complex import join, polar
 from rnncells.compiler.tracing.elementwise import SQUARABLE
+from rnncells.compiler.tracing.linear_algebra import LINEAR_ALGEBRA
+from rnncells.compiler.tracing.primitives import own
+from rnncells.compiler.tracing.selections import SELECTIONS
 
 Axes = list[int] | None
 
@@ -120,7 +124,9 @@ def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float
 ) -> Tensor:
     if training:
-        raise Unfusable("it takes statistics over the batch")
+        if mean is not None:
+            raise NotImplementedError("updates its running statistics")
+        return _affine(_standardize(x, [0, *range(2, x.dim())], eps), weight, bias, _channels(x))
     shape = _channels(x)
     return _affine((x - mean.view(shape)) * (var.view(shape) + eps).rsqrt(), weight, bias, shape)
 
@@ -130,15 +136,61 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     return value * gate.sigmoid()
 
 
-def _put_where(
-    x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False
-) -> Tensor:
-    """``x[mask] = number``."""
-    mask = indices[0]
-    is_mask = len(indices) == 1 and mask.dtype == torch.bool and mask.shape == x.shape
-    if not is_mask or value.dim() or accumulate:
-        raise Unfusable("only `x[mask] = number` is fused")
-    return torch.where(mask, value, x)
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    *sizes, transposed, extra, groups = options
+    stride, padding, dilation, extra = (n * ((x.dim() - 2) // len(n)) for n in (*sizes, extra))
+    if transposed:
+        y = own.convolve_back(x, weight, extra, stride, dilation, groups)
+        y = y[(..., *(slice(n, size - n) for n, size in zip(padding, y.shape[2:], strict=True)))]
+    else:
+        y = own.convolve(x, weight, padding, stride, dilation, groups)
+    return y.clone() if bias is None else y + bias.view(_channels(x))
+
+
+def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    for dim, ends in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        before, after = ([*x.shape[:-dim], max(n, 0), *x.shape[x.dim() + 1 - dim :]] for n in ends)
+        start = max(-ends[0], 0)
+        x = x.narrow(-dim, start, x.shape[-dim] - start + min(ends[1], 0))
+        x = torch.cat([x.new_full(before, value), x, x.new_full(after, value)], -dim)
+    return x
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        # A slice, so that the tracer sees a shift that is longer than the batch.
+        x.unsqueeze(-1).movedim(dim % x.dim(), 0)[: abs(shift) + 1]
+        edge = -shift % x.shape[dim]
+        x = torch.cat([x.narrow(dim, edge, x.shape[dim] - edge), x.narrow(dim, 0, edge)], dim)
+    return x
+
+
+def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.dim()) + list(x.shape), strict=True))
+    copies = x.reshape([n for _, size in pairs for n in (1, size)])
+    copies = copies.expand([n for pair in pairs for n in pair])
+    return _clone(copies, torch.contiguous_format).view([a * b for a, b in pairs])
+
+
+def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
+    if memory_format == torch.contiguous_format:
+        return torch.cat([x[None]])[0]
+    return x.to(x.dtype, copy=True)
+
+
+def _arange(*args: float, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    numbers = own.count(math.ceil((end - start) / step)).to(dtype or torch.tensor(args).dtype)
+    return numbers if (start, step) == (0, 1) else numbers * step + start
+
+
+def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    size = x.shape[-1] + abs(offset)
+    matrices = x.new_zeros(*x.shape[:-1], size, size)
+    matrices.diagonal(offset, -2, -1).copy_(x)
+    return matrices.movedim((-2, -1), (dim1, dim2))
 
 
 def _add_product(a: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -149,6 +201,8 @@ def _add_product(a: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float 
 # Where torch also returns statistics that only its own backward pass reads, these give just the
 # first result.
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    **SELECTIONS,
+    **LINEAR_ALGEBRA,
     "mean": _mean,
     "var": _var,
     "std": _std,
@@ -159,7 +213,16 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "glu": _glu,
-    "index_put": _put_where,
+    "convolution": _convolution,
+    "constant_pad_nd": _pad,
+    "roll": _roll,
+    "repeat": _repeat,
+    "clone": _clone,
+    "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
+    "arange": _arange,
+    "diag_embed": _diag_embed,
+    "complex": join,
+    "polar": polar,
     "mv": lambda x, v: (x @ v[:, None])[:, 0],
     "dot": lambda x, y: (x * y).sum(),
     "addmm": _add_product,

@@ -1,124 +1,72 @@
-"""The dispatch mode that turns each of torch's operations into nodes as a step runs."""
+"""The dispatch mode that turns each of torch's operations into nodes as a step runs.
+
+Its nodes are for the whole batch; ``rows.py`` then finds what each row computes.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncells.compat import dispatch
 from rnncells.compat.trees import tree_leaves, tree_map_only
-from rnncells.compiler.ir.graph import (
-    Block,
-    Graph,
-    Node,
-    Unfusable,
-    ancestors,
-    apply,
-    cat,
-    columns,
-    node,
-    row_sum,
-)
-from rnncells.compiler.tracing.addresses import AddressSpace, DiffersByRow, Rows, tags_of
+from rnncells.compiler.ir.checks import ERRORS, BadArgument, LargeInteger
+from rnncells.compiler.ir.graph import Block, Node, Unfusable, apply, const, node
+from rnncells.compiler.ir.operations import has, trunc
+from rnncells.compiler.tracing import complex as complex_numbers
 from rnncells.compiler.tracing.decompositions import COMPOSITES
-from rnncells.compiler.tracing.elementwise import ELEMENTWISE_RULES, LOGICAL_RULES
-from rnncells.compiler.tracing.strided import Strider
+from rnncells.compiler.tracing.draws import FILLS, SAMPLERS
+from rnncells.compiler.tracing.elementwise import ELEMENTWISE_RULES
+from rnncells.compiler.tracing.memory import Memory, order_of, without_repeats
+from rnncells.compiler.tracing.primitives import PRIMITIVES
+from rnncells.compiler.tracing.rows import MixesRows
 
-# These only move elements, so they are run on the addresses.
-_MOVES = """alias cat clone expand flip lift_fresh permute repeat roll select slice split
-    split_with_sizes squeeze stack t transpose unbind unsafe_split unsafe_split_with_sizes
-    unsqueeze view _unsafe_view constant_pad_nd""".split()  # noqa: SIM905
-_ALONG_AN_AXIS = ("flip", "roll", "select", "slice", "split", "unsafe_split", "unbind")
-_FILLS = ("empty", "zeros", "zero", "ones", "full", "scalar_tensor")
-_DRAWS = {"rand": "uniform_", "randn": "normal_"}
-_MOST_GROUPS = 32  # heads of a product, or groups of a norm
-
-
-class Draw(NamedTuple):
-    """Random numbers of shape ``(B, *shape)`` that a step takes; ``draw_into`` makes them."""
-
-    method: str
-    args: tuple[float, ...]
-    shape: tuple[int, ...]
-
-
-def draw_into(tensor: Tensor, method: str, args: Sequence[float]) -> None:
-    getattr(tensor, method)(*args)
-    if method == "fill_":  # bernoulli(tensor) uses the generator differently from bernoulli_(p)
-        tensor.copy_(tensor.bernoulli())
-
-
-def matrix_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape in which a graph takes a parameter."""
-    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape),)
-
-
-def as_matrix(param: Tensor) -> Tensor:
-    """The parameter in that shape."""
-    return param if 0 < param.dim() < 3 else param.reshape(matrix_shape(param.shape))
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_CONSTANTS = ("empty", "empty_strided", "zeros", "zero", "ones", "full", "scalar_tensor")
+# On integers, these can give a result that is larger than their arguments.
+_GROWING = ("add", "sub", "rsub", "mul", "pow", "addcmul", "sum", "mm", "bmm", "deposit")
 
 
 class UnknownOperation(Unfusable):
     """The step calls an operation that does not fuse at any size."""
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
 class Tracer(dispatch.DispatchMode):
-    """``narrow`` is the dtype of autocast, if the step is for that; it is traced as float32."""
+    """``dtype`` is that of the graph. ``narrow`` is autocast's, which is traced as float32."""
 
-    def __init__(
-        self,
-        params: Sequence[Tensor],
-        batch: int,
-        dtype: torch.dtype,
-        strider: Strider | None,
-        narrow: torch.dtype | None,
-    ) -> None:
+    def __init__(self, batch: int, dtype: torch.dtype, narrow: torch.dtype | None) -> None:
         super().__init__()
-        self.draws: list[Draw] = []  # the graph's loads read draw i from array -1 - i
-        self._numbers = {p: i for i, p in enumerate(params)}
-        self._batch, self._dtype, self._narrow = batch, dtype, narrow
-        self._space = AddressSpace([matrix_shape(p.shape) for p in params], strider)
-        self._addresses = {p: self._space.param(i).view(p.shape) for i, p in enumerate(params)}
-        self._just_made: Tensor | None = None
-        self._read_only = {_storage(p) for p in params}
+        self.memory = Memory()
+        self.draws: list[tuple[str, tuple[float, ...], torch.Size]] = []  # draw i is array -1 - i
+        self.assertions: list[Tensor] = []  # each is true unless the loop is to raise
+        self.batch, self.dtype, self._narrow = batch, dtype, narrow
+        self._made: set[Tensor] = set()
+        self._tested: dict[Tensor, Tensor] = {}  # by its ``all()``
 
-    def declare(self, tensor: Tensor, op: str, array: int) -> None:
-        """Makes ``tensor`` an input or a state of the step."""
-        self._leaf(tensor, op, array)
-        self._read_only.add(_storage(tensor))
+    def declare(self, x: Tensor, op: str, array: int) -> None:
+        """Makes ``x`` an input, a state or a parameter of the step."""
+        value = node(op, x.numel() * (1 + x.is_complex()), blocks=[Block(array)])
+        if is_integer(x.dtype) and x.dtype.itemsize > 2:
+            value = self._exact(apply("copy", value), torch.int64)
+        self.memory.hold(x, value, is_read_only=True)
 
-    def result(self, tensor: Tensor) -> Node:
-        """The node for a tensor whose first axis must be the batch."""
-        return self._space.read(self._of(tensor), Rows.batch_first(tensor.shape, self._batch))
-
-    def splice(
-        self, graph: Graph, params: Sequence[Tensor], arrays: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and new states of a finished graph, which becomes a part of this one.
-
-        ``arrays`` are its inputs and states, and ``params`` are among the step's own.
-        """
-        self.__exit__()  # the tensors made below are bookkeeping, and not the step's operations
-        new: dict[Node, Node] = {}
-        for x in ancestors(graph.outputs + graph.updates):
-            if x.op in ("load", "state"):
-                new[x] = self.result(arrays[x.blocks[0].array])
-            else:
-                blocks = [b._replace(array=self._numbers[params[b.array]]) for b in x.blocks]
-                new[x] = node(x.op, x.width, [new[arg] for arg in x.args], blocks, x.value)
-        outputs = [self._tensor_for(new[x]) for x in graph.outputs]
-        updates = [self._tensor_for(new[x]) for x in graph.updates]
-        self.__enter__()
-        return outputs, updates
-
-    def _tensor_for(self, x: Node) -> Tensor:
-        tensor = torch.zeros(self._batch, x.width, dtype=self._dtype)
-        self._define(tensor, self._space.place(x, Rows.batch_first(tensor.shape, self._batch)))
-        return tensor
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For tensors that are bookkeeping, and not the step's operations."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -128,239 +76,213 @@ class Tracer(dispatch.DispatchMode):
             kwargs["dtype"] = torch.float32
         if dispatch.is_in_custom_function():
             raise UnknownOperation("it calls an autograd.Function, whose backward pass is its own")
-        if func.namespace != "aten" or "out" in kwargs:
+        if func.namespace not in ("aten", "rnncells_trace") or "out" in kwargs:
             raise UnknownOperation(f"it calls {func}")
         if dispatch.is_composite(func):
             with self:  # a rule of ours called it, so the dispatcher has not decomposed it
                 return dispatch.decompose(func, *args, **kwargs)
-        if dispatch.is_in_place(func):
-            if _storage(args[0]) in self._read_only or not torch.is_grad_enabled():
-                raise Unfusable(f"it calls {func}, and changes a tensor that it does not own")
-            if torch.Tag.inplace_view in func.tags:
-                func(self._of(args[0]), *args[1:], **kwargs)
-                return func(*args, **kwargs)
         try:
-            return self._record(func, args, kwargs)
+            return self._record(func, func.overloadpacket.__name__, args, kwargs)
+        except NotImplementedError as reason:
+            raise UnknownOperation(f"it calls {func}, and {reason}") from None
         except Unfusable as reason:
-            if str(reason).startswith("it calls") or isinstance(reason, DiffersByRow):
+            if str(reason).startswith("it calls") or isinstance(reason, MixesRows):
                 raise
             raise Unfusable(f"it calls {func}, and {reason}") from None
 
-    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_")
-        if name == "detach" and self._just_made is args[0]:  # torch detaches a factory's result
-            name = "alias"
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        result = (self._draw if is_random else self._compute)(func, name, args, kwargs)
-        is_factory = name.removesuffix("_like") in (*_FILLS, *_DRAWS)
-        self._just_made = result if is_factory else None
+    def _record(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_view = func.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags
+        is_in_place = dispatch.is_in_place(func) and name.endswith("_")
+        if is_in_place and not self.memory.may_change(args[0]):
+            raise Unfusable("changes a tensor that it does not own")
+        if is_view and name not in ("_conj", "_neg_view"):
+            return self._view(func, name, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.pop("generator", None):
+            raise NotImplementedError("has a generator of its own")
+        result = self._compute(func, name.removesuffix("_") if is_in_place else name, args, kwargs)
+        if is_view:  # it is a copy here, so a change to either would miss the other
+            self.memory.protect(result), self.memory.protect(args[0])  # type: ignore[func-returns-value]
+        if is_in_place:
+            self.memory.write(args[0], self._cast(result, args[0].dtype).expand(args[0].shape))
+            return args[0]
+        count = dispatch.count_results(func)  # the others are for torch's own backward pass
+        return (
+            (result, *[torch.empty(0)] * (count - 1))
+            if count > 1 and torch.is_tensor(result)
+            else result
+        )
+
+    def _view(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if dispatch.overload_of(func) == "dtype":
+            raise Unfusable("it reads one dtype's bits as another's")
+        if name.startswith("as_strided") or name in ("set_", "resize_", "resize_as_"):
+            raise NotImplementedError("depends on how a tensor lies in memory")
+        named = dispatch.defaults_of(func)
+        named |= dict(zip(named, args, strict=False)) | kwargs
+        # A bound past the end leaves no trace in the graph, but would cut a larger batch.
+        bounds = [abs(named.get(key) or 0) for key in ("start", "end", "split_size")]
+        if (
+            any(self.batch < n < 2**62 for n in bounds)
+            and args[0].shape[named["dim"]] == self.batch
+        ):
+            raise MixesRows("it picks among the rows of the batch")
+        result, x = func(*args, **kwargs), args[0]
+        is_cut = name == "detach" and x not in self._made  # torch detaches a factory's result
+        self._made.discard(x)
+        if is_cut or x in self.memory.detached or not torch.is_grad_enabled():
+            self.memory.detached.update(y for y in tree_leaves(result) if y is not x)
         return result
 
     def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        addresses = self._translate(func, name, args, kwargs)
-        result = func(*args, **kwargs)
-        for tensor, found in zip(tree_leaves(result), tree_leaves(addresses), strict=False):
-            self._check_dtype(name, tensor)
-            if name == "detach" or not torch.is_grad_enabled():
-                self._read_only.add(_storage(tensor))  # it may be a view, but has new addresses
-                self._define(tensor, self._detached(found))
-            elif name in _MOVES:
-                self._addresses[tensor] = found
-            else:
-                self._define(tensor, found)
-        return result
-
-    def _translate(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The addresses of the operation's results, up to broadcasting."""
-        fill = name.removeprefix("new_").removesuffix("_like")
-        if name in _MOVES:
-            return self._move(func, name, args, kwargs)
-        if name == "nan_to_num":  # its defaults depend on the dtype
-            most, given = torch.finfo(args[0].dtype).max, [*args[1:], None, None, None]
-            args = [
-                args[0],
-                *(a if b is None else b for a, b in zip((0, most, -most), given, strict=False)),
-            ]
-        if name in ELEMENTWISE_RULES and dispatch.overload_of(func) != "decimals":
-            return self._elementwise(ELEMENTWISE_RULES[name], args, kwargs)
-        if name in COMPOSITES:
-            with self:
-                parts = COMPOSITES[name](*args, **kwargs)
-            return tree_map_only(Tensor, self._of, parts)
-        if fill in _FILLS:
-            value = self._space.constant(
-                {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(fill, 0)
+        """The result of the operation, or of its twin that does not work in place."""
+        if name.removeprefix("new_").removesuffix("_like") in _CONSTANTS:
+            return self._constant(func, name, args, kwargs)
+        if name in ("_to_copy", "copy", "fill"):
+            is_cast = name == "_to_copy"
+            source = (
+                args[0] if is_cast else torch.as_tensor(args[1], dtype=_dtype_of(args[1], args[0]))
             )
-            # ``zeros_like(x)`` keeps x's batch rows, so that a sum over the batch is still refused.
-            return self._with_rows(value, args[0]) if name.endswith("_like") else value
-        if name == "_to_copy":
-            return self._cast(args[0], args[0].dtype, kwargs.get("dtype") or args[0].dtype)
-        if name in ("copy", "fill"):
-            source = torch.as_tensor(args[1], dtype=getattr(args[1], "dtype", args[0].dtype))
-            return self._cast(source, source.dtype, args[0].dtype)
-        if name == "detach":
-            return self._of(args[0])
-        if name == "sum":
-            return self._sum(*args)
-        if name in ("mm", "bmm"):
-            return self._product(self._of(args[0]), self._of(args[1]))
+            return self._cast(source, kwargs.get("dtype") or args[0].dtype, copies=is_cast)
+        if name in FILLS and dispatch.is_in_place(func) and not any(map(torch.is_tensor, args[1:])):
+            return self._draw(func, name, args)
+        if name == "_assert_async":
+            return self.assertions.append(self._tested.get(args[0], args[0]))
+        is_complex = any(map(_is_complex, tree_leaves(args)))
+        if is_complex and name in complex_numbers.BY_PARTS:
+            with self:
+                return complex_numbers.by_parts(func, args, kwargs)
+        rule = complex_numbers.COMPLEX_RULES.get(name) if is_complex else None
+        if rule := rule or COMPOSITES.get(name) or SAMPLERS.get(name):
+            if dispatch.overload_of(func).endswith("reduce"):
+                raise UnknownOperation(f"it calls {func}")
+            with self:
+                result = rule(*args, **kwargs)
+            self._tested |= {result: args[0]} if name == "all" and not result.dim() else {}
+            return result
+        if name in PRIMITIVES and not is_complex:
+            if dtype := kwargs.pop("dtype", None):
+                args = [self._cast(args[0], dtype), *args[1:]]
+            return self._fitted(name, PRIMITIVES[name](self.memory, *args, **kwargs))
+        if (
+            name in ELEMENTWISE_RULES
+            and not is_complex
+            and dispatch.overload_of(func) != "decimals"
+        ):
+            return self._fitted(name, self._elementwise(func, name, args, kwargs))
         raise UnknownOperation(f"it calls {func}")
 
-    def _of(self, tensor: Tensor) -> Tensor:
-        if tensor not in self._addresses:  # torch made it from a number
-            if tensor.numel() != 1:
-                raise Unfusable("it uses a tensor that the step was not given")
-            self._addresses[tensor] = self._space.constant(tensor.item()).view(tensor.shape)
-        return self._addresses[tensor]
-
-    def _define(self, tensor: Tensor, addresses: Tensor) -> None:
-        if tensor not in self._addresses:
-            new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=torch.int64)
-            self._addresses[tensor] = new
-        self._addresses[tensor].copy_(addresses.clone())
-
-    def _leaf(self, tensor: Tensor, op: str, array: int) -> None:
-        rows = Rows.batch_first(tensor.shape, self._batch)
-        self._define(tensor, self._space.place(node(op, rows.width, blocks=[Block(array)]), rows))
-
-    def _check_dtype(self, name: str, result: Tensor) -> None:
-        is_exact = name in _MOVES or name in LOGICAL_RULES or name in ("_to_copy", "copy", "detach")
-        is_exact |= name.removeprefix("new_").startswith(("empty", "zeros", "ones"))
-        if result.is_complex() or not (result.is_floating_point() or is_exact):
-            raise Unfusable(f"it gives {result.dtype}")
-        if result.dtype == torch.float64 != self._dtype and result.dim() and name not in _MOVES:
-            raise Unfusable(f"it gives {result.dtype} from {self._dtype} inputs")
-        if name.startswith("bitwise") and result.dtype != torch.bool:
-            raise Unfusable(f"it gives {result.dtype}")
-
-    def _move(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._of, (args, kwargs))
-        named = dispatch.defaults_of(func)
-        named |= dict(zip(named, args, strict=False)) | kwargs
-        if dispatch.overload_of(func) == "dtype":
-            raise Unfusable("it reads one dtype's bits as another's")
-        # Whether an index along the batch is right cannot be told from one batch size.
-        is_whole = name == "slice" and not named["start"] and named["step"] == 1
-        if name.startswith(_ALONG_AN_AXIS) and not (is_whole and (named["end"] or 0) >= 2**62):
-            axes = tree_leaves(named.get("dim", named.get("dims"))) or range(args[0].dim())
-            if args[0].numel() and any(_spans_rows(args[0], axis) for axis in axes):
-                raise Unfusable("it picks among the rows of the batch")
-        if name == "constant_pad_nd":
-            return func(*args[:2], int(self._space.constant(named["value"])))
-        return func(*args, **kwargs)
-
-    def _elementwise(self, rule: Callable[..., Node], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        operands = torch.stack(torch.broadcast_tensors(*map(self._of, tensors)))
-        operands = _without_repeats(operands, range(1, operands.dim()))
-        rows = Rows(tags_of(operands).amax(0), self._batch)
-        nodes = {x: self._space.read(a, rows) for x, a in zip(tensors, operands, strict=True)}
-        args, kwargs = tree_map_only(Tensor, nodes.__getitem__, (args, kwargs))
-        return self._space.place(rule(*args, **kwargs), rows)
-
-    def _with_rows(self, addresses: Tensor, like: Tensor) -> Tensor:
-        rows = Rows(tags_of(self._of(like)), self._batch)
-        if not rows.count:
-            return addresses
-        return self._space.place(self._space.read(addresses, rows), rows)
-
-    def _detached(self, addresses: Tensor) -> Tensor:
-        rows = Rows(tags_of(addresses), self._batch)
-        if not rows.count and addresses.dim() > 1 and not torch.is_grad_enabled():
-            return addresses  # a weight; the product that reads it is detached in turn
-        return self._space.place(apply("copy", self._space.read(addresses, rows)), rows)
-
-    def _cast(self, x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
-        """A graph computes in one precision: that of the step's input, or float32 if higher."""
-        if target == torch.bool and source != target:
-            return self._elementwise(LOGICAL_RULES["ne"], (x, 0), {})
-        if source not in (target, torch.bool) and target not in (self._dtype, torch.float32):
-            raise Unfusable(f"it converts to {target}")
-        return self._of(x)
-
-    def _sum(self, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-        axes = sorted(axis % x.dim() for axis in dim or range(x.dim()))
-        kept = [axis for axis in range(x.dim()) if axis not in axes]
-        moved = self._of(x).permute(*kept, *axes)
-        grouped = moved.reshape(*moved.shape[: len(kept)], -1)
-        if grouped.shape[-1] <= _MOST_GROUPS < math.prod(grouped.shape[:-1]) // self._batch:
-            with self:  # many short sums, as over a stack of values, are a few additions
-                terms = x.permute(*kept, *axes).reshape(grouped.shape).unbind(-1)
-                total = sum(terms[1:], terms[0])
-            sums = self._of(total)
+    def _constant(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kind = name.removeprefix("new_").removesuffix("_like")
+        value = {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(kind, 0)
+        like = args[0] if kind == "zero" else func(*args, **kwargs)
+        if like.is_complex():
+            parts = [const(n, 1) for n in (complex(value).real, complex(value).imag)]
+            real, imaginary = (self.memory.new(x, (), like.dtype.to_real()) for x in parts)
+            with self:
+                result = complex_numbers.join(real.expand(like.shape), imaginary)
         else:
-            sums = self._per_group(grouped, 1, lambda part, _: row_sum(part))[..., 0]
-        sums = sums.expand(grouped.shape[:-1])
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return sums.reshape(shape) if keepdim else sums
-
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
-        if tags_of(weight.max()) and not tags_of(x.max()):
-            return self._product(weight.mT, x.mT).mT
-        weights = weight.unsqueeze(-3).expand(*x.shape[:-1], -1, -1)
-
-        def dot(part: Node, places: list[Any]) -> Node:
-            if len({place[:-1] for place in places}) > 1 or tags_of(weight.max()):
-                raise Unfusable("neither side of the product is a fixed weight")
-            return node("dot", weight.shape[-1], [part], [self._space.block(weights[places[0]])])
-
-        return self._per_group(x, weight.shape[-1], dot)
-
-    def _per_group(self, x: Tensor, width: int, make: Callable[[Node, list[Any]], Node]) -> Tensor:
-        """Turns each run along the last axis into ``width`` columns.
-
-        ``make`` gets a run's node, and its index in ``x`` in the first and the last batch row.
-        """
-        x = _without_repeats(x, range(x.dim())[-2:-1])
-        tags = tags_of(x).amax(-1, keepdim=True)
-        groups = Rows(tags, self._batch)
-        if groups.width > _MOST_GROUPS:
-            raise Unfusable(f"it has more than {_MOST_GROUPS} heads or groups in a batch row")
-        whole, size = self._space.read(x, Rows(tags.expand(x.shape), self._batch)), x.shape[-1]
-        indices = tags[..., 0].ge(0).nonzero()
-        numbers = groups.matrix(torch.arange(tags.numel()).view(tags.shape))[[0, -1]].t()
-        parts = [
-            make(columns(whole, i * size, (i + 1) * size), list(map(tuple, indices[ends].tolist())))
-            for i, ends in enumerate(numbers)
-        ]
-        return self._space.place(cat(parts), Rows(tags.expand(*x.shape[:-1], width), self._batch))
-
-    def _draw(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        """Random numbers become an input. None is drawn here, so tracing leaves the seed alone."""
-        method = _DRAWS.get(name.removesuffix("_like"), f"{name}_")
-        is_new = name in _DRAWS or name.endswith("_like")
-        numbers = () if is_new else tuple(args[1:])
-        if func is torch.ops.aten.bernoulli.default:
-            chance = self.result(args[0])
-            method, numbers = "fill_", (chance.value if chance.op == "const" else args[0],)
-        fills = is_new or dispatch.is_in_place(func) or name == "bernoulli"
-        is_known = fills and method in ("uniform_", "normal_", "bernoulli_", "fill_")
-        if not is_known or kwargs.get("generator") or any(isinstance(x, Tensor) for x in numbers):
-            raise Unfusable(f"it calls {func}, which samples")
-        if dispatch.is_in_place(func):
-            result = args[0]
-        else:
-            shape = args[0] if name in _DRAWS else args[0].shape
-            result = torch.zeros(
-                shape, dtype=kwargs.get("dtype") or getattr(args[0], "dtype", None)
+            value = (
+                torch.tensor(value, dtype=like.dtype).item() if is_integer(like.dtype) else value
             )
-        self.draws.append(Draw(method, numbers, tuple(result.shape[1:])))
-        self._leaf(result, "load", -len(self.draws))
+            number = const(bool(value) if like.dtype == torch.bool else value, like.numel())
+            number = self._exact(number, like.dtype) if is_integer(like.dtype) else number
+            result = self.memory.new(number, like.shape, like.dtype, order_of(like))
+        self._made.add(result)
+        return self._fitted(name, result)
+
+    def _elementwise(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        small = tree_map_only(Tensor, lambda x: x.new_ones([1] * x.dim()), (args, kwargs))
+        dtype = tree_leaves(func(*small[0], **small[1]))[0].dtype
+        if name.startswith("bitwise") and dtype != torch.bool:
+            raise NotImplementedError(f"gives {dtype}")
+        if name == "nan_to_num":  # its defaults depend on the dtype
+            most, given = torch.finfo(dtype).max, [*args[1:], None, None, None]
+            defaults = zip((0, most, -most), given, strict=False)
+            args = [args[0], *(a if b is None else b for a, b in defaults)]
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        whole = torch.broadcast_tensors(*tensors)
+        order = order_of(max(whole, key=lambda x: without_repeats(x, x).numel()))
+        nodes = {}
+        for x, operand in zip(tensors, whole, strict=True):
+            shrunk = self.memory.like(x, without_repeats(operand, *whole))
+            nodes[x] = self.memory.read(shrunk, order)
+        args, kwargs = tree_map_only(Tensor, nodes.__getitem__, (args, kwargs))
+        value = ELEMENTWISE_RULES[name](*args, **kwargs)
+        if is_integer(dtype) and name in ("div", "floor_divide", "remainder", "fmod"):
+            value = _checked(value, apply("lt", apply("abs", value), math.inf), BadArgument)
+        value = _truth(value) if dtype == torch.bool and name == "add" else value
+        result = self.memory.new(value, shrunk.shape, dtype, order)
+        if shrunk.shape == whole[0].shape:
+            return result
+        value = self.memory.read(result.expand(whole[0].shape), order)
+        return self.memory.new(value, whole[0].shape, dtype, order)
+
+    def _fitted(self, name: str, result: Tensor) -> Tensor:
+        """The result, if the graph's one type can stand for its dtype."""
+        dtype = result.dtype
+        if dtype.to_real() == torch.float64 != self.dtype and result.dim():
+            raise Unfusable(f"it gives {dtype} from {self.dtype} inputs")
+        if is_integer(dtype) and (
+            name in _GROWING or (name in ("neg", "abs") and dtype.itemsize < 4)
+        ):
+            self.memory.hold(result, self._exact(self.memory.read(result, order_of(result)), dtype))
         return result
 
+    def _exact(self, x: Node, dtype: torch.dtype) -> Node:
+        """An integer, checked to lie within its dtype and to be exact in the graph's."""
+        most, own = (
+            2 / torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps - 1,
+            torch.iinfo(dtype),
+        )
+        low, high = max(own.min, -most), min(own.max, most)
+        if x.op == "const" and low <= x.value <= high:
+            return x
+        if low == -high:
+            return _checked(x, apply("le", apply("abs", x), high), LargeInteger)
+        return _checked(x, apply("le", low, x) * apply("le", x, high), LargeInteger)
 
-def _without_repeats(addresses: Tensor, axes: Sequence[int]) -> Tensor:
-    """Shrinks those of the axes along which nothing changes, as after an ``expand``."""
-    for axis in axes:
-        if addresses.numel() and (addresses == addresses.narrow(axis, 0, 1)).all():
-            addresses = addresses.narrow(axis, 0, 1)
-    return addresses
+    def _cast(self, x: Tensor, dtype: torch.dtype, copies: bool = False) -> Tensor:
+        """A graph computes in one precision: that of the step's input, or float32 if higher."""
+        if x.dtype == dtype and not copies:
+            return x
+        if dtype.is_complex or x.is_complex():
+            with self:
+                real, imaginary = (x.real, x.imag) if x.is_complex() else (x, torch.zeros_like(x))
+                parts = [part.to(dtype.to_real(), copy=True) for part in (real, imaginary)]
+                if dtype == torch.bool:
+                    return parts[0] | parts[1]
+                return complex_numbers.join(*parts) if dtype.is_complex else parts[0]
+        value = self.memory.read(x, order := order_of(x))
+        if dtype.is_floating_point:
+            if x.dtype not in (dtype, torch.bool) and dtype not in (self.dtype, torch.float32):
+                raise Unfusable(f"it converts to {dtype}")
+        elif x.dtype not in (dtype, torch.bool):
+            whole = trunc(value) + 0 if x.is_floating_point() else value  # the sum makes -0 into 0
+            value = _truth(value) if dtype == torch.bool else self._exact(whole, dtype)
+        return self.memory.new(value, x.shape, dtype, order)
+
+    def _draw(self, func: Any, name: str, args: Sequence[Any]) -> Tensor:
+        x = args[0]
+        if x.is_complex() or (name == "random" and (len(args) < 2 or args[-1] is None)):
+            raise NotImplementedError(f"draws {x.dtype}")
+        numbers = tuple(args[1:]) or ((0.5,) if name == "bernoulli" else ())
+        func(x.new_empty(0), *numbers)  # torch checks the numbers
+        self.draws.append((f"{name}_", numbers, x.shape))
+        value = node("load", x.numel(), blocks=[Block(-len(self.draws))])
+        return self.memory.new(value, x.shape, x.dtype)
 
 
-def _spans_rows(addresses: Tensor, axis: int) -> bool:
-    tags = tags_of(addresses)
-    return bool(((tags != tags.amax(axis, keepdim=True)) & (tags != 0)).any())
+def _is_complex(x: Any) -> bool:
+    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
 
 
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+def _dtype_of(source: Any, target: Tensor) -> torch.dtype:
+    return source.dtype if isinstance(source, Tensor) else target.dtype
+
+
+def _truth(x: Node) -> Node:
+    return x if has(x, "truth") else apply("eq", apply("eq", x, 0), 0)
+
+
+def _checked(x: Node, ok: Node, error: type) -> Node:
+    return node("check", x.width, [x, ok], value=ERRORS.index(error))

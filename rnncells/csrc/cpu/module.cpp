@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "shaped/binding.h"
 #include "stack.h"
 #include "tables.h"
 
@@ -20,6 +21,8 @@ void take_gil(PyThreadState* state) try {
   for (;;) pause();
 }
 
+using WithoutGil = std::unique_ptr<PyThreadState, void (*)(PyThreadState*)>;
+
 // Runs checked calls one after another.
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index most = PyLong_AsLongLong(threads);
@@ -32,19 +35,46 @@ void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
     work += call->program->work * call->tokens * call->directions;
   }
   // Keep the GIL for a call of a few microseconds: handing it over would take longer than the call.
-  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr, take_gil);
+  const WithoutGil without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr, take_gil);
   engine(calls, count);
 }
 
-// read(bytes from lower.py): a capsule that holds the Program.
-Object read(PyObject* const* args) {
+// read(bytes from lower.py), or read_shaped(bytes from shaped.py): a capsule that holds the program.
+template <class Made, class From, const char* Name>
+Object read_program(PyObject* const* args) {
   const char* words = PyBytes_AsString(args[0]);
   if (!words) throw Raised();
-  auto program = std::make_unique<Program>();
-  Reader(words, PyBytes_Size(args[0])).read(*program);
-  Object capsule = own(PyCapsule_New(program.get(), kCapsule, [](PyObject* self) { delete &program_in(self); }));
+  auto program = std::make_unique<Made>();
+  From(words, PyBytes_Size(args[0])).read(*program);
+  Object capsule = own(PyCapsule_New(program.get(), Name, [](PyObject* self) { delete static_cast<Made*>(PyCapsule_GetPointer(self, Name)); }));
   program.release();
   return capsule;
+}
+constexpr auto read = read_program<Program, Reader, kCapsule>;
+constexpr auto read_shaped = read_program<shaped::Program, shaped::Reader, shaped::kCapsule>;
+
+// run_shaped(program, (steps, batch, batch_first, reverse), lengths, arrays, params, division, threads):
+// false if the arguments do not fit. Lengths are None, or a list with the longest first.
+Object run_shaped(PyObject* const* args) {
+  shaped::Call call{static_cast<const shaped::Program*>(PyCapsule_GetPointer(args[0], shaped::kCapsule))};
+  int batch_first, reverse;
+  if (!call.program || !PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
+  if (!PyArg_ParseTuple(args[5], "LLLL", &call.parts, &call.members, &call.rows, &call.chunk_steps)) throw Raised();
+  call.threads = forked ? 1 : PyLong_AsLongLong(args[6]);
+  std::vector<Index> lengths(args[2] == Py_None ? 0 : std::max<Index>(PyList_Size(args[2]), 0));
+  for (Index i = 0; i < Index(lengths.size()); ++i) lengths[i] = PyLong_AsLongLong(PyList_GetItem(args[2], i));
+  if (PyErr_Occurred()) throw Raised();
+  bool fits = std::min({call.steps, call.batch, call.parts, call.members, call.rows, call.chunk_steps}) > 0;
+  if (fits && args[2] != Py_None)
+    fits = Index(lengths.size()) == call.batch && std::is_sorted(lengths.rbegin(), lengths.rend()) && lengths[0] <= call.steps && lengths.back() >= 0;
+  shaped::Arguments arguments;
+  if (!fits || !arguments.read(call, args[3], args[4], batch_first, reverse)) return share(Py_False);
+  call.given = arguments.given.data(), call.lengths = lengths.empty() ? nullptr : lengths.data();
+  {
+    const WithoutGil without_gil(PyEval_SaveThread(), take_gil);
+    (arguments.type == kFloat ? shaped::run_float : shaped::run_double)(call);
+  }
+  return share(Py_True);
 }
 
 // run(program, walk, arrays, params, first, threads): false if the arguments do not fit.
@@ -97,6 +127,8 @@ Object accept(PyObject* const* args) {
 
 Object has_bfloat16(PyObject* const*) { return share(engine_for(kBfloat16, kBfloat16) ? Py_True : Py_False); }
 
+Object vector_bytes(PyObject* const*) { return own(PyLong_FromLong(RNNCELLS_VECTOR_BYTES)); }
+
 Object operations(PyObject* const*) {
 #define X(name, ...) #name " "
   return own(PyUnicode_FromString(RNNCELLS_ELEMENTWISE(X) RNNCELLS_MOVES(X)));
@@ -122,6 +154,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) try {
 PyMethodDef methods[] = {
     RNNCELLS_METHOD(accept, 10), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
+    RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
     {},
 };
 

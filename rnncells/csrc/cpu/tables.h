@@ -9,18 +9,12 @@
 namespace rnncells {
 namespace {
 
-class Reader {
+// Plain structs are read as they lie, and a list as its length and its items. `Self` reads the rest.
+template <class Self>
+class Words {
  public:
-  Reader(const char* words, Index bytes) : next_(words), end_(words + bytes) {}
+  Words(const char* words, Index bytes) : next_(words), end_(words + bytes) {}
 
-  void read(Program& x) {
-    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
-    expect(next_ == end_);
-    classify(x);
-    x.needs_no_barrier = needs_no_barrier(x);
-  }
-
- private:
   template <class T>
   void read(T& plain) {
     expect(Index(sizeof plain) <= end_ - next_);
@@ -32,9 +26,41 @@ class Reader {
     const Index count = word();
     expect(0 <= count && count <= end_ - next_);
     items.resize(count);
-    for (T& item : items) read(item);
+    for (T& item : items) each(item);
   }
   void read(bool& flag) { flag = word(); }
+
+ protected:
+  template <class... T>
+  void each(T&... fields) { (static_cast<Self*>(this)->read(fields), ...); }
+
+  void finish() const { expect(next_ == end_); }
+
+  static void expect(bool holds) {
+    if (!holds) throw std::runtime_error("the CPU engine was built from other sources; install rnncells again");
+  }
+
+ private:
+  Index word() {
+    Index value;
+    read(value);
+    return value;
+  }
+
+  const char *next_, *end_;
+};
+
+class Reader : public Words<Reader> {
+ public:
+  using Words::read;
+  using Words::Words;
+
+  void read(Program& x) {
+    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
+    finish();
+    classify(x);
+    x.needs_no_barrier = needs_no_barrier(x);
+  }
   void read(Result& x) { each(x.target, x.source, x.blocks, x.squares); }
   void read(Stage& x) {
     each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results);
@@ -43,18 +69,7 @@ class Reader {
   }
   void read(Section& x) { each(x.reads_states, x.stages); }
 
-  Index word() {
-    Index value;
-    read(value);
-    return value;
-  }
-  template <class... T>
-  void each(T&... fields) { (read(fields), ...); }
-
-  static void expect(bool holds) {
-    if (!holds) throw std::runtime_error("the CPU engine was built from other sources; install rnncells again");
-  }
-
+ private:
   static void classify(Program& program) {
     program.roles.resize(program.params.size());
     program.takes_int8 = true;
@@ -89,8 +104,6 @@ class Reader {
     }
     return found;
   }
-
-  const char *next_, *end_;
 };
 
 }  // namespace

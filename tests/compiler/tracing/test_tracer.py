@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from helpers.graphs import Step, tanh
 from rnncells.compiler.ir.graph import Unfusable, apply, columns, row_sum
-from rnncells.compiler.tracing.trace import BATCH, record
-from rnncells.compiler.tracing.tracer import Draw, matrix_shape
+from rnncells.compiler.tracing.draws import Draw
+from rnncells.compiler.tracing.trace import BATCH, matrix_shape, record
 
 X, H = Step((4,), (4,)).leaves
 

@@ -1,0 +1,253 @@
+// Runs a contraction of any axes as matrix products, through tables of offsets.
+//
+// One operand's numbers are broadcast, and read where they lie. The other's go along the vectors, and
+// are packed unless they lie in line already. Which operand does what is chosen by cost.
+#pragma once
+
+#include "../tiles.h"
+#include "loops.h"
+
+namespace rnncells::shaped {
+namespace {
+
+// The packed operand of one kernel. It outlasts the tasks, so that a weight is packed once in a call.
+struct Packed {
+  Real* data = nullptr;
+  Index capacity = 0;
+  std::vector<Index> contents;  // what identifies the weight and its layout; empty for anything else
+};
+
+struct GeneralTile {
+  const Real *a, *b;
+  Real* c;
+  const Index *a_rows, *a_depth, *c_rows, *c_columns;
+  const bool* is_in_line;  // by vector: all its lanes are adjacent in the result
+  Index depth, b_step, columns;
+  bool adds;
+
+  template <int R, int V>
+  static void run(GeneralTile& tile, Index row) {
+    constexpr int kChains = R * V < 8 && 2 * R * V + V < kRegisters ? 2 : 1;  // enough to hide an FMA's latency
+    Vec sums[kChains][R][V] = {};
+    const Real* rows[R];
+    RNNCELLS_UNROLL
+    for (int r = 0; r < R; ++r) rows[r] = tile.a + tile.a_rows[row + r];
+    const Real* b = tile.b;
+    const Index *offset = tile.a_depth, *end = offset + tile.depth, b_step = tile.b_step;
+    auto add = [&](Vec(&to)[R][V]) __attribute__((always_inline)) {
+      Vec columns[V];
+      RNNCELLS_UNROLL
+      for (int v = 0; v < V; ++v) columns[v] = load(b + v * kLanes);
+      const Index k = *offset++;
+      RNNCELLS_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec factor = splat(rows[r][k]);
+        RNNCELLS_UNROLL
+        for (int v = 0; v < V; ++v) to[r][v] += factor * columns[v];
+      }
+      b += b_step;
+    };
+    if (tile.depth % 2) add(sums[0]);
+    while (offset != end) add(sums[0]), add(sums[kChains - 1]);
+    RNNCELLS_UNROLL
+    for (int v = 0; v < V; ++v) {
+      Vec column[R];
+      RNNCELLS_UNROLL
+      for (int r = 0; r < R; ++r) column[r] = kChains > 1 ? sums[0][r][v] + sums[kChains - 1][r][v] : sums[0][r][v];
+      if (!tile.is_in_line[v]) {
+        Vec spilled[R];
+        RNNCELLS_UNROLL
+        for (int r = 0; r < R; ++r) spilled[r] = column[r];
+        tile.scatter(spilled, row, R, v * kLanes);
+        continue;
+      }
+      RNNCELLS_UNROLL
+      for (int r = 0; r < R; ++r) {
+        Real* to = tile.c + tile.c_rows[row + r] + tile.c_columns[v * kLanes];
+        store(to, tile.adds ? load(to) + column[r] : column[r]);
+      }
+    }
+  }
+
+  __attribute__((noinline)) void scatter(const Vec* sums, Index row, Index rows, Index column) const {
+    const Index count = std::min(kLanes, columns - column);
+    for (Index r = 0; r < rows; ++r) {
+      Real* to = c + c_rows[row + r];
+      const Real* from = reinterpret_cast<const Real*>(sums + r);
+      if (adds) for (Index i = 0; i < count; ++i) to[c_columns[column + i]] += from[i];
+      else for (Index i = 0; i < count; ++i) to[c_columns[column + i]] = from[i];
+    }
+  }
+};
+
+class Product final : public Task {
+ public:
+  // `runs` is about how often it will run in this call.
+  Product(const Kernel& kernel, Loops loops, Context& context, Packed& packed, Index runs)
+      : packed_(packed), adds_(kernel.adds) {
+    // Each member should read only its own part of a weight.
+    auto merit = [&](const Axis& x) { return 1 + (loops.is_constant[1] && x.strides[1]) + (loops.is_constant[2] && x.strides[2]); };
+    is_idle = !loops.share(context.member, loops.count() / kLanes, merit);
+    is_solo = loops.is_solo;
+    if (is_idle) return;
+    const Sides first(loops, 1, runs), second(loops, 2, runs);
+    const Sides& sides = first.cycles < second.cycles ? first : second;
+    a_ = 3 - sides.b, b_ = sides.b, packs_ = sides.packs, b_step_ = sides.b_step;
+    a_rows_ = offsets(sides.rows, a_), c_rows_ = offsets(sides.rows, 0);
+    a_depth_ = offsets(sides.depth, a_), c_columns_ = offsets(sides.columns, 0);
+    is_in_line_ = std::make_unique<bool[]>(vectors_in(c_columns_.size()));
+    for (Index j = 0; j < Index(c_columns_.size()); j += kLanes) is_in_line_[j / kLanes] = are_adjacent(c_columns_, j, kLanes);
+    const Index rows = a_rows_.size(), vectors = vectors_in(c_columns_.size());
+    panels_ = Parts(vectors, tile_vectors(rows));
+    tiles_ = Parts(rows, most_rows(panels_.length(0)));
+    slabs_ = Parts(a_depth_.size(), tiles_.count > 1 ? kSlabDepth : Index(a_depth_.size()));
+    odometer_.set(loops, sides.others);
+    if (!packs_) return;
+    b_depth_ = offsets(sides.depth, b_), b_columns_ = offsets(sides.columns, b_);
+    size_ = b_depth_.size() * vectors * kLanes;
+    if (loops.is_constant[b_]) describe(loops, sides);
+    const Index needed = size_ * (contents_.empty() ? 1 : Index(count(sides.others)));
+    if (needed > packed.capacity) packed = {context.arena.take<Real>(needed), needed, {}};
+  }
+
+  void run() override {
+    const bool is_packed = !contents_.empty() && packed_.contents == contents_;
+    Real* packed = packed_.data;
+    odometer_.start();
+    do {
+      if (packs_ && !is_packed) pack(packed, odometer_.at[b_]);
+      multiply(packed);
+      packed += contents_.empty() ? 0 : size_;
+    } while (odometer_.advance());
+    if (packs_ && !is_packed) packed_.contents = contents_;
+    backward_ = !backward_;
+  }
+
+ private:
+  static constexpr Index kSlabDepth = 512, kBlockTiles = 16;  // a panel stays in L1 or L2, and a block's rows in L2
+
+  static double count(const std::vector<Axis>& axes) {
+    double product = 1;
+    for (const Axis& axis : axes) product *= axis.size;
+    return product;
+  }
+
+  // The axes by their part in the product, if place `b` goes along the vectors.
+  struct Sides {
+    Index b, b_step = 0;
+    std::vector<Axis> rows, columns, depth, others;
+    bool packs;
+    double cycles;
+
+    Sides(const Loops& loops, Index place, Index runs) : b(place) {
+      for (const Axis& x : loops.axes) (!x.strides[0] ? depth : !x.strides[b] ? rows : !x.strides[3 - b] ? columns : others).push_back(x);
+      auto by = [](Index place) { return [=](const Axis& x, const Axis& y) { return std::abs(x.strides[place]) > std::abs(y.strides[place]); }; };
+      std::stable_sort(columns.begin(), columns.end(), by(0));
+      std::stable_sort(depth.begin(), depth.end(), by(b));
+      const double m = count(rows), n = count(columns), k = count(depth);
+      const Index b_run = adjacent(columns, b), c_run = adjacent(columns, 0), vectors = vectors_in(n);
+      bool is_even = true;
+      for (Index i = 1; i < Index(depth.size()); ++i) is_even &= depth[i - 1].strides[b] == depth[i].strides[b] * depth[i].size;
+      b_step = depth.empty() ? 0 : depth.back().strides[b];
+      const bool may_stay = is_even && b_run == n && (Index(n) % kLanes == 0 || loops.is_own[b]);
+      const double uses = loops.is_constant[b] ? runs : 1;
+      packs = !may_stay || (m * uses > 4 * kMostRows && n * k * sizeof(Real) > (16 << 10) && std::abs(b_step) > kMostVectors * kLanes);
+      const double packing = !packs ? 0 : b_run % kLanes == 0 || b_run == n ? 2 * k * vectors : std::abs(b_step) == 1 ? 0.5 * k * n : 1.2 * k * n;
+      const double each = vectors == 1 || m == 1 ? 0.8 : 0.5;  // then loads take longer than the arithmetic
+      const double writing = c_run % kLanes == 0 ? 2 * vectors : c_run > kLanes ? 2 * vectors + n / c_run * 2 * kLanes : 2 * n;
+      cycles = m * (k * vectors * each + writing) + packing / uses;
+    }
+
+    // How many neighbours along these axes are adjacent at a place.
+    static Index adjacent(const std::vector<Axis>& axes, Index place) {
+      Index run = 1;
+      for (auto x = axes.rbegin(); x != axes.rend() && x->strides[place] == run; ++x) run *= x->size;
+      return run;
+    }
+  };
+
+  static std::vector<Index> offsets(const std::vector<Axis>& axes, Index place) {
+    std::vector<Index> found(Index(count(axes)));
+    Index done = 1;
+    for (auto x = axes.rbegin(); x != axes.rend(); done *= x++->size)
+      for (Index i = done; i < done * x->size; ++i) found[i] = found[i - done] + x->strides[place];
+    return found;
+  }
+
+  static bool are_adjacent(const std::vector<Index>& table, Index first, Index count) {
+    bool found = first + count <= Index(table.size());
+    for (Index i = 1; found && i < count; ++i) found = table[first + i] == table[first] + i;
+    return found;
+  }
+
+  void describe(const Loops& loops, const Sides& sides) {
+    contents_ = {b_, loops.offsets[b_], panels_.count, slabs_.count};
+    for (const std::vector<Axis>* axes : {&sides.columns, &sides.depth, &sides.others}) {
+      for (const Axis& x : *axes) contents_.push_back(x.size), contents_.push_back(x.strides[b_]);
+      contents_.push_back(0);
+    }
+  }
+
+  // Where a panel of a slab starts among the packed numbers.
+  Index panel_start(Index slab, Index panel) const {
+    return (slabs_.begin(slab) * vectors_in(c_columns_.size()) + slabs_.length(slab) * panels_.begin(panel)) * kLanes;
+  }
+
+  void pack(Real* packed, const Real* from) const {
+    for (Index s = 0; s < slabs_.count; ++s)
+      for (Index p = 0; p < panels_.count; ++p)
+        for (Index v = 0; v < panels_.length(p); ++v)
+          pack_vector({packed + panel_start(s, p) + v * kLanes, panels_.length(p) * kLanes}, from, s, (panels_.begin(p) + v) * kLanes);
+  }
+
+  void pack_vector(Rows to, const Real* from, Index slab, Index column) const {
+    const Index lanes = std::min<Index>(kLanes, b_columns_.size() - column), first = slabs_.begin(slab), depth = slabs_.length(slab);
+    const Index *down = &b_depth_[first], *across = &b_columns_[column];
+    if (are_adjacent(b_columns_, column, lanes)) {
+      for (Index k = 0; k < depth; ++k) store(to.at(k), load(from + down[k] + across[0], lanes));
+      return;
+    }
+    for (Index k = 0; k < depth;) {
+      Vec square[kLanes] = {};
+      if (k + kLanes <= depth && are_adjacent(b_depth_, first + k, kLanes)) {
+        RNNCELLS_UNROLL
+        for (Index i = 0; i < kLanes; ++i) square[i] = load(from + down[k] + across[std::min(i, lanes - 1)]);
+        transpose(square);
+        RNNCELLS_UNROLL
+        for (Index i = 0; i < kLanes; ++i) store(to.at(k + i), square[i]);
+        k += kLanes;
+      } else {
+        for (Index i = 0; i < kLanes; ++i) *to.at(k, i) = from[down[k] + across[std::min(i, lanes - 1)]];
+        ++k;
+      }
+    }
+  }
+
+  // Runs take the panels in alternate directions, so that each starts on numbers that are still cached.
+  void multiply(const Real* packed) {
+    GeneralTile tile{odometer_.at[a_], nullptr, odometer_.at[0], a_rows_.data(), nullptr, c_rows_.data()};
+    const bool backward = backward_ && !adds_;  // where results overlap, their order has to be fixed
+    for (Index s = 0; s < slabs_.count; ++s) {
+      tile.a_depth = &a_depth_[slabs_.begin(s)], tile.depth = slabs_.length(s), tile.adds = adds_ || s > 0;
+      for (Index block = 0; block < tiles_.count; block += kBlockTiles)
+        for (Index i = 0; i < panels_.count; ++i) {
+          const Index p = backward ? panels_.count - 1 - i : i, vectors = panels_.length(p), column = panels_.begin(p) * kLanes;
+          tile.b = packs_ ? packed + panel_start(s, p) : odometer_.at[b_] + slabs_.begin(s) * b_step_ + column;
+          tile.b_step = packs_ ? vectors * kLanes : b_step_;
+          tile.c_columns = &c_columns_[column], tile.is_in_line = &is_in_line_[panels_.begin(p)], tile.columns = c_columns_.size() - column;
+          for (Index t = block; t < std::min(block + kBlockTiles, tiles_.count); ++t) run_tile(tile, tiles_.begin(t), tiles_.length(t), vectors);
+        }
+    }
+  }
+
+  Packed& packed_;
+  bool adds_, packs_, backward_ = false;
+  Index a_, b_, b_step_, size_ = 0;
+  std::vector<Index> a_rows_, a_depth_, b_depth_, b_columns_, c_rows_, c_columns_, contents_;
+  std::unique_ptr<bool[]> is_in_line_;
+  Parts panels_, tiles_, slabs_;
+  Odometer odometer_;
+};
+
+}  // namespace
+}  // namespace rnncells::shaped
