@@ -22,8 +22,6 @@ from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.setting import keep_for_recomputation, setting
 from rnncells.runtime.states import FlatCall
 
-# The refusal of a step that would fuse but for a convolution; ``cells/stepwise.py`` runs those.
-CONVOLUTION = "it holds a convolution"
 ROWS_MEET = "it mixes different rows of the batch, which fuses only with no lengths, resets or mask"
 
 

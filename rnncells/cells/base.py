@@ -12,7 +12,6 @@ from torch import Tensor
 from rnncells import capture
 from rnncells.backends.walk import Walk, select
 from rnncells.capture.step import Step, run_plainly
-from rnncells.cells import stepwise
 from rnncells.cells.masks import with_new_masks
 from rnncells.compat.hooks import has_hooks
 from rnncells.compat.modes import is_observed
@@ -148,7 +147,7 @@ class Cell(torch.nn.Module):
         if has_gaps(state) or (fresh is not None and has_gaps(fresh)):
             return Unroll(self, None, state, fresh, walk)
         try:
-            return Unroll(self, self._step(x, state, walk, inputs), state, fresh, walk)
+            return Unroll(self, self._step(x, state, walk), state, fresh, walk)
         except Unfusable:  # a wrapper needs the shape of an output that cannot be found in advance
             return Unroll(self, None, state, fresh, walk)
 
@@ -188,11 +187,10 @@ class Cell(torch.nn.Module):
             _note_fitting(self, kind)
         return fitted
 
-    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
+    def _step(self, x: Any, state: Any, walk: Walk) -> Step:
         """The step that calling the cell amounts to, for one unroll that starts with ``x``.
 
-        ``inputs`` is the whole sequence, unless it depends on the loop. Raises ``Unfusable`` as
-        ``_output_like`` does.
+        Raises ``Unfusable`` as ``_output_like`` does.
         """
         return capture.capture(self, x, state, walk)
 
@@ -256,7 +254,7 @@ class Unroll(NamedTuple):
     def run(self, inputs: Any, resets: Tensor | None) -> tuple[Any, Any]:
         cell, step, state, fresh, walk = self
         if step is not None:
-            return stepwise.run(step, inputs, state, walk, resets, fresh)
+            return step.run(inputs, state, walk, resets, fresh)
         function: Any = cell
         if resets is not None and (has_gaps(state) if fresh is None else has_gaps(fresh)):
             inputs = (inputs, walk.time_major(directed_resets(resets, walk)[0]))

@@ -18,7 +18,7 @@ from rnncells import capture
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
-from rnncells.capture.step import CONVOLUTION, Step, plain_step
+from rnncells.capture.step import Step, plain_step
 from rnncells.cells.runners import Function, OverWalk, moved
 from rnncells.compat.trees import Leaf, arranged_like, map_leaves, tree_leaves, tree_structure
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
@@ -60,11 +60,11 @@ class _Planned(NamedTuple):
     operands: tuple[Places, ...]
 
 
-def compose(cell: Any, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
+def compose(cell: Any, x: Any, state: Any, walk: Walk) -> Step:
     """``Cell._step`` for a cell that is made of others."""
     composer = Composer(walk)
     y, new = cell._connect(composer, _values(_INPUTS, x), _values(_STATES, state))
-    return composer.finish(x, state, inputs, y, new)
+    return composer.finish(x, state, y, new)
 
 
 class Composer(OverWalk):
@@ -109,18 +109,15 @@ class Composer(OverWalk):
         self._planned.append(_Planned(what, tuple([_places(tree) for tree in trees])))
         return _FIRST_LINK + 2 * (len(self._planned) - 1)
 
-    def finish(self, x: Any, state: Any, inputs: Any, y: Any, new: Any) -> Step:
+    def finish(self, x: Any, state: Any, y: Any, new: Any) -> Step:
         """The step from ``x`` and ``state`` to the values ``y`` and ``new``.
 
         The parts' steps are made last, since making one may warn or draw random numbers.
         """
         own_input, steps = _span(_INPUTS, 0, len(tree_leaves(x))), []
-        for part, operands in self._planned:
+        for part, _ in self._planned:
             if isinstance(part, _Member):
-                sequence = (
-                    inputs if operands[0] == own_input else self._masked(part, operands[0], inputs)
-                )
-                part.step = part.cell._step(part.x, part.state, self.walk, sequence)
+                part.step = part.cell._step(part.x, part.state, self.walk)
                 steps.append(part.step)
         if len(self._planned) == len(steps) == 1 and self._planned[0].operands[0] == own_input:
             # The tree is just its one part. A plain step needs the state in the part's containers.
@@ -133,22 +130,12 @@ class Composer(OverWalk):
                 part.step = plain_step(part.step.function, part.x, part.state, reason)
         steps = [part.step for part, _ in self._planned if isinstance(part, _Member)]
         refusals = self._refusals + [step.refusal for step in steps if step.refusal]
-        refusal = next(iter([why for why in refusals if why != CONVOLUTION] or refusals), None)
+        refusal = refusals[0] if refusals else None
         links, params, extras = self._links(refusal is not None)
         results = _places(y), _places(new)
         equations = (_composed, len(own_input), links, results)
         dtypes = None if refusal else self._dtypes(x, state, steps, results)
         return Step(equations, params, extras, functools.partial(_assemble, y), refusal, dtypes)
-
-    def _masked(self, part: _Member, places: Places, inputs: Any) -> Any:
-        """The whole sequence for a convolution, if one link makes its input from the tree's own."""
-        if not isinstance(inputs, Tensor) or len(places) != 1 or part.cell._is_one_loop():
-            return None
-        what, operands = self._planned[(places[0][0] - _FIRST_LINK) // 2]
-        if isinstance(what, _Member) or any(g > _EXTRAS for places in operands for g, _ in places):
-            return None
-        link, output = ((_stateless, what), operands), ((_FIRST_LINK, 0),)
-        return _composed(1, [link], (output, ()), (), [inputs, *self._masks], ())[0][0]
 
     def _links(self, is_plain: bool) -> tuple[tuple[Link, ...], Tensors, noise.Extras]:
         """The links, and all their parameters and extras."""

@@ -1,30 +1,19 @@
-"""The convolutional cells (Shi et al. 2015): dense cells with convolutions for products.
-
-An unroll convolves all inputs at once. Each step then convolves ``h`` in torch and runs the gate
-arithmetic as one fused call. Channels lie last in memory, so each position is a row of that call.
-"""
+"""The convolutional cells (Shi et al. 2015): dense cells with convolutions for products."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnncells.backends.precision import is_autocast, widened, without_autocast
-from rnncells.backends.walk import Walk
-from rnncells.capture.step import CONVOLUTION, Step
+from rnncells.backends.precision import is_autocast
 from rnncells.cells import equations
-from rnncells.cells.base import zero_padding
-from rnncells.cells.equations import Activation, Results, Tensors
+from rnncells.cells.equations import Activation, Names, Results, Tensors
 from rnncells.cells.gated import GatedCell, Shape
 from rnncells.cells.options import check_size, fixed
-from rnncells.cells.stepwise import channels_last
 from rnncells.compiler.tracing.trace import Equations
-from rnncells.runtime import entrance
-from rnncells.runtime.entrance import Call
 
 Sizes = int | Sequence[int]
 
@@ -37,79 +26,46 @@ def _per_axis(name: str, value: Any, rank: int, least: int = 1) -> Shape:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any, dilate: Shape) -> Tensor:
-    if len(dilate) == 1:  # conv1d would move the channels back to the front
-        pad = pad if pad == "same" else (0, *pad)
-        return _convolve(x.unsqueeze(2), weight.unsqueeze(2), bias, pad, (1, *dilate)).squeeze(2)
-    return (F.conv2d if len(dilate) == 2 else F.conv3d)(x, weight, bias, 1, pad, dilate)
+    """Under autocast only the convolution is 16-bit, and not the gates' arithmetic."""
+    convolution = (F.conv1d, F.conv2d, F.conv3d)[len(dilate) - 1]
+    y = convolution(x, weight, bias, 1, pad, dilate)
+    return y.float() if is_autocast(x) else y
 
 
-def _plainly(gates: Equations, *tensors: Tensor) -> Tensors:
-    """Under autocast only the convolutions are 16-bit."""
-    return gates[0](*gates[1:], *(widened(tensors) if is_autocast(tensors[0]) else tensors))
-
-
-def _stateless(gates: Equations, params: Tensors, inputs: Tensors, states: Tensors) -> Results:
-    return _plainly(gates, *inputs), ()
-
-
-def _fused(gates: Equations, *tensors: Tensor) -> Tensors:
-    """``_plainly`` as a loop of one step, whose rows are all positions in the batch."""
-    rows = [x.movedim(1, -1).flatten(0, -2).unsqueeze(0) for x in tensors]
-    rows = widened(rows) if is_autocast(rows[0]) else rows
-    with without_autocast(rows[0]):
-        results, _ = entrance.run(
-            Call((_stateless, gates), (), rows, (), Walk(1, rows[0].shape[1]))
-        )
-    batch, _, *size = tensors[0].shape
-    return [y.view(batch, *size, y.shape[-1]).movedim(-1, 1) for y in results]
-
-
-def _recur(
-    run: Callable[..., Tensors],
-    options: tuple[Any, ...],
+def _convolutional(
+    names: Names,
+    gates: int,
+    activations: tuple[Any, ...],
+    reset_after: bool,
+    geometry: tuple[Any, Shape, Shape],
     params: Tensors,
     inputs: Tensors,
     states: Tensors,
 ) -> Results:
-    """A step whose input has been convolved already; the result of that is its last input."""
-    names, gates, activations, reset_after, dilate = options
-    p, from_x, h = dict(zip(names, params, strict=True)), inputs[-1], states[0]
+    """The equations of all nine cells. ``geometry`` is ``(i2h_pad, i2h_dilate, h2h_dilate)``."""
+    p, h = dict(zip(names, params, strict=True)), states[0]
+    i2h_pad, i2h_dilate, h2h_dilate = geometry
+
+    def from_x(rows: slice | None = None) -> Tensor:
+        weight, bias, _ = equations.side_of(p, "i2h", rows)
+        return _convolve(inputs[0], weight, bias, i2h_pad, i2h_dilate)
 
     def from_h(x: Tensor, rows: slice | None = None) -> Tensor:
         weight, bias, _ = equations.side_of(p, "h2h", rows)
-        pad = tuple(d * (k // 2) for d, k in zip(dilate, weight.shape[2:], strict=True))
-        return _convolve(x, weight, bias, pad, dilate)
+        pad = tuple(d * (k // 2) for d, k in zip(h2h_dilate, weight.shape[2:], strict=True))
+        return _convolve(x, weight, bias, pad, h2h_dilate)
 
     if gates == 1:
-        new = run((equations.rnn_gates, *activations), from_x, from_h(h))
+        new = equations.rnn_gates(activations[0], from_x(), from_h(h))
     elif gates == 4:
-        new = run((equations.lstm_gates, *activations), from_x, from_h(h), states[1])
+        new = equations.lstm_gates(activations[0], activations[1], from_x(), from_h(h), states[1])
     elif reset_after:
-        new = run((equations.gru_gates, *activations), from_x, from_h(h), h)
+        new = equations.gru_gates(activations[0], activations[1], from_x(), from_h(h), h)
     else:
-        edge = 2 * h.shape[1]
-        (x_rz, x_n), h_rz = from_x.split(edge, 1), from_h(h, slice(0, edge))
-        gated, z = run((equations.gru_reset_gates, activations[1]), x_rz, h_rz, h)
-        h_n = from_h(gated, slice(edge, None))
-        new = run((equations.gru_update_gates, activations[0]), x_n, h_n, z, h)
+        rz, n = slice(0, 2 * h.shape[1]), slice(2 * h.shape[1], None)
+        gated, z = equations.gru_reset_gates(activations[1], from_x(rz), from_h(h, rz), h)
+        new = equations.gru_update_gates(activations[0], from_x(n), from_h(gated, n), z, h)
     return equations.results(new)
-
-
-def _from_input(geometry: tuple[Any, Shape], names: Any, params: Tensors, x: Tensor) -> Tensor:
-    weight, bias, _ = equations.side_of(dict(zip(names, params, strict=True)), "i2h", None)
-    return _convolve(x, weight, bias, *geometry)
-
-
-def _whole_step(
-    run: Callable[..., Tensors],
-    geometry: tuple[Any, Shape],
-    options: tuple[Any, ...],
-    params: Tensors,
-    inputs: Tensors,
-    states: Tensors,
-) -> Results:
-    from_x = _from_input(geometry, options[0], params, inputs[0])
-    return _recur(run, options, params, [from_x], states)
 
 
 class ConvCell(GatedCell):
@@ -168,16 +124,11 @@ class ConvCell(GatedCell):
         named.append(f"h2h_dilate={self.h2h_dilate}")
         return ", ".join([*map(str, sizes), *named, *self._changed_options()])
 
-    def _options(self) -> tuple[Any, ...]:
-        dilate = tuple(map(fixed, self.h2h_dilate))
-        return self._names, fixed(self.gates), self._activations(), self.reset_after, dilate
-
-    def _equations(self, run: Callable[..., Tensors] = _plainly) -> Equations:
-        return _whole_step, run, self._geometry(), self._options()
-
-    def _geometry(self) -> tuple[Any, Shape]:
+    def _equations(self) -> Equations:
         pad = self.i2h_pad if isinstance(self.i2h_pad, str) else tuple(map(fixed, self.i2h_pad))
-        return pad, tuple(map(fixed, self.i2h_dilate))
+        geometry = pad, tuple(map(fixed, self.i2h_dilate)), tuple(map(fixed, self.h2h_dilate))
+        gates = fixed(self.gates)
+        return _convolutional, self._names, gates, self._activations(), self.reset_after, geometry
 
     def _state_shapes(self, x: Tensor) -> list[Shape]:
         size: Any = x.shape[2:]
@@ -190,24 +141,6 @@ class ConvCell(GatedCell):
                 f"{self.i2h_kernel} with i2h_pad={self.i2h_pad} and i2h_dilate={self.i2h_dilate}"
             )
         return [(x.shape[0], self.hidden_size, *size)] * (2 if self.gates == 4 else 1)
-
-    def _is_one_loop(self) -> bool:
-        return False
-
-    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
-        if not self._is_plain_with_fresh_weights():
-            return super()._step(x, state, walk)
-        params = self._params(x)
-        run, refusal = _fused, CONVOLUTION
-        if not self._has_named_activations():
-            run, refusal = _plainly, "it holds a convolution, and an activation that has no name"
-        # Inductor (torch 2.13) fails on views around a convolution whose sizes are symbolic.
-        if inputs is None or torch.compiler.is_dynamo_compiling():
-            return Step(self._equations(run), params, refusal=refusal)
-        frames, *weights = map(channels_last, [zero_padding(inputs, walk).flatten(0, 1), *params])
-        from_x = _from_input(self._geometry(), self._names, weights, frames)
-        extras = [from_x.unflatten(0, inputs.shape[:2])]
-        return Step((_recur, run, self._options()), params, extras, refusal=refusal)
 
 
 class _TwoActivations(ConvCell):

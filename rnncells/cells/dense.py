@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk
-from rnncells.capture.step import Step
 from rnncells.cells import equations, torch_step
 from rnncells.cells.equations import Activation
 from rnncells.cells.gated import GatedCell, LSTMState, Shape
@@ -20,7 +18,6 @@ from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import Equations, trace
 from rnncells.runtime import shortcut
 from rnncells.runtime.compaction import real_steps
-from rnncells.runtime.dtypes import Dtypes, result_dtype
 
 _OPTIONS = ("_names", "input_size", "hidden_size", "activation")
 
@@ -103,19 +100,6 @@ class DenseCell(GatedCell):
     def _state_shapes(self, x: Tensor) -> list[Shape]:
         h = (x.shape[0], self.projection_size or self.hidden_size)
         return [h, (x.shape[0], self.hidden_size)] if self.gates == 4 else [h]
-
-    def _dtypes(self, x: Tensor) -> Dtypes | None:
-        if not is_autocast(x):
-            return None
-        narrow = result_dtype(x)
-        return Dtypes(narrow, (narrow,), (torch.float32,) * len(self._state_shapes(x)))
-
-    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
-        if self._is_plain_with_fresh_weights():
-            params = self._params(x)
-            if self._has_named_activations():
-                return Step(self._equations(), params, dtypes=self._dtypes(x))
-        return super()._step(x, state, walk)
 
 
 def _levels_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.Levels | None:

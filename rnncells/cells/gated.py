@@ -12,14 +12,16 @@ from torch.nn import Parameter, UninitializedParameter
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnncells.backends.precision import go_together
+from rnncells.backends.precision import go_together, is_autocast
+from rnncells.backends.walk import Walk
+from rnncells.capture.step import Step
 from rnncells.cells.base import Cell
 from rnncells.cells.equations import Activation, as_activation
 from rnncells.cells.lazy import LazyInput
 from rnncells.compat.hooks import forward_pre_hooks
 from rnncells.compat.trees import register_namedtuple
 from rnncells.compiler.tracing.trace import Equations
-from rnncells.runtime.dtypes import result_dtype, state_dtype
+from rnncells.runtime.dtypes import Dtypes, result_dtype, state_dtype
 from rnncells.runtime.states import conform, describe
 
 Shape = tuple[int, ...]
@@ -146,6 +148,19 @@ class GatedCell(LazyInput, Cell):
             return super()._output_like(x, state)
         self._check_input(x)
         return x.new_zeros(self._state_shapes(x)[0], dtype=result_dtype(x))
+
+    def _dtypes(self, x: Tensor) -> Dtypes | None:
+        if not is_autocast(x):
+            return None
+        narrow = result_dtype(x)
+        return Dtypes(narrow, (narrow,), (torch.float32,) * len(self._state_shapes(x)))
+
+    def _step(self, x: Any, state: Any, walk: Walk) -> Step:
+        if self._is_plain_with_fresh_weights():
+            params = self._params(x)
+            if self._has_named_activations():
+                return Step(self._equations(), params, dtypes=self._dtypes(x))
+        return super()._step(x, state, walk)
 
     def _activations(self) -> tuple[Activation, ...]:
         first = as_activation("activation", self.activation)

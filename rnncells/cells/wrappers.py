@@ -69,7 +69,7 @@ class _Joining:
     def _output_like(self, pair: Any, state: Any) -> Any:
         return output_like(self.function, pair, state)
 
-    def _step(self, pair: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
+    def _step(self, pair: Any, state: Any, walk: Walk) -> Step:
         return capture(self.function, pair, state, walk)
 
     def _unroll(self, pairs: Any, state: Any, walk: Walk, *resets: Any) -> tuple[Any, Any]:

@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
-from helpers.support import MASKS, assert_close, check, evaluate, on_target
+from helpers.support import CPU_TARGETS, MASKS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, gradients, python_loop, unroll
+from rnncells.runtime import entrance
 
 KINDS = [("RNN", {}), ("LSTM", {}), ("GRU", {}), ("GRU", {"reset_after": False, "bias": False})]
 
@@ -18,11 +18,14 @@ def make(rank, kind, *args, **options):
     return getattr(rnncells, f"Conv{rank}D{kind}Cell")(*args, **options)
 
 
+@pytest.mark.parametrize("backend", ["reference", "interpreter", *CPU_TARGETS])
 @pytest.mark.parametrize(("kind", "options"), KINDS)
-def test_fused_gates_on_every_back_end(target, kind, options):
+def test_matches_a_python_loop(backend, kind, options):
     cell, x = make(2, kind, 2, 3, 2, (3, 1), **options), torch.randn(2, 2, 2, 4, 3)
     args = (x, tree_map(torch.randn_like, cell.initial_state(x[0])))
-    check(cell, args, evaluate(cell, args, call=python_loop), target, call=unroll)
+    expected = evaluate(cell, args, call=python_loop)
+    with on_target(backend) as device:
+        check(cell, args, expected, device, call=unroll)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -49,18 +52,45 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_inputs_are_convolved_once_and_results_are_contiguous(name):
+def test_a_wrapped_cell_is_one_loop_with_contiguous_results(name):
     cell = WRAPPERS[name](rnncells.Conv2DLSTMCell(2, 3, 3, 3, i2h_pad="same", i2h_dilate=2))
-    with on_target("cpu"), mock.patch.object(F, "conv2d", wraps=F.conv2d) as conv:
-        results = cell.unroll(torch.randn(5, 2, 2, 4, 6))
-    assert [len(call.args[0]) for call in conv.call_args_list] == [10] + [2] * 5
+    x = torch.randn(5, 2, 2, 4, 6)
+    with on_target("cpu"), mock.patch.object(entrance, "run", wraps=entrance.run) as loop:
+        results = cell.unroll(x)
+    assert loop.call_count == 1
     assert results[0].shape == (5, 2, 3, 4, 6)
     assert all(x.is_contiguous() for x in tree_leaves(results))
 
 
-def test_masked_inputs_are_what_is_convolved():
-    cell, args = WRAPPERS["variational"](make(1, "GRU", 2, 3, 3, 3)), (torch.randn(3, 2, 2, 5),)
-    check(cell, args, evaluate(cell, args, call=python_loop), "cpu", call=unroll)
+@pytest.mark.parametrize(
+    "make_cell",
+    [
+        lambda: WRAPPERS["variational"](make(1, "GRU", 2, 3, 3, 3)),
+        lambda: make(1, "LSTM", 2, 3, 3, 3, activation=lambda x: x.clamp(-0.5, 0.5)),
+    ],
+    ids=["masked inputs", "an activation with no name"],
+)
+def test_on_the_engine(make_cell):
+    cell, args = make_cell(), (torch.randn(3, 2, 2, 5),)
+    expected = evaluate(cell, args, call=python_loop)
+    with on_target("cpu") as device:
+        check(cell, args, expected, device, call=unroll)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_two_directions_are_joined_on_the_channels(batch_first):
+    cell = rnncells.BidirectionalCell(make(1, "LSTM", 2, 3, 3, 3), make(1, "LSTM", 2, 3, 3, 3))
+    args, options = (torch.randn(3, 3, 2, 5),), {"lengths": [3, 0, 2], "batch_first": batch_first}
+
+    def side_by_side(cell, x, **options):
+        left, l_state = cell.l_cell.unroll(x, **options)
+        right, r_state = cell.r_cell.unroll(x, reverse=True, **options)
+        return torch.cat([left, right], 2), (l_state, r_state)
+
+    with on_target("reference"):
+        expected = evaluate(cell, args, call=side_by_side, **options)
+    with on_target("cpu") as device:
+        check(cell, args, expected, device, call=unroll, **options)
 
 
 @pytest.mark.parametrize("name", WRAPPERS)

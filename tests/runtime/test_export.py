@@ -73,7 +73,7 @@ CASES = {
     "wrapped": (lambda: Recurrent(wrapped()), [LOOP, LOOP]),
     "scan": (Scanned, [LOOP]),
     "unfused": (lambda: Recurrent(Attending()), [SCAN]),
-    "convolution": (Images, [SCAN]),
+    "convolution": (Images, [LOOP]),
 }
 
 
