@@ -217,6 +217,8 @@ def _plainly(call: Call) -> Results:
 def _by_kernel(call: Call, route: Route) -> Results:
     """The results of a back end, which is called now or through an operator."""
     walk, (text, output_shapes, dtypes) = call.walk, route.step
+    if len(walk.reverse) > 1 and _is_shaped(text):
+        return _by_directions(call, route)
     operands = _as_rows(call)
     if route.name != OPERATOR:  # casting a weight reads it, before any back end has checked it
         pairs = zip(call.params, dtypes[len(dtypes) - len(call.params) :], strict=True)
@@ -235,6 +237,27 @@ def _by_kernel(call: Call, route: Route) -> Results:
     ]
     finals = zip(results[len(outputs) :], call.states, strict=True)
     return outputs, [h if like.dim() == 3 else h.view(like.shape) for h, like in finals]
+
+
+@constant
+def _is_shaped(text: str) -> bool:
+    return stored.loads(text).is_shaped
+
+
+def _by_directions(call: Call, route: Route) -> Results:
+    """``_by_kernel`` for a shaped graph, whose kernels take one direction at a time."""
+    count, outputs, finals = len(call.params) // len(call.walk.reverse), [], []
+    for i, reverse in enumerate(call.walk.reverse):
+        own = call._replace(
+            params=call.params[i * count : (i + 1) * count],
+            states=[h[i : i + 1] for h in call.states],
+            walk=call.walk._replace(reverse=(reverse,)),
+        )
+        ys, last = _by_kernel(own, route)
+        outputs.append(ys)
+        finals.append(last)
+    joined = [torch.cat(ys, 2) for ys in zip(*outputs, strict=True)]
+    return joined, [torch.cat(h) for h in zip(*finals, strict=True)]
 
 
 def _as_rows(call: Call) -> list[Tensor]:

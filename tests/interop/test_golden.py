@@ -49,8 +49,7 @@ def test_all_cases_are_here():
 def test_replay(name, backend):
     case = Case(name)
     module, x = case.loaded(), ours(case, case.arrays["x"], 2).requires_grad_()
-    is_callable = "hard_sigmoid" in name  # a convolutional cell fuses only named activations
-    with rnncells.use_backend("auto" if is_callable else backend):
+    with rnncells.use_backend(backend):
         y, states = replay(case, module, x)
     close(y, ours(case, case.arrays["y"], 2))
     for actual, expected in zip(states, case.group("state.").values(), strict=True):
