@@ -91,6 +91,8 @@ def run(call: Call, key: Hashable = None) -> Results:
         return _deferred(call, operands)
     if call.count_levels() > 1:
         return by_levels(call, run)
+    if len(call.walk.reverse) > 1 and route.name != PLAIN and _is_shaped(route.step.graph):
+        return _by_directions(call)
     routing.note(route, call.walk)
     if route.name == PLAIN:
         return _plainly(call)
@@ -217,8 +219,6 @@ def _plainly(call: Call) -> Results:
 def _by_kernel(call: Call, route: Route) -> Results:
     """The results of a back end, which is called now or through an operator."""
     walk, (text, output_shapes, dtypes) = call.walk, route.step
-    if len(walk.reverse) > 1 and _is_shaped(text):
-        return _by_directions(call, route)
     operands = _as_rows(call)
     if route.name != OPERATOR:  # casting a weight reads it, before any back end has checked it
         pairs = zip(call.params, dtypes[len(dtypes) - len(call.params) :], strict=True)
@@ -244,8 +244,8 @@ def _is_shaped(text: str) -> bool:
     return stored.loads(text).is_shaped
 
 
-def _by_directions(call: Call, route: Route) -> Results:
-    """``_by_kernel`` for a shaped graph, whose kernels take one direction at a time."""
+def _by_directions(call: Call) -> Results:
+    """``run`` for a shaped graph, whose kernels take one direction at a time."""
     count, outputs, finals = len(call.params) // len(call.walk.reverse), [], []
     for i, reverse in enumerate(call.walk.reverse):
         own = call._replace(
@@ -253,7 +253,7 @@ def _by_directions(call: Call, route: Route) -> Results:
             states=[h[i : i + 1] for h in call.states],
             walk=call.walk._replace(reverse=(reverse,)),
         )
-        ys, last = _by_kernel(own, route)
+        ys, last = run(own)
         outputs.append(ys)
         finals.append(last)
     joined = [torch.cat(ys, 2) for ys in zip(*outputs, strict=True)]
