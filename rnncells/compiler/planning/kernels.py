@@ -109,6 +109,11 @@ def _with_copies(effects: Sequence[Node], apart: bool) -> list[Node]:
     return [new[x] for x in effects]
 
 
+def _kept(state: Node) -> Node:
+    """Stands for a state's value at each step of a chunk."""
+    return node("kept", state.width, [state])
+
+
 def _identity(width: int) -> Nest:
     return Nest.reading([width], [1]).merged()
 
@@ -216,27 +221,26 @@ class _Lowering:
 
     def _lower(self, members: dict[str, list[Node]]) -> None:
         self.phase_of = {x: name for name, nodes in members.items() for x in nodes}
-        self.homes, self.kept_states, self.disjoint = {}, {}, {}  # type: ignore[var-annotated]
         self.readers = users(list(self.phase_of))
-        for name, nodes in members.items():
-            for x in nodes:
-                if x.op in ("next", "replay", "store") and self._may_lie_in(x.args[0], x, name):
-                    self.homes.setdefault(x.args[0], self._target(x))
-        groups = {name: fusion.groups(self._items(nodes)) for name, nodes in members.items()}
-        self.group_of = {x: group for found in groups.values() for group in found for x in group}
+        self.homes, self.disjoint = {}, {}
+        for x, name in self.phase_of.items():
+            if x.op in ("next", "replay", "store") and self._may_lie_in(x.args[0], x, name):
+                self.homes.setdefault(x.args[0], self._target(x))
+        items = {name: self._items(nodes) for name, nodes in members.items()}
+        read = (fusion.source_of(arg) for x in items.get("after", ()) for arg in x.args)
+        for state in dict.fromkeys(x for x in read if x.op == "state"):
+            self.homes[_kept(state)] = self._new("chunk", state.width), 0
+            items["loop"].append(fusion.Put.of(_kept(state), state, _identity(state.width)))
+        groups = [(name, group) for name, own in items.items() for group in fusion.groups(own)]
+        group_of = {x: group for _, group in groups for x in group}
         self.needed = {
             fusion.source_of(arg)
-            for x, group in self.group_of.items()
+            for x, group in group_of.items()
             for arg in x.args
-            if self.group_of.get(arg) is not group
+            if group_of.get(arg) is not group
         }
-        for name in sorted(
-            members, key=lambda name: name == "loop"
-        ):  # which keeps states for ``after``
-            for group in groups[name]:
-                self._emit(name, group)
-        for state, home in self.kept_states.items():
-            self._copy("loop", home, (self.states[state.blocks[0].array], 0), state.width)
+        for name, group in groups:
+            self._emit(name, group)
 
     def _read_in(self, x: Node) -> set[str]:
         return {
@@ -267,6 +271,8 @@ class _Lowering:
         return items
 
     def _home(self, x: Node, phase: str) -> Home:
+        if x in self.homes:
+            return self.homes[x]
         if has(x, "effect"):
             return self._target(x)
         array, column, *_ = x.blocks[0] if x.blocks else (0, 0)
@@ -277,19 +283,12 @@ class _Lowering:
                 return self._param(array), 0
             case "replayed":
                 return self.histories[array], 0
-            case "state" if phase != "after":
-                return self.states[array], 0
             case "state":
-                if x not in self.kept_states:
-                    self.kept_states[x] = self._new("chunk", x.width), 0
-                return self.kept_states[x]
-        if x not in self.homes:
-            own = self.phase_of[x]
-            is_brief = own == "replay" or (own == "loop" and self._read_in(x) == {own})
-            self.homes[x] = (
-                self._new("once" if own == "once" else "step" if is_brief else "chunk", x.width),
-                0,
-            )
+                return self.homes[_kept(x)] if phase == "after" else (self.states[array], 0)
+        own = self.phase_of[x]
+        is_brief = own == "replay" or (own == "loop" and self._read_in(x) == {own})
+        role: Role = "once" if own == "once" else "step" if is_brief else "chunk"
+        self.homes[x] = self._new(role, x.width), 0
         return self.homes[x]
 
     def _emit(self, phase: str, group: Sequence[Node]) -> None:

@@ -34,7 +34,7 @@ from rnncells.compiler.ir.split import Splitter, whole_arrays
 from rnncells.compiler.planning import derive, replaying
 from rnncells.compiler.planning.schedule import schedule
 from rnncells.compiler.planning.sections import sections
-from rnncells.compiler.planning.simplify import simplified, values_only
+from rnncells.compiler.planning.simplify import simplified, values_only, with_fewer_passes
 
 
 class Training(NamedTuple):
@@ -101,7 +101,7 @@ def _program(
         once, before, loop, after = schedule(_runnable(graph, effects), hoist)
         return Program(tuple(arrays), params, once, before, loop, after, graph.is_layer)
     checks = any(x.op == "check" for x in ancestors(effects))
-    effects = simplified(values_only(effects, Block(len(params))), params)
+    effects = with_fewer_passes(simplified(values_only(effects, Block(len(params))), params))
     params += ((len(ERRORS),),) * checks
     replay = ancestors(x for x in effects if x.op == "replay")
     parts = [*sections([x for x in effects if x.op != "replay"]).values(), replay]

@@ -9,6 +9,7 @@ from rnncells.compiler.ir import shaped
 from rnncells.compiler.ir.graph import (
     Block,
     Node,
+    add_all,
     ancestors,
     apply,
     const,
@@ -21,28 +22,50 @@ from rnncells.compiler.ir.operations import ELEMENTWISE, OPERATIONS, has
 
 Shapes = Sequence[tuple[int, ...]]
 
+_DEEPEST_SLICE = 3  # operations that a slice passes; with more, a map has too many operands
+
 
 def simplified(roots: Sequence[Node], params: Shapes) -> list[Node]:
     """With nests in place of flat operations, and each product in the form that suits its sizes."""
     nodes = ancestors(roots)
-    readers, varying = users(nodes), descendants(nodes, lambda x: has(x, "varies"))
+    varying = descendants(nodes, lambda x: has(x, "varies"))
     new: dict[Node, Node] = {}
     for x in nodes:
-        y = shaped.with_args(x, [new[arg] for arg in x.args])
-        if y.op in ("contract", "contract_total") and not _suits_product(
-            y, [a in varying for a in x.args]
-        ):
-            y = _multiplied_out(y)
-        elif y.op == "add" and all(_is_join(new[a]) and len(readers[a]) == 1 for a in x.args):
-            parts = [part for a in y.args for part in zip(a.args, a.nests, strict=True)]
-            y = shaped.scatter(y.width, parts)
-        new[x] = _with_nests(y, params)
-    return _sliced_early([new[x] for x in roots])
+        y = _with_nests(shaped.with_args(x, [new[arg] for arg in x.args]), params)
+        if y.op in ("contract", "contract_total"):
+            varies = [True, False] if x.op == "dot" else [arg in varying for arg in x.args]
+            y = y if _suits_product(y, varies) else _multiplied_out(y)
+        new[x] = y
+    return [new[x] for x in roots]
 
 
-def _is_join(x: Node) -> bool:
-    """Whether it is a scatter that leaves gaps, as a slice's gradient does."""
-    return x.op == "scatter" and sum(arg.width for arg in x.args) < x.width
+def with_fewer_passes(effects: Sequence[Node]) -> list[Node]:
+    """The last rewrites, once all gradients are known."""
+    return _sliced_early(_gaps_filled(effects))
+
+
+def _gaps_filled(roots: Sequence[Node]) -> list[Node]:
+    """Makes one scatter of those in a sum that each leave gaps, as the gradients of slices do."""
+    nodes = ancestors(roots)
+    readers = users(nodes)
+    new: dict[Node, Node] = {}
+    terms: dict[Node, list[Node]] = {}
+    for x in nodes:
+        new[x] = shaped.with_args(x, [new[arg] for arg in x.args])
+        if x.op != "add":
+            continue
+        own = [terms.get(arg, [arg]) if len(readers[arg]) == 1 else [arg] for arg in x.args]
+        terms[x] = own[0] + own[1]
+        partial = [y for y in terms[x] if len(readers[y]) == 1 and _leaves_gaps(new[y])]
+        if len(partial) > 1:
+            parts = [part for y in partial for part in zip(new[y].args, new[y].nests, strict=True)]
+            others = [new[y] for y in terms[x] if y not in partial]
+            new[x] = add_all([shaped.scatter(x.width, parts), *others])
+    return [new[x] for x in roots]
+
+
+def _leaves_gaps(x: Node) -> bool:
+    return x.op == "scatter" and sum(nest.written() for nest in x.nests) < x.width
 
 
 def _with_nests(x: Node, params: Shapes) -> Node:
@@ -92,7 +115,8 @@ def _suits_product(x: Node, varies: Sequence[bool]) -> bool:
 
 
 def _multiplied_out(x: Node) -> Node:
-    nest = x.nests[0].ordered(1 + (x.args[1].width > x.args[0].width))
+    """Its numbers come in the order of the widest of the result and the operands."""
+    nest = x.nests[0].ordered(max(range(3), key=lambda i: x.nests[0].places(i).written()))
     a, b = (shaped.view(arg, nest.view_of(i)) for i, arg in enumerate(x.args, 1))
     to = nest.view_of(0).places(1, 0).merged()
     if x.op == "contract":
@@ -103,33 +127,23 @@ def _multiplied_out(x: Node) -> Node:
 def _sliced_early(roots: Sequence[Node]) -> list[Node]:
     """Takes slices before elementwise work and not after it, so that all gates are one pass."""
     nodes = ancestors(roots)
-    readers, new = users(nodes), {}  # type: ignore[var-annotated]
+    readers = users(nodes)
+    new: dict[Node, Node] = {}
 
     def is_only_sliced(x: Node) -> bool:
         are_slices = all(y.op == "view" and y.nests[0].strides(1)[-1:] == [1] for y in readers[x])
         return are_slices and sum(y.width for y in readers[x]) <= x.width
 
-    def sliced(x: Node, nest: Nest, depth: int) -> Node:
-        return node(
-            x.op,
-            nest.count,
-            [
-                sliced(arg, nest, depth - 1)
-                if depth and arg.op in ELEMENTWISE and {*readers[arg]} == {x}
-                else shaped.view(new[arg], nest)
-                for arg in x.args
-            ],
-        )
+    def sliced(x: Node, nest: Nest, depth: int = _DEEPEST_SLICE) -> Node:
+        args = []
+        for arg in x.args:
+            is_private = depth and arg.op in ELEMENTWISE and {*readers[arg]} == {x}
+            args.append(sliced(arg, nest, depth - 1) if is_private else shaped.view(new[arg], nest))
+        return node(x.op, nest.count, args)
 
     for x in nodes:
-        source = x.args[0] if x.op == "view" else x
-        if (
-            x.op == "view"
-            and source.op in ELEMENTWISE
-            and source not in roots
-            and is_only_sliced(source)
-        ):
-            new[x] = sliced(source, x.nests[0], 4)
+        if x.op == "view" and x.args[0].op in ELEMENTWISE and is_only_sliced(x.args[0]):
+            new[x] = sliced(x.args[0], x.nests[0])
         else:
             new[x] = shaped.with_args(x, [new[arg] for arg in x.args])
     return [new[x] for x in roots]
