@@ -9,13 +9,17 @@ import functools
 import math
 from typing import NamedTuple
 
+from rnncells.compiler.ir.nests import Axis
 from rnncells.compiler.ir.program import REPLAYED_STEPS, Program
 from rnncells.compiler.planning.kernels import Kernel, Kernels, kernels
 
 _L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
-_WAKING, _BARRIER = 12000, 500  # other threads, once for a call; a team, before each shared kernel
-_BYTES_PER_CYCLE = 12  # that a core gets from beyond its own caches
+_WAKING, _BARRIER = 40000, 700  # other threads, once for a call; a team, for each shared kernel
+_BYTES_PER_CYCLE = 16  # that a core gets from beyond its own caches
 _WIDEST_IN_LANES = 1024  # a wider value fills the vectors by itself
+_MOST_ROWS, _MOST_CHUNK_STEPS = 96, 256
+_SHARED = ("param", "gradient", "once")
+_OWN = ("step", "state", "chunk", "history", "upcoming")
 
 
 class Division(NamedTuple):
@@ -30,114 +34,129 @@ class Costs:
         self._vector_bytes, self._replays = vector_bytes, bool(program.large)
         self.kernels = functools.cache(functools.partial(kernels, program))
         self.choose = functools.lru_cache(64)(self._choose)
+        self._layout = functools.cache(self._new_layout)
+
+    def _new_layout(self, in_lanes: bool, itemsize: int) -> _Layout:
+        lanes = self._vector_bytes // itemsize
+        return _Layout(self.kernels(in_lanes), in_lanes, lanes, itemsize, self._replays)
 
     def _choose(self, steps: int, batch: int, threads: int, itemsize: int) -> tuple[bool, Division]:
         """Whether the rows go along the vectors' lanes, and the division."""
-        lanes, usual = self._vector_bytes // itemsize, self.kernels(False)
-        widest = max(
-            (k.nest.written() if k.kind != "map" else k.nest.count for k in usual.phases["loop"]),
-            default=0,
-        )
-        is_narrow = widest <= _WIDEST_IN_LANES and not self._replays and 2 * batch >= lanes
-        options = []
-        for in_lanes in (False, True)[: 1 + is_narrow]:
-            layout = _Layout(self.kernels(in_lanes), in_lanes, lanes, itemsize, self._replays)
+        steps = 1 << (steps - 1).bit_length()  # so that a new T seldom needs new estimates
+        options, usual = [], self._layout(False, itemsize)
+        is_narrow = usual.widest <= _WIDEST_IN_LANES and 2 * batch >= usual.lanes
+        for in_lanes in (False, True) if is_narrow and not self._replays else (False,):
+            layout = self._layout(in_lanes, itemsize)
             for parts in {min(batch, threads >> i) for i in range(threads.bit_length())}:
-                for members in {1, 1 if in_lanes else threads // parts}:
-                    division = layout.divide(steps, batch, parts, members)
-                    options.append((layout.cycles(steps, batch, division), in_lanes, division))
-        return min(options)[1:]
+                spare = 1 if in_lanes else threads // parts
+                for members in {spare >> i for i in range(spare.bit_length())}:
+                    division, each_step, once = layout.estimate(batch, parts, members)
+                    options.append((steps * each_step + once, in_lanes, division))
+        _, in_lanes, division = min(options)
+        return in_lanes, division._replace(chunk_steps=min(division.chunk_steps, steps))
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 class _Layout:
     def __init__(
         self, found: Kernels, in_lanes: bool, lanes: int, itemsize: int, replays: bool
     ) -> None:
-        self.found, self.in_lanes, self.lanes, self.itemsize = found, in_lanes, lanes, itemsize
-        self.replays = replays
-        self.weights = sum(map(self._weight_bytes, found.phases["loop"]))
-        self.other_weights = sum(
-            map(self._weight_bytes, found.phases["before"] + found.phases["after"])
-        )
+        self._found, self._in_lanes, self._replays = found, in_lanes, replays
+        self.lanes, self._itemsize = lanes, itemsize
+        loop, others = found.phases["loop"], found.phases["before"] + found.phases["after"]
+        self._weights, self._other_weights = (sum(map(self._weight, x)) for x in (loop, others))
+        widths = (x.nest.count if x.kind == "map" else x.nest.written() for x in loop)
+        self.widest = max(widths, default=0)
+        self.estimate = functools.lru_cache(256)(self._estimate)
+
+    def _roles(self, kernel: Kernel) -> list[str]:
+        return [self._found.buffers[i].role for i in kernel.buffers]
 
     def _bytes(self, *roles: str) -> int:
-        return self.itemsize * sum(x.width for x in self.found.buffers if x.role in roles)
+        return self._itemsize * sum(x.width for x in self._found.buffers if x.role in roles)
 
-    def _weight_bytes(self, kernel: Kernel) -> int:
-        roles = [self.found.buffers[i].role for i in kernel.buffers]
-        shared = [i for i, role in enumerate(roles) if role in ("param", "gradient", "once")]
-        reached = sum(kernel.nest.places(i).written() for i in shared)
-        return self.itemsize * reached if kernel.kind == "contract" else 0
+    def _reached(self, kernel: Kernel, roles: tuple[str, ...]) -> int:
+        """The bytes that it reaches for one row, in buffers of these roles."""
+        places = (i for i, role in enumerate(self._roles(kernel)) if role in roles)
+        widths = [self._found.buffers[i].width for i in kernel.buffers]
+        return self._itemsize * sum(min(kernel.nest.places(i).written(), widths[i]) for i in places)
 
-    def divide(self, steps: int, batch: int, parts: int, members: int) -> Division:
+    def _weight(self, kernel: Kernel) -> int:
+        return self._reached(kernel, _SHARED) if kernel.kind == "contract" else 0
+
+    def _rows(self, own: int, members: int) -> int:
         """A step's values should stay in L1, unless the weights take more rows to repay."""
-        own, each = -(-batch // parts), max(1, self._bytes("step", "state", "fixed"))
-        most = max(_L1_BYTES * members // 2, 4 * self.weights) // each
-        most = max(most // self.lanes, 2) * self.lanes if self.in_lanes else min(max(most, 1), 96)
-        rows = -(-own // -(-own // most))
-        room = max(
-            _L1_BYTES * members // 2,
-            min(16 * self.other_weights, max(_L2_BYTES, 2 * self.other_weights)),
-        )
-        padded = -(-rows // self.lanes) * self.lanes if self.in_lanes else rows
-        chunk = min(
-            max(room // max(1, padded * self._bytes("chunk")), 4 if each < _L1_BYTES else 1), 256
-        )
-        if self.replays:
-            chunk = min(1 << (chunk.bit_length() - 1), REPLAYED_STEPS)
-        return Division(
-            parts, members, rows, -(-steps // -(-steps // chunk)) if not self.replays else chunk
-        )
+        room = max(_L1_BYTES * members // 2, 4 * self._weights)
+        each = max(1, self._bytes("step", "state", "fixed"))
+        if self._bytes("sequence") >= each:  # memory sets the pace, and is quickest in long runs
+            room = max(room, _L2_BYTES // 4)
+        most = room // each
+        if self._in_lanes:
+            most = max(most // self.lanes, 4) * self.lanes
+        return _ceil_div(own, _ceil_div(own, min(max(most, 1), _MOST_ROWS)))
 
-    def cycles(self, steps: int, batch: int, division: Division) -> float:
-        parts, members, rows, chunk = division
-        total = 0.0
+    def _chunk_steps(self, rows: int, members: int) -> int:
+        """A chunk should stay in L2, unless the weights take more steps to repay."""
+        weights = self._other_weights
+        room = max(_L2_BYTES * members // 4, min(16 * weights, max(_L2_BYTES, 2 * weights)))
+        rows = _ceil_div(rows, self.lanes) * self.lanes if self._in_lanes else rows
+        steps = min(
+            max(room // max(1, rows * self._bytes("chunk")), 1 + 7 * self._in_lanes),
+            _MOST_CHUNK_STEPS,
+        )
+        return min(1 << (steps.bit_length() - 1), REPLAYED_STEPS) if self._replays else steps
+
+    def _estimate(self, batch: int, parts: int, members: int) -> tuple[Division, float, float]:
+        """The division, its cycles for each step, and those that it takes once."""
+        own = _ceil_div(batch, parts)
+        rows = self._rows(own, members)
+        chunk, total = self._chunk_steps(rows, members), 0.0
         for name in ("replay", "before", "loop", "after"):
-            together = 1 if name in ("replay", "loop") else chunk
-            is_far = (self.weights if name == "loop" else self.other_weights) > _L2_BYTES * members
-            for kernel in self.found.phases[name]:
-                cycles = self._kernel_cycles(kernel, rows, together)
-                cycles = max(cycles, is_far * self._weight_bytes(kernel) / _BYTES_PER_CYCLE)
-                is_shared = members > 1 and cycles > 3 * _BARRIER
-                total += (1.1 * cycles / members + 2 * _BARRIER if is_shared else cycles) / together
-        passes = -(-batch // parts) / rows
-        packing = (self.weights + self.other_weights) / members / 4 + (parts > 1) * self._bytes(
-            "gradient"
-        ) / 2
-        return passes * steps * total + packing + _WAKING * (parts * members > 1)
+            steps = 1 if name in ("replay", "loop") else chunk
+            is_far = (self._other_weights if steps > 1 else self._weights) > _L2_BYTES * members
+            for kernel in self._found.phases[name]:
+                cycles = self._cycles(kernel, rows, steps)
+                cycles = max(cycles, is_far * self._weight(kernel) / _BYTES_PER_CYCLE)
+                if members > 1 and cycles > 3 * _BARRIER:  # much of what it reads, others wrote
+                    moved = rows * steps * self._reached(kernel, _OWN) / _BYTES_PER_CYCLE
+                    cycles = (cycles + 4 * moved) / members + _BARRIER * math.log2(2 * members)
+                total += cycles / steps
+        packing = (self._weights + self._other_weights) / members / 4
+        once = packing + (parts > 1) * self._bytes("gradient") / 3 + (parts * members > 1) * _WAKING
+        return Division(parts, members, rows, chunk), total * own / rows, once
 
-    def _kernel_cycles(self, kernel: Kernel, rows: int, steps: int) -> float:
-        nest, lanes = kernel.nest, self.lanes
-        count, run = nest.count * rows * steps, nest.sizes[-1] if nest.axes else 1
-        roles = [self.found.buffers[i].role for i in kernel.buffers]
+    def _cycles(self, kernel: Kernel, rows: int, steps: int) -> float:
+        nest, roles = kernel.nest, self._roles(kernel)
+        count = nest.count * rows * steps
         if kernel.kind == "contract":
-            run = max((size for size, at in nest.axes if at[0]), default=1)
-        elif kernel.kind != "map":
-            return 30 + count / 2 + 4 * count / run
-        elif len(nest.axes) < 2 and all(role in ("step", "state", "chunk") for role in roles):
-            run = count
-        run = (
-            max(run, rows)
-            if kernel.kind == "contract" and self.in_lanes
-            else rows
-            if self.in_lanes
-            else run
+            run = max([rows * self._in_lanes, *(size for size, at in nest.axes if at[0])]) or 1
+            tails = (run % self.lanes > 0) * nest.written() * rows * steps / run
+            return 60 + 0.6 * count / run * _ceil_div(run, self.lanes) + 2 * self.lanes * tails
+        if kernel.kind != "map":
+            return 30 + count / 2
+        if self._in_lanes:
+            turned = sum(role in ("sequence", "tape", "fixed") for role in roles) * (nest.count > 1)
+            vectors = count / rows * _ceil_div(rows, self.lanes)
+            return 20 + len(kernel.lines) * (6 + 1.5 * vectors) + 1.2 * turned * count
+        axes = nest.axes
+        if len(axes) < 2 and all(role in _OWN for role in roles):  # its rows run on as one
+            axes = (Axis(count, axes[0].strides if axes else (1,) * len(roles)),)
+        return min(
+            self._along(kernel, axis, count) for axis in axes or [Axis(rows, (1,) * len(roles))]
         )
-        vectors = count / run * math.ceil(run / lanes)
-        if kernel.kind == "contract":
-            return (
-                60
-                + 0.6 * vectors
-                + (run % lanes > 0) * 2 * lanes * nest.written() * rows * steps / run
+
+    def _along(self, kernel: Kernel, axis: Axis, count: int) -> float:
+        """For a map that has this axis along its vectors."""
+        runs, targets = count / axis.size, kernel.targets()
+        cycles = 20 + len(kernel.lines) * (10 + 1.5 * runs * _ceil_div(axis.size, self.lanes))
+        for place, stride in enumerate(axis.strides):
+            is_ragged = axis.size % self.lanes > 0 or not stride
+            cycles += (
+                count
+                if abs(stride) > 1
+                else runs * (4 * is_ragged if place in targets else not stride)
             )
-        if self.in_lanes:
-            crossing = sum(role in ("sequence", "tape", "fixed") for role in roles) * (
-                nest.count > 1
-            )
-            return 10 + len(kernel.lines) * (4 + vectors) + crossing * count * 0.7
-        strides = nest.axes[-1].strides if nest.axes else [1] * len(roles)
-        targets, cycles = kernel.targets(), 10 + len(kernel.lines) * (8 + vectors)
-        for place, stride in enumerate(strides):
-            each_run = 4 * (run % lanes > 0 or not stride) if place in targets else not stride
-            cycles += count if abs(stride) > 1 else each_run * count / run
         return cycles

@@ -35,6 +35,7 @@ def attempt(
         program.compiled["cpu", in_lanes] = engine.read_shaped(as_words(tables))
     way = walk.steps, walk.batch, walk.batch_first, walk.reverse[0] != program.is_backward
     lengths = None if walk.lengths is None else walk.lengths.tolist()
+    params = [p.contiguous() for p in params]  # gradients are so already
     lowered = program.compiled["cpu", in_lanes]
     return engine.run_shaped(lowered, way, lengths, arrays, params, division, threads)
 

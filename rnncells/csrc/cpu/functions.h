@@ -69,6 +69,10 @@ struct Exponential {
 
 // An underflow is slow, so lanes that are sure to give zero compute exp(0) instead.
 RNNCELLS_INLINE Vec exp(Vec x) {
+  if (__builtin_expect(!any(magnitude(x) > 80), 1)) {  // the same bits, in half the instructions
+    const Exponential e(x);
+    return e.power() * e.rest + e.power();
+  }
   const Mask is_zero = x < kExpLeast;
   return is_zero ? Vec{} : Exponential(is_zero ? Vec{} : clamp(x, kExpLeast, kExpMost)).value();
 }

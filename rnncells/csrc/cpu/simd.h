@@ -109,7 +109,13 @@ RNNCELLS_INLINE V across_lanes(V x, Combine combine) {
 }
 
 RNNCELLS_INLINE bool any(Mask x) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)x);
+#else
   return across_lanes(x, [](Mask a, Mask b) { return a | b; })[0];
+#endif
 }
 
 // Keeps the compiler from fusing a product into the sum that reads it. torch rounds each product,

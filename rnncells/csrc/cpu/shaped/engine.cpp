@@ -19,22 +19,27 @@ void work(Call call, Index thread, Index granted, const Worker** workers, std::a
     }
   };
   if (granted < call.parts * call.members) call.parts = std::min(call.parts, granted), call.members = 1;
+  const Index threads = call.parts * call.members;
+  auto is_gradient = [](const Buffer& x) { return x.role == Role::gradient; };
+  const bool gathers = call.parts > 1 && std::any_of(call.program->buffers.begin(), call.program->buffers.end(), is_gradient);
+  auto are_all_made = [&] { return std::all_of(workers, workers + threads, [](const Worker* x) { return x; }); };
   std::optional<Worker> worker;
   try {
-    if (thread < call.parts * call.members) workers[thread] = &worker.emplace(call, thread, arena);
+    if (thread < threads) workers[thread] = &worker.emplace(call, thread, arena);
   } catch (const std::bad_alloc&) {
     failed = true;
   }
-  meet_all();
-  const bool runs = worker && std::all_of(workers, workers + call.parts * call.members, [](const Worker* x) { return x; });
+  if (call.members > 1) meet_all();
   try {
-    if (runs) worker->run(*workers[thread - thread % call.members]);
+    if (worker && (call.members == 1 || are_all_made())) worker->run(*workers[thread - thread % call.members]);
   } catch (const std::bad_alloc&) {
     failed = true, worker->give_up();
   }
-  meet_all();
-  if (runs && call.parts > 1) worker->gather_gradients(workers);
-  meet_all();  // others may be reading this thread's memory
+  if (gathers) {
+    meet_all();
+    if (worker && are_all_made()) worker->gather_gradients(workers);
+  }
+  if (gathers || call.members > 1) meet_all();  // others may be reading this thread's memory
   worker.reset(), arena.reset();
 }
 

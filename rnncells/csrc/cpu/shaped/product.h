@@ -85,8 +85,11 @@ class Product final : public Task {
   // `runs` is about how often it will run in this call.
   Product(const Kernel& kernel, Loops loops, Context& context, Packed& packed, Index runs)
       : packed_(packed), adds_(kernel.adds) {
-    // Each member should read only its own part of a weight.
-    auto merit = [&](const Axis& x) { return 1 + (loops.is_constant[1] && x.strides[1]) + (loops.is_constant[2] && x.strides[2]); };
+    // The more of the operands an axis divides, the less each member has to fetch.
+    double sizes[3] = {1, 1, 1};
+    for (const Axis& x : loops.axes)
+      for (int place : {0, 1, 2}) sizes[place] *= x.strides[place] ? x.size : 1;
+    auto merit = [&](const Axis& x) { return sizes[0] + (x.strides[1] ? sizes[1] : 0) + (x.strides[2] ? sizes[2] : 0); };
     is_idle = !loops.share(context.member, loops.count() / kLanes, merit);
     is_solo = loops.is_solo;
     if (is_idle) return;
