@@ -32,6 +32,7 @@ from rnncells.compiler.ir.graph import Unfusable, ancestors
 from rnncells.compiler.tracing.strided import part_of
 from rnncells.compiler.tracing.trace import as_matrix, stored_step
 from rnncells.runtime import recording, routing
+from rnncells.runtime.admission import card
 from rnncells.runtime.dtypes import Dtypes, first_float
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.routing import warn_of_slow_loop
@@ -70,6 +71,8 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
         return plain_step(for_walk(function, x, state, walk), x, state, str(reason))
     except recording.SideEffects as effects:
         return plain_step(Resumed(function, effects), x, state, warn(function, str(effects)))
+    if reason := _no_kernel_for(seen.recipe, like):
+        return reason
     if seen.recipe.is_one_row and (walk.lengths is not None or walk.batch_sizes is not None):
         return ROWS_MEET
     if seen.recipe.is_one_row and (walk.batch == 0 or any([h.numel() == 0 for h in hs])):  # noqa: C419
@@ -148,17 +151,26 @@ def _outside_reason(x: Tensor) -> str | None:
 
 
 def _no_kernel(x: Tensor) -> str | None:
-    """Why capturing the step would gain nothing.
-
-    An exported program, or one compiled with ``fullgraph=True``, needs the graph in any case.
-    """
-    is_compiled = torch.compiler.is_dynamo_compiling()
-    if recording.is_exported(x) or (is_compiled and not dynamo.may_break_graph()):
+    """Why capturing the step would gain nothing."""
+    if _needs_graph(x):
         return None
     if setting.name == "reference":
-        return None if is_compiled else "it was asked for"
+        return None if torch.compiler.is_dynamo_compiling() else "it was asked for"
     is_free = setting.name == "auto" and not x.is_meta
     return routing.absence_for_step(x.device) if is_free else None
+
+
+def _no_kernel_for(recipe: Recipe, x: Tensor) -> str | None:
+    """Why no back end on a card takes this step."""
+    if recipe.is_flat or setting.name != "auto" or not card.holds(x) or _needs_graph(x):
+        return None
+    return routing.refusal_on_card(recipe.graph, x.device, precise(recipe.coded_as or x.dtype))
+
+
+def _needs_graph(x: Tensor) -> bool:
+    """An exported program, or one compiled with ``fullgraph=True``, needs the graph in any case."""
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    return recording.is_exported(x) or (is_compiled and not dynamo.may_break_graph())
 
 
 def _obstacle(x: Any, state: Any) -> str | None:

@@ -13,7 +13,6 @@ from rnncells.capture import noise
 from rnncells.capture.coding import Coding
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import arranged_like, tree_leaves
-from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.checks import CheckFailed
 from rnncells.compiler.tracing.trace import Equations, Tensors
 from rnncells.runtime import entrance, plain, routing
@@ -56,12 +55,12 @@ class Step(NamedTuple):
         if self.coding and self.coding.is_one_row and self.function and resets is not None:
             routing.warn_of_slow_loop(ROWS_MEET, setting.name)
             return run_plainly(self.function, *arguments, ROWS_MEET)
-        if self.function is None or is_observed() or not stored.checks(self.equations[1]):
+        if self.function is None or is_observed():
             return self._fused(*arguments)
         seed = torch.get_rng_state() if self.extras else None
         try:
             return self._fused(*arguments)
-        except CheckFailed as failure:
+        except (CheckFailed, entrance.Declined) as failure:
             reason = str(failure)
             if setting.name not in ("auto", "reference"):
                 raise

@@ -76,6 +76,13 @@ class Call(NamedTuple):
         return self.states[0].shape[0] // len(self.walk.reverse) if self.mode else 1
 
 
+class Declined(Exception):
+    """No kernel takes a shaped step, so the caller is to loop over the function that was traced.
+
+    That is faster than a loop over the graph, which spells out convolutions and torch's cells.
+    """
+
+
 def run(call: Call, key: Hashable = None) -> Results:
     """The outputs and the final states. ``key`` is for ``floor.repeats``."""
     keep_for_recomputation()
@@ -93,10 +100,19 @@ def run(call: Call, key: Hashable = None) -> Results:
         return by_levels(call, run)
     if len(call.walk.reverse) > 1 and route.name != PLAIN and _is_shaped(route.step.graph):
         return _by_directions(call)
+    if route.name == PLAIN and _has_own_loop(call, route.step):
+        raise Declined(route.why)
     routing.note(route, call.walk)
     if route.name == PLAIN:
         return _plainly(call)
     return as_promised(_by_kernel(call, route), x, call.dtypes)
+
+
+def _has_own_loop(call: Call, step: Traced | None) -> bool:
+    """Whether the call is that of one captured step, whose graph is shaped."""
+    is_captured = call.equations[0] is stored_step and len(call.walk.reverse) == 1
+    is_eager = is_captured and not is_observed() and call.walk.steps > 0
+    return is_eager and step is not None and stored.loads(step.graph).is_shaped
 
 
 def by_levels(call: Call, run_level: Callable[[Call], Results]) -> Results:

@@ -23,7 +23,7 @@ from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
 from rnncells.compiler.tracing.trace import Shapes, Tensors
 from rnncells.runtime import admission
-from rnncells.runtime.admission import Request, card
+from rnncells.runtime.admission import Request, card, rules
 from rnncells.runtime.dtypes import FLOATS
 from rnncells.runtime.setting import NAMES, Refused, allow_fall_back, setting
 
@@ -209,6 +209,13 @@ def absence_for_step(device: torch.device) -> str | None:
     if (reason := absence(device)) and device.type == "cuda":
         _warn_of(device, reason)
     return reason
+
+
+@constant
+def refusal_on_card(text: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why neither back end on a card takes this stored graph."""
+    backends, reason = rules.able(stored.loads(text), device, dtype)
+    return None if backends else reason
 
 
 @constant

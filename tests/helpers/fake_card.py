@@ -14,8 +14,9 @@ import torch
 
 from rnncells.backends import cuda, interpreter, triton
 from rnncells.backends.gpu import timeouts
-from rnncells.runtime import routing
-from rnncells.runtime.admission import card, contenders, helper, judge, trial
+from rnncells.runtime import admission, routing
+from rnncells.runtime.admission import card, contenders, helper, judge, trial, verdicts
+from rnncells.runtime.floor import repeats
 
 DEFAULTS = {
     "seconds": {"floor": 3, "cuda": 1, "triton": 2, "stack": 6},
@@ -48,6 +49,14 @@ def install(patch=setattr):
     for name, backend in (("cuda", cuda), ("triton", triton)):
         patch(backend, "refusal", lambda graph, device, dtype, name=name: _refusal(name, device))
         patch(backend, "run", lambda *args, name=name: _run(name, *args))
+
+
+def forget():
+    """As in a new process."""
+    for memory in (admission._choices, admission._backward_passes, admission._without_backward):
+        memory.clear()
+    for memory in (verdicts._known, verdicts._warned, verdicts._troubles, repeats.known, launches):
+        memory.clear()
 
 
 def serve():

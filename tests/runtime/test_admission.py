@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
 from helpers import fake_card
-from helpers.fake_card import configure, launches
+from helpers.fake_card import configure, forget, launches
 from helpers.paths import PACKAGE
 from helpers.support import assert_close, evaluate, tensors
 from rnncells import __main__ as self_test
@@ -23,7 +23,6 @@ from rnncells.backends import cpu
 from rnncells.backends.gpu import timeouts
 from rnncells.runtime import admission
 from rnncells.runtime.admission import card, helper, store, verdicts
-from rnncells.runtime.floor import repeats
 
 pytestmark = pytest.mark.filterwarnings("error:rnncells")
 CPU = torch.device("cpu")
@@ -50,14 +49,6 @@ def trials(monkeypatch, tmp_path):
         forget()
         yield run
         forget()
-
-
-def forget():
-    """As in a new process."""
-    for memory in (admission._choices, admission._backward_passes, admission._without_backward):
-        memory.clear()
-    for memory in (verdicts._known, verdicts._warned, verdicts._troubles, repeats.known, launches):
-        memory.clear()
 
 
 def ran(module, *args, call=None, **kwargs):

@@ -84,13 +84,6 @@ def loads(text: str) -> Graph:
         ) from error
 
 
-@functools.lru_cache(CACHE_SIZE)
-def checks(text: str) -> bool:
-    """Whether a loop of this graph can raise ``CheckFailed``."""
-    graph = loads(text)
-    return any(x.op == "check" for x in ancestors(graph.outputs + graph.updates))
-
-
 def _whole(value: Any, least: int = 1) -> int:
     if type(value) is not int or not least <= value <= MAX_WIDTH:
         raise ValueError(f"expected a whole number from {least} to {MAX_WIDTH}, got {value!r}")

@@ -35,10 +35,9 @@ def choice_for(device: torch.device, case: Case, levels: int) -> Choice:
     return choice if levels == 1 else _for_stack(device, case, levels, choice, seconds)
 
 
-def _able(device: torch.device, case: Case) -> tuple[list[str], str]:
-    """The back ends that take the case, and why the last of the others does not."""
-    graph = stored.loads(case.graph)
-    refusals = {name: b.refusal(graph, device, case.dtypes[0]) for name, b in BACKENDS.items()}
+def able(graph: Graph, device: torch.device, dtype: torch.dtype) -> tuple[list[str], str]:
+    """The back ends that take the step, and why the last of the others does not."""
+    refusals = {name: b.refusal(graph, device, dtype) for name, b in BACKENDS.items()}
     reasons = ["", *filter(None, refusals.values())]
     return [name for name, reason in refusals.items() if reason is None], reasons[-1]
 
@@ -47,7 +46,7 @@ def _untimed(device: torch.device, case: Case, why: str) -> Choice:
     """Torch's operation if it takes the step, and else the first kernels that are admitted."""
     if case.mode:
         return Choice(None, why)
-    backends, refusal = _able(device, case)
+    backends, refusal = able(stored.loads(case.graph), device, case.dtypes[0])
     for name in backends:
         if not verdicts.on(device, case, [name])[name].problem:
             return Choice(name, f"it is the first choice that is admitted, and {why}")
@@ -56,7 +55,7 @@ def _untimed(device: torch.device, case: Case, why: str) -> Choice:
 
 def _raced(device: torch.device, case: Case) -> tuple[Choice, float | None]:
     """The choice for one level, and its seconds if they are known."""
-    backends, refusal = _able(device, case)
+    backends, refusal = able(stored.loads(case.graph), device, case.dtypes[0])
     if not backends:
         return Choice(None, refusal), None
     found = verdicts.on(device, case, backends)
