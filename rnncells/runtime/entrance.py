@@ -112,7 +112,7 @@ def _has_own_loop(call: Call, step: Traced | None) -> bool:
     """Whether the call is that of one captured step, whose graph is shaped."""
     is_captured = call.equations[0] is stored_step and len(call.walk.reverse) == 1
     is_eager = is_captured and not is_observed() and call.walk.steps > 0
-    return is_eager and step is not None and stored.loads(step.graph).is_shaped
+    return is_eager and step is not None and _is_shaped(step.graph)
 
 
 def by_levels(call: Call, run_level: Callable[[Call], Results]) -> Results:
