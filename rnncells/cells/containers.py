@@ -150,8 +150,8 @@ def _are_alike(left: Unroll, right: Unroll) -> bool:
     for _, step, state, fresh, _ in (left, right):
         if step is None or step.refusal is not None or fresh is not None:
             return False
-        if step.coding is not None:  # only the step's own `run` converts its tensors
-            return False
+        if step.coding is not None or entrance.is_captured_and_shaped(step.equations):
+            return False  # only the step's own `run` converts its tensors, or calls its function
         tensors = [*step.params, *step.extras, *tree_leaves(state)]
         sizes = [(x.shape, x.dtype) for x in tensors if isinstance(x, Tensor)]
         found.append((step.equations, step.dtypes, sizes))

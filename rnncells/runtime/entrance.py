@@ -98,9 +98,9 @@ def run(call: Call, key: Hashable = None) -> Results:
         return _deferred(call, operands)
     if call.count_levels() > 1:
         return by_levels(call, run)
-    if len(call.walk.reverse) > 1 and route.name != PLAIN and _is_shaped(route.step.graph):
+    if len(call.walk.reverse) > 1 and route.step and _is_shaped(route.step.graph):
         return _by_directions(call)
-    if route.name == PLAIN and _has_own_loop(call, route.step):
+    if route.name == PLAIN and route.step and _may_decline(call):
         raise Declined(route.why)
     routing.note(route, call.walk)
     if route.name == PLAIN:
@@ -108,11 +108,13 @@ def run(call: Call, key: Hashable = None) -> Results:
     return as_promised(_by_kernel(call, route), x, call.dtypes)
 
 
-def _has_own_loop(call: Call, step: Traced | None) -> bool:
-    """Whether the call is that of one captured step, whose graph is shaped."""
-    is_captured = call.equations[0] is stored_step and len(call.walk.reverse) == 1
-    is_eager = is_captured and not is_observed() and call.walk.steps > 0
-    return is_eager and step is not None and _is_shaped(step.graph)
+def is_captured_and_shaped(equations: Equations) -> bool:
+    """Whether ``run`` may raise ``Declined`` for these equations."""
+    return equations[0] is stored_step and _is_shaped(equations[1])
+
+
+def _may_decline(call: Call) -> bool:
+    return is_captured_and_shaped(call.equations) and call.walk.steps > 0 and not is_observed()
 
 
 def by_levels(call: Call, run_level: Callable[[Call], Results]) -> Results:

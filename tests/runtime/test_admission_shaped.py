@@ -67,12 +67,12 @@ def test_a_step_that_no_back_end_takes_is_called_itself_with_no_trial(trials, gr
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("seconds", "served"), [(1, 2), (9, 0)])
+@pytest.mark.parametrize(("seconds", "served"), [(1, 4), (9, 0)])
 def test_a_step_whose_kernels_lose_the_race_is_called_itself(trials, graph_steps, seconds, served):
     trials.return_value = {"floor": 3, "triton": seconds, "cuda": 9}
-    check(rnncells.Recurrent(Smoothing(dropout=0.5)))
+    check(rnncells.Recurrent(rnncells.BidirectionalCell(Smoothing(0.5), Smoothing(0.5))))
     assert [name for name, _ in launches] == ["triton"] * served
-    assert trials.call_count == 1 and not graph_steps.called
+    assert trials.call_count == 2 and not graph_steps.called
 
 
 @pytest.mark.filterwarnings("ignore:this step runs in a slow")

@@ -134,6 +134,8 @@ def _chosen(request: Request, has_operation: bool) -> Choice:
     if isinstance(found := request.as_loop(), str):
         return Choice(None, found)
     loop, operands, dtypes = found
+    if loop.graph.is_shaped and len(loop.walk.reverse) > 1:
+        return Choice(None, "each direction of a shaped step has a choice of its own")
     device, mode = operands[0].device, mode_of_graph(loop.graph) if has_operation else None
     case = case_of(loop, operands, dtypes)._replace(mode=mode, narrows_state=request.narrows_state)
     levels = loop.split(operands)[1][0].shape[0] // len(case.reverse) if mode else 1
