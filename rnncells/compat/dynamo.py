@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 
 from rnncells.compat.forks import delaying_forks
+from rnncells.compat.imports import after_import
 from rnncells.compat.probes import constant, lacks, optional
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -101,34 +100,7 @@ def allow_layers(base: type) -> None:
 
         builder.VariableBuilder.wrap_module = wrap_ours_too
 
-    if _BUILDER in sys.modules:
-        patch(sys.modules[_BUILDER])
-    else:
-        sys.meta_path.insert(0, _AfterImport(_BUILDER, patch))
-
-
-class _AfterImport:
-    """An import hook that calls ``action`` on one module once it has loaded."""
-
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            execute(module)
-            with contextlib.suppress(Exception):  # torch's own import must not fail on our account
-                self._action(module)
-
-        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
-        return spec
+    after_import(_BUILDER, patch)
 
 
 def translator() -> Any:

@@ -16,6 +16,9 @@ is_any_autocast_enabled = optional("torch._C:_is_any_autocast_enabled", lambda: 
 is_transform_active = required("torch._C:_are_functorch_transforms_active", lambda: True)
 is_batched_gradient = required("torch._C:_functorch.is_legacy_batchedtensor", lambda x: True)
 
+# Without it, the loops have no name in a profile.
+is_profiling = optional("torch._C:_autograd._profiler_enabled", lambda: False)
+
 is_jit_tracing = required("torch._C:_is_tracing", lambda: False)
 count_dispatch_modes = required("torch._C:_len_torch_dispatch_stack", lambda: 0)
 

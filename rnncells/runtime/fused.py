@@ -24,6 +24,7 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import admission, derivatives, floor, plain, routing
 from rnncells.runtime.compaction import Compaction
 from rnncells.runtime.dtypes import cast, cast_each
+from rnncells.runtime.profiling import BACKWARD, FORWARD, labelled
 from rnncells.runtime.setting import allow_fall_back
 
 Gradients = Sequence[Tensor | None]
@@ -85,7 +86,8 @@ def _with_int8_products(loop: Loop, operands: Tensors) -> Tensors | None:
     given = [x if x.stride(-1) == 1 else x.contiguous() for x in (*inputs, *states)]
     x, made = given[0], program.arrays[len(given) :]
     results = [_allocate_result(array, program, loop, x, x.dtype) for array in made]
-    return results if cpu.attempt(program, loop.walk, given + results, list(params)) else None
+    attempt = labelled(FORWARD, cpu.attempt)
+    return results if attempt(program, loop.walk, given + results, list(params)) else None
 
 
 def is_inference(tensors: Sequence[Any]) -> bool:
@@ -109,7 +111,8 @@ def forward(loop: Loop, operands: Tensors) -> list[Tensor]:
     made = zip(program.arrays[len(inputs) + len(states) :], dtypes, strict=True)
     results = [_allocate_result(array, program, loop, x, dtype) for array, dtype in made]
     failures = [x.new_zeros(program.params[-1])] if program.checks else []
-    _launch(loop.backend, program, loop.walk, [*inputs, *states, *results], [*params, *failures])
+    launch = labelled(FORWARD, _launch)
+    launch(loop.backend, program, loop.walk, [*inputs, *states, *results], [*params, *failures])
     if failures and loop.backend is not None:
         checks.raise_first(failures[0].tolist())
     return results
@@ -145,7 +148,8 @@ def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> 
         interleaved, sums = _with_sums(own, directions, wanted[len(inputs) :], x)
         given = [*below, *(states or [None] * len(to_states)), kept[2 * level]]
         arrays = [*given, *output_grads, *final_grads, *to_inputs, *to_states]
-        _launch(backend, program, turned, arrays, interleaved, level * directions)
+        launch = labelled(BACKWARD, _launch)
+        launch(backend, program, turned, arrays, interleaved, level * directions)
         for k, (i, _) in enumerate(widths if directions == 2 else ()):
             if to_inputs[k].shape != below[i].shape:  # both directions read the same input
                 to_inputs[k] = torch.add(*to_inputs[k].chunk(2, -1))

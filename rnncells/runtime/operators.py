@@ -18,10 +18,12 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import is_autocast, precise, widened
 from rnncells.backends.walk import Walk
 from rnncells.compat import dynamo
-from rnncells.compat.modes import has_values, is_eager
+from rnncells.compat.imports import after_import
+from rnncells.compat.modes import has_values, is_eager, is_jit_tracing
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import PER_ROW
-from rnncells.runtime import admission, derivatives, floor, fused, recording, routing
+from rnncells.compiler.ir.graph import PER_ROW, Node, ancestors
+from rnncells.compiler.planning import plan
+from rnncells.runtime import admission, derivatives, floor, fused, profiling, recording, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import Dtypes, cast, cast_each
 from rnncells.runtime.floor.stock import Stock
@@ -47,6 +49,8 @@ onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
 
 def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
     """As ``fused.run``, for a stored graph."""
+    if not torch.compiler.is_dynamo_compiling() and is_jit_tracing():
+        _refuse_old_onnx_exporter()
     directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
     description = graph, setting.name, directions, walk.batch_first, walk.lengths, walk.batch_sizes
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
@@ -56,6 +60,14 @@ def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
     codes = [x.codes if type(x) is Int8Weight else x for x in operands]
     scales = [x.scales for x in operands if type(x) is Int8Weight]
     return torch.ops.rnncells.infer(codes, *description, scales)
+
+
+def _refuse_old_onnx_exporter() -> None:
+    if torch.onnx.is_in_onnx_export():
+        raise RuntimeError(
+            "torch.onnx.export(dynamo=False) takes only a layer's call with no masks; "
+            "pass dynamo=True to export this loop"
+        )
 
 
 def _parse(
@@ -195,6 +207,22 @@ def _for_onnx(loop: Loop, operands: Tensors) -> Tensors:
     return cast_each(results, dtypes)
 
 
+def decompositions() -> dict[Any, Callable[..., Tensors]]:
+    """The operators that an exported program may hold, in terms of torch's own."""
+    ops = torch.ops.rnncells
+    return {ops.loop.default: _by_torch, ops.forward.default: _forward_by_torch}
+
+
+def _by_torch(operands: Tensors, *description: Any) -> Tensors:
+    return fused.plainly(_parse(operands, *description), operands)
+
+
+def _forward_by_torch(operands: Tensors, *description: Any) -> Tensors:
+    """Autograd derives the plain loop itself, so nothing is saved."""
+    saved = [] if description[-1] is None else [operands[0].new_empty(0)]
+    return [*_by_torch(operands, *description[:-1]), *saved]
+
+
 def _infer(operands: Tensors, *description: Any) -> Tensors:
     """It skips ``_check``, since Dynamo's guards and the engine cover that."""
     loop, scales = _placed(_parse(operands, *description[:-1]), operands), description[-1]
@@ -280,6 +308,33 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return found, *[None] * (len(description) + 1)
 
 
+def _forward_flops(operands: Tensors, *description: Any, out_val: Any = None) -> int:
+    loop = _parse(operands, *description[:6])
+    return _over_steps(loop, operands, ancestors(loop.graph.outputs + loop.graph.updates))
+
+
+def _backward_flops(operands: Tensors, *rest: Any, out_val: Any = None) -> int:
+    loop = _parse(operands, *rest[:7])
+    live = plan.reach(loop.graph, tuple([g is not None for g in rest[-1]]))[0]
+    return _over_steps(
+        loop, operands, plan.training(loop.graph, loop.wanted, live).backward.nodes()
+    )
+
+
+def _over_steps(loop: Loop, operands: Tensors, nodes: list[Node]) -> int:
+    """The padding counts, since a counter may be given tensors with no values."""
+    walk = loop.walk
+    rows = walk.steps * walk.batch if walk.batch_sizes is None else operands[0].shape[0]
+    return rows * len(walk.reverse) * profiling.flops(nodes)
+
+
+def _register_flops(counter: Any) -> None:
+    ops = torch.ops.rnncells
+    counter.register_flop_formula([ops.forward, ops.infer], get_raw=True)(_forward_flops)
+    counter.register_flop_formula(ops.backward, get_raw=True)(_backward_flops)
+
+
+after_import("torch.utils.flop_counter", _register_flops)  # importing that would import Triton
 _library.impl("loop", _loop, "CompositeImplicitAutograd")
 _library.impl("infer", _infer, "CPU")
 torch.library.register_fake("rnncells::infer", _fake_infer, lib=_library)

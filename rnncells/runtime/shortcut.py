@@ -23,6 +23,7 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import derivatives, fused, routing
+from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
 
 Form = Literal["layer", "unroll", "step"]  # a cell's states are (B, H), and its step has no T
@@ -119,7 +120,7 @@ def run(
         if not fused.is_inference((*weights, x, *states)):
             return _train(levels, x, state, states, weights, masks, may_mix)
     names = None if weights else own.get(WEIGHT_NAMES, levels.names)
-    return engine.run_stack(
+    return labelled(FORWARD, engine.run_stack)(
         levels.inference, x, state, weights or own, names, masks, may_mix, get_num_threads()
     )
 
@@ -163,7 +164,7 @@ def _start(
     call: tuple[Levels, Any], operands: Tensors
 ) -> tuple[fused.Loop, Tensors, Tensors] | None:
     levels, arguments = call
-    found = cpu.engine().run_stack(*arguments, get_num_threads())  # type: ignore[union-attr]
+    found = labelled(FORWARD, cpu.engine().run_stack)(*arguments, get_num_threads())  # type: ignore[union-attr]
     if found is None:
         return None
     y, state, kept = found
