@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from rnncells.backends.walk import select
 from rnncells.compiler.ir.graph import Graph
+from rnncells.interop import onnx_weights
 from rnncells.runtime import fused, operators
 from rnncells.runtime.floor.stock import EQUATIONS, is_step_of, mode_of_graph
 from rnncells.runtime.fused import Loop, Tensors
@@ -78,12 +79,14 @@ def _native(loop: Loop, operands: Tensors) -> Tensors | None:
     # What a node gives in the padding, or for a length of 0, is left to each runtime.
     steps = None if lengths is None else lengths.clamp(min=1)
     hidden, count = loop.graph.states[0], len(walk.reverse)
+    onnx_weights.fold_when_optimized()
     y, *finals = torch.onnx.ops.symbolic_multi_out(
         node.operator,
         [walk.time_major(x), *_weights(params, node.gates, count), steps, *states],
         {"hidden_size": hidden, "direction": direction[walk.reverse], **node.attributes},
         dtypes=[x.dtype] * (1 + len(states)),
         shapes=[(walk.steps, count, walk.batch, hidden), *(h.shape for h in states)],
+        metadata_props=onnx_weights.MARK,
     )
     y = y.transpose(1, 2).flatten(2)
     if lengths is not None and (valid := walk.valid(x.device)) is not None:

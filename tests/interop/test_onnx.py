@@ -4,6 +4,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 
 import rnncells
 from examples.gallery import SRU
@@ -110,3 +111,14 @@ def test_a_mask_keeps_the_native_node():
 
     model = Skipping(LSTM(4, 6, bidirectional=True, batch_first=True)).eval()
     check(model, model, 2, "LSTM")
+
+
+def test_onnx_runtimes_quantizer_needs_no_pass_before_it(tmp_path):
+    model, args = Masked(LSTM(4, 128, bidirectional=True)).eval(), arguments(5, 3, 0)
+    files = tmp_path / "float.onnx", tmp_path / "int8.onnx"
+    torch.onnx.export(model, args, files[0], dynamo=True, external_data=False, verbose=False)
+    quantize_dynamic(*files, reduce_range=True)  # without VNNI, the full range overflows
+    assert files[1].stat().st_size < files[0].stat().st_size / 3
+    for file, atol in zip(files, (1e-5, 0.03), strict=True):
+        found = onnxruntime.InferenceSession(file).run(None, {"x": args[0].numpy()})[1]
+        torch.testing.assert_close(torch.from_numpy(found), model(*args)[1][0], atol=atol, rtol=0)
