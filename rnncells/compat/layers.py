@@ -14,7 +14,8 @@ from rnncells.compat.probes import optional
 # layer's weights are taken to have their usual names, which a few libraries change.
 PARAMETERS, WEIGHT_NAMES = "_parameters", "_flat_weights_names"
 
-# torch's layer reads a list of its weights, and this builds it anew.
+# torch's layer reads a list of its weights, and ``list_weights`` builds it anew.
+WEIGHT_LIST = "_flat_weights"
 list_weights = optional("torch.nn:RNNBase._init_flat_weights", lambda layer: None)
 
 

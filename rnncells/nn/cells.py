@@ -17,6 +17,7 @@ from rnncells.cells import equations
 from rnncells.compat.layers import PARAMETERS
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.nn.config import Config
+from rnncells.nn.dropin import DropIn
 from rnncells.nn.forward import graphs_of
 from rnncells.runtime import shortcut
 
@@ -91,7 +92,7 @@ def _in_float32(mode: str, x: Tensor, states: Tensors, weights: Tensors) -> Tens
     return new if mode == "LSTM" else [new]
 
 
-class RNNCell(torch.nn.RNNCell):
+class RNNCell(DropIn, torch.nn.RNNCell):
     """``torch.nn.RNNCell``, faster in inference on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
@@ -99,7 +100,7 @@ class RNNCell(torch.nn.RNNCell):
         return super().forward(input, hx) if new is None else new
 
 
-class GRUCell(torch.nn.GRUCell):
+class GRUCell(DropIn, torch.nn.GRUCell):
     """``torch.nn.GRUCell``, faster in inference on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
@@ -107,7 +108,7 @@ class GRUCell(torch.nn.GRUCell):
         return super().forward(input, hx) if new is None else new
 
 
-class LSTMCell(torch.nn.LSTMCell):
+class LSTMCell(DropIn, torch.nn.LSTMCell):
     """``torch.nn.LSTMCell``, faster in inference on the CPU."""
 
     def forward(

@@ -52,7 +52,7 @@ def check_weights(sizes: Sizes, weights: Sequence[Tensor], x: Tensor) -> None:
         if weight.shape != shape:
             raise RuntimeError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
         if weight.dtype != dtype or weight.device != device:
-            check_like_input(name, weight, x, ValueError)
+            check_weight(name, weight, x)
 
 
 def checked_states(
@@ -72,17 +72,27 @@ def checked_states(
             raise RuntimeError(
                 f"Expected hidden size {(*leading, width)} for {name}, got {list(state.shape)}"
             )
-        check_like_input(name, state, x, RuntimeError)
+        if not _is_like_input(name, state, x):
+            raise RuntimeError(
+                f"input is {x.dtype} but {name} is {state.dtype}; expected one dtype, so convert "
+                "one of them with .to()"
+            )
     return states
 
 
-def check_like_input(name: str, tensor: Tensor, x: Tensor, dtype_error: type[Exception]) -> None:
+def check_weight(name: str, weight: Tensor, x: Tensor) -> None:
+    """The message has torch's words, since tests that were written for torch match them."""
+    if not _is_like_input(name, weight, x):
+        raise ValueError(
+            f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}) of {name}. "
+            f"Convert input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
+        )
+
+
+def _is_like_input(name: str, tensor: Tensor, x: Tensor) -> bool:
+    """Whether the dtypes go together. Raises if the devices differ."""
     if tensor.device != x.device:
         raise RuntimeError(
             f"input is on {x.device} but {name} is on {tensor.device}; expected one device"
         )
-    if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
-        raise dtype_error(
-            f"input is {x.dtype} but {name} is {tensor.dtype}; expected one dtype, so convert "
-            "one of them with .to()"
-        )
+    return tensor.dtype == x.dtype or (is_autocast(x) and is_autocast(tensor))

@@ -18,9 +18,10 @@ from rnncells.cells.dense import set_forget_bias
 from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
 from rnncells.compat import dynamo
-from rnncells.compat.modes import is_observed
+from rnncells.compat.modes import is_jit_tracing, is_observed
 from rnncells.nn import checks
 from rnncells.nn.config import config_of
+from rnncells.nn.dropin import DropIn
 from rnncells.nn.forward import levels_of, options, run, with_mask
 from rnncells.nn.unfusing import unfuse
 from rnncells.runtime import routing, shortcut
@@ -36,7 +37,7 @@ class _TrueInDeepCopy:
         return bool, ()
 
 
-class Layer(LazyInput, torch.nn.RNNBase):
+class Layer(DropIn, LazyInput, torch.nn.RNNBase):
     """What the three layers add to torch's.
 
     ``input_size=None`` is inferred at the first call or ``load_state_dict``.
@@ -79,6 +80,8 @@ class Layer(LazyInput, torch.nn.RNNBase):
                 found = with_mask(self, input, hx, mask)
             if found:
                 return found
+            if mask is None and not is_dynamo_compiling() and is_jit_tracing():
+                return super().forward(input, hx)  # so that the traced file needs only torch
         if is_dynamo_compiling() and _is_left_out(input):
             return _eagerly(self, input, hx, lengths, resets, mask)
         return run(self, input, hx, lengths, resets, mask)
@@ -121,7 +124,7 @@ class Layer(LazyInput, torch.nn.RNNBase):
     def _infer_from_input(self, input: Any) -> None:
         x = input.data if isinstance(input, PackedSequence) else input
         checks.check_padded(x)
-        checks.check_like_input("weight_hh_l0", self._hidden_weight(), x, ValueError)
+        checks.check_weight("weight_hh_l0", self._hidden_weight(), x)
         self._infer(x.shape[-1])
 
     def _after_inference(self) -> None:

@@ -1,7 +1,10 @@
 """``convert`` and ``revert``."""
 
 import copy
+import functools
 import gc
+import pickle
+from abc import ABC
 
 import pytest
 import torch
@@ -93,16 +96,104 @@ def test_parametrizations_and_pruning_are_kept(nested):
     assert_close(layer(x)[0], expected[0])
 
 
+class Sliced(ABC, nn.RNNBase):
+    """Stands between the subclass and torch's layer, as in forecasting libraries."""
+
+    def forward(self, x, hx=None, *, last=2):
+        y, state = super().forward(x, hx)
+        return y[-last:], state
+
+
+class Mine(Sliced, nn.LSTM):
+    def __init__(self, width):
+        super().__init__(4, width)
+        self.forget_bias = "not ours"
+
+
+class MyCell(nn.GRUCell):
+    def forward(self, x, h=None):
+        return 2 * super().forward(x, h)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_subclass_keeps_its_methods_and_gets_the_kernels(nested):
+    theirs, args = nn.Sequential(Mine(6)) if nested else Mine(6), (torch.randn(3, 2, 4),)
+    expected, model = evaluate(theirs, args), rnncells.convert(copy.deepcopy(theirs))
+    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        layer = twin[0] if nested else twin
+        assert isinstance(layer, Mine) and isinstance(layer, rnncells.LSTM)
+        assert_close(evaluate(twin, args), expected)
+        assert "cpu" in str(rnncells.explain(twin, *args))
+        assert layer(*args, last=1)[0].shape == (1, 2, 6)
+    layer.reset_parameters()
+    assert type(type(layer)(5)) is type(layer)
+    assert type(rnncells.revert(layer)) is Mine
+    assert_close(evaluate(rnncells.revert(model), args), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_parametrized_subclass_of_a_cell():
+    cell, x = parametrizations.weight_norm(MyCell(4, 6), "weight_hh"), torch.randn(2, 4)
+    expected = cell(x)
+    for swap in (rnncells.convert, rnncells.revert):
+        cell = swap(cell)
+        assert isinstance(cell, rnncells.nn.GRUCell) == (swap is rnncells.convert)
+        assert_close(cell(x), expected)
+    assert type(parametrize.remove_parametrizations(cell, "weight_hh")) is MyCell
+
+
+class ByName(nn.GRU):
+    def forward(self, x):
+        return nn.GRU.forward(self, x)
+
+
+class Dropping(nn.GRU):
+    def forward(self, x):
+        self._flat_weights = [w / 2 for w in self.parameters()]
+        return super().forward(x)
+
+
+class Permuting(nn.GRU):
+    def permute_hidden(self, hx, permutation):
+        return -hx
+
+
+def with_own_forward(module):
+    module.forward = functools.partial(module.forward)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("swap", "base"), [(rnncells.convert, nn.LSTM), (rnncells.revert, rnncells.LSTM)]
+    ("swap", "make", "why"),
+    [
+        (rnncells.convert, lambda: ByName(4, 6), r"ByName.forward does not call super\(\)"),
+        (rnncells.convert, lambda: Dropping(4, 6), "Dropping uses _flat_weights"),
+        (rnncells.convert, lambda: Permuting(4, 6), "Permuting overrides permute_hidden"),
+        (rnncells.convert, lambda: with_own_forward(nn.GRU(4, 6)), "replaced on the instance"),
+        (rnncells.convert, lambda: torch.ao.nn.quantizable.LSTM(4, 6), "torch's quantizer"),
+        (rnncells.revert, lambda: with_own_forward(rnncells.GRU(4, 6)), "revert before that"),
+        (rnncells.revert, lambda: type("Own", (rnncells.LSTM,), {})(4, 6), "its class, Own"),
+    ],
 )
-def test_a_subclass_is_left_alone(swap, base):
-    mine = type("Mine", (base,), {})
-    model = nn.Sequential(mine(4, 6))
-    with pytest.warns(UserWarning, match=r"model\.0 is left alone.*Mine") as caught:
+def test_what_cannot_be_swapped_is_left_alone_with_a_warning(swap, make, why):
+    model = nn.Sequential(make())
+    kind = type(model[0])
+    with pytest.warns(UserWarning, match=rf"model\.0 is left alone: .*{why}") as caught:
         swap(model)
-    assert type(model[0]) is mine
-    assert caught[0].filename == __file__
+    assert type(model[0]) is kind
+    assert [w.filename for w in caught] == [__file__]
+
+
+def test_a_converted_module_prints_as_one():
+    model = rnncells.convert(nn.Sequential(nn.GRU(4, 6, 2), nn.LSTMCell(4, 6), Mine(6)))
+    assert [repr(module) for module in model] == [
+        "GRU[rnncells](4, 6, num_layers=2)",
+        "LSTMCell[rnncells](4, 6)",
+        "Mine[rnncells](4, 6)",
+    ]
+    assert "rnncells" not in repr(rnncells.revert(model))
 
 
 class Tagger(nn.Module):
@@ -121,6 +212,16 @@ def test_a_reverted_layer_can_be_scripted_and_reads_new_weights():
     ours._parameters["weight_hh_l1"] = nn.Parameter(torch.randn(24, 6))
     expected = ours(x)
     assert_close(torch.jit.script(rnncells.revert(Tagger(ours)))(x), expected)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_gets_a_warning():
+    scripted = torch.jit.script(Tagger(nn.GRUCell(4, 6)))
+    for model, name in [(scripted, "model"), (nn.Sequential(scripted), "model.0.layer")]:
+        with pytest.warns(UserWarning, match=f"{name} is left alone: it is a TorchScript") as found:
+            rnncells.convert(model)
+        assert len(found) == 1
 
 
 @pytest.mark.parametrize(

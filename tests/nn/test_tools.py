@@ -1,0 +1,132 @@
+"""The drop-in modules under tools that were written for torch's classes."""
+
+import io
+import sys
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import rnncells
+from helpers.support import assert_close
+from rnncells.compat.imports import after_import
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"
+)
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = rnncells.LSTM(4, 6, 2, bidirectional=True), rnncells.GRU(12, 5)
+        self.cell = rnncells.nn.LSTMCell(5, 3)
+
+    def forward(self, x, lengths):
+        y = self.gru(self.lstm(x)[0])[0]
+        return y, self.cell(y[0])[0] * lengths[:, None]
+
+
+class PackedTagger(Tagger):
+    def forward(self, x, lengths):
+        y, (h, _) = self.lstm(pack_padded_sequence(x, lengths))
+        return pad_packed_sequence(self.gru(y)[0])[0], h
+
+
+class Masking(Tagger):
+    def forward(self, x, lengths):
+        return self.lstm(x, lengths=lengths)[0]
+
+
+EXAMPLE = torch.randn(5, 3, 4), torch.tensor([5, 4, 2])
+OTHER = torch.randn(7, 2, 4), torch.tensor([7, 3])
+
+
+@needs_torchscript
+@pytest.mark.parametrize("kind", [Tagger, PackedTagger, Masking])
+def test_a_trace_needs_rnncells_only_for_masks(kind):
+    model, file = kind().eval(), io.BytesIO()
+    model.gru._parameters["weight_hh_l0"] = nn.Parameter(torch.randn(15, 5))
+    torch.jit.save(torch.jit.trace(model, EXAMPLE), file)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    spaces = {node.kind().partition("::")[0] for node in loaded.inlined_graph.nodes()}
+    assert spaces - {"aten", "prim"} == ({"rnncells"} if kind is Masking else set())
+    assert_close(loaded(*OTHER), model(*OTHER))
+
+
+def by_old_exporter(model, args, other):
+    file, axes = io.BytesIO(), {"x": {0: "steps", 1: "batch"}, "lengths": {0: "batch"}}
+    names = list(axes)[: len(args)]
+    torch.onnx.export(model, args, file, input_names=names, dynamic_axes=axes, dynamo=False)
+    feed = {name: x.numpy() for name, x in zip(names, other, strict=True)}
+    return list(
+        map(torch.from_numpy, onnxruntime.InferenceSession(file.getvalue()).run(None, feed))
+    )
+
+
+@needs_torchscript
+def test_the_old_onnx_exporter():
+    for model in (Tagger().eval(), PackedTagger().eval()):
+        assert_close(by_old_exporter(model, EXAMPLE, OTHER), model(*OTHER))
+    assert_close(by_old_exporter(model.lstm, EXAMPLE[:1], OTHER[:1]), model.lstm(OTHER[0]))
+    with pytest.raises(RuntimeError, match="pass dynamo=True"):
+        by_old_exporter(Masking(), EXAMPLE, OTHER)
+
+
+@needs_torchscript
+def test_scripting_names_revert_and_changes_nothing():
+    model = Tagger()
+    for module in (model, model.gru, model.cell):
+        with pytest.raises(RuntimeError, match=r"call rnncells\.revert\(model\) first"):
+            torch.jit.script(module)
+    assert type(model.lstm) is rnncells.LSTM
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Tagger, 3), (Masking, 1)])
+def test_fx_keeps_the_modules_whole_and_their_hooks_run_once(kind, count):
+    model = kind()
+    prune.l1_unstructured(model.lstm, "weight_hh_l0", 0.5)
+    model.lstm.register_forward_hook(lambda module, args, result: (2 * result[0], result[1]))
+    traced = torch.fx.symbolic_trace(model)
+    assert len(traced.graph.find_nodes(op="call_module")) == count
+    assert_close(traced(*OTHER), model(*OTHER))
+
+
+def test_torchs_quantizer_says_what_to_call():
+    tools, model = pytest.importorskip("torch.ao.quantization"), Tagger()
+    model.qconfig = tools.default_qat_qconfig
+    for tool in (tools.quantize_dynamic, tools.prepare_qat):
+        with pytest.warns(UserWarning, match=r"rnncells\.quantize\(model\), or rnncells\.revert"):
+            tool(model)
+
+
+@pytest.mark.filterwarnings("error:torch's quantizer")
+def test_torchs_quantizer_takes_the_rest_of_a_quantized_model():
+    tools = pytest.importorskip("torch.ao.quantization")
+    model = rnncells.quantize(nn.Sequential(nn.Linear(4, 4), rnncells.GRU(4, 6)))
+    assert_close(tools.quantize_dynamic(model)[1](OTHER[0]), model[1](OTHER[0]))
+
+
+def test_opacus_is_given_its_rules_for_our_classes(tmp_path, monkeypatch):
+    (package := tmp_path / "opacus").mkdir()
+    (package / "validators.py").write_text(
+        "from torch import nn\n"
+        "class ModuleValidator:\n"
+        "    VALIDATORS, FIXERS = {nn.LSTM: 'refuse'}, {nn.LSTM: 'replace'}\n"
+    )
+    (package / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    tables = pytest.importorskip("opacus.validators").ModuleValidator
+    del sys.modules["opacus"], sys.modules["opacus.validators"]
+    assert tables.VALIDATORS == {nn.LSTM: "refuse", rnncells.LSTM: "refuse"}
+    assert tables.FIXERS == {nn.LSTM: "replace", rnncells.LSTM: "replace"}
+
+
+def test_a_module_that_is_loaded_already_is_acted_on_at_once():
+    seen = []
+    after_import("io", seen.append)
+    assert seen == [io]
