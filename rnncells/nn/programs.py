@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from rnncells.cells.gated import LSTMState
@@ -14,7 +15,9 @@ from rnncells.runtime import operators
 
 def reverted(program: ExportedProgram) -> ExportedProgram:
     """A new program, whose loops are torch's operators and whose ``LSTMState`` is a tuple."""
-    new = program.run_decompositions(operators.decompositions())
+    zeros = torch.ops.aten.new_zeros.default  # Core ML's converter fails on it for a scalar
+    table = {zeros: torch.export.default_decompositions()[zeros], **operators.decompositions()}
+    new = program.run_decompositions(table)
     for entry in new.module_call_graph:
         if (old := entry.signature) is not None:
             specs = {"in_spec": _plain_spec(old.in_spec), "out_spec": _plain_spec(old.out_spec)}
