@@ -47,7 +47,7 @@ def run(step: Any, inputs: Any, state: Any, reverse: bool) -> tuple[Any, Any] | 
 
 
 def _operator(step: Any, states: Tensors, inputs: Tensors, fixed: Sequence[Any]) -> Tensors:
-    """Sizes are not passed in: the step finds them on its tensors."""
+    """The step finds sizes on its tensors. Inductor needs a free B passed in, to allocate."""
 
     def body(*args: Tensor) -> Any:
         count = len(states) + len(inputs)
@@ -56,11 +56,14 @@ def _operator(step: Any, states: Tensors, inputs: Tensors, fixed: Sequence[Any])
 
     tensors = [x for x in fixed if isinstance(x, Tensor)]
     groups = [states, inputs, tensors]
+    sizes = []
     if recording.is_onnx():  # it would derive the backward pass, which fails on symbolic sizes
         groups = [[x.detach() for x in group] for group in groups]
     else:
         groups[0] = _tied(states, [*states, *inputs, *tensors])
-    return torch.ops.higher_order.scan(body, *([_copy(x) for x in group] for group in groups))
+        sizes = [size for size in inputs[0].shape[1:] if isinstance(size, torch.SymInt)]
+    first, sequences, others = ([_copy(x) for x in group] for group in groups)
+    return torch.ops.higher_order.scan(body, first, sequences, others + sizes)
 
 
 def _tied(states: Tensors, sources: Tensors) -> Tensors:
