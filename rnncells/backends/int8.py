@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -101,6 +102,14 @@ class Int8Weight(Tensor):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], dtype: Any, *_: Any) -> Int8Weight:
         return Int8Weight(parts["codes"], parts["scales"], dtype)
+
+
+def refuse_int8_in_trace(tensors: Iterable[Tensor]) -> None:
+    """``torch.jit.save`` would crash the process on a tensor that has no storage."""
+    if Int8Weight in map(type, tensors):
+        raise RuntimeError(
+            "torch.jit.trace cannot hold int8 weights; trace the float model, or use torch.export"
+        )
 
 
 _CODES, _SCALES = "_int8", "_scale"  # what a state dict adds to a weight's name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,13 +27,14 @@ def keep_whole_in_fx(base: type) -> None:
     fx.Tracer.is_leaf_module = is_leaf_or_ours  # type: ignore[method-assign]
 
 
-def restore_keywords_in_onnx_export(base: type) -> None:
-    """The old exporter passes every argument of the outermost ``forward`` by position.
+def prepare_for_jit_trace(base: type, check: Callable[[torch.nn.Module], None]) -> None:
+    """Has a traced call ``check`` its module, and take keyword-only arguments by position.
 
-    This gives the keyword-only ones their names back.
+    That is how the old ONNX exporter passes all arguments of the outermost ``forward``.
     """
 
     def traced_forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        check(self)
         params = inspect.signature(self.forward).parameters.values()
         names = [p.name for p in params if p.kind is p.KEYWORD_ONLY]
         if names and len(args) == len(params) and torch.onnx.is_in_onnx_export():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.int8 import Int8Weight, refuse_int8_in_trace
 from rnncells.compat import tracers
 
 
@@ -43,4 +43,4 @@ def register_with_opacus(classes: dict[type, type], validators: ModuleType) -> N
 
 
 tracers.keep_whole_in_fx(DropIn)
-tracers.restore_keywords_in_onnx_export(DropIn)
+tracers.prepare_for_jit_trace(DropIn, lambda module: refuse_int8_in_trace(module.parameters()))

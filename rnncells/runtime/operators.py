@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.int8 import Int8Weight, refuse_int8_in_trace
 from rnncells.backends.precision import is_autocast, precise, widened
 from rnncells.backends.walk import Walk
 from rnncells.compat import dynamo
 from rnncells.compat.imports import after_import
 from rnncells.compat.modes import has_values, is_eager, is_jit_tracing
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import PER_ROW, Node, ancestors
+from rnncells.compiler.ir.graph import PER_ROW
+from rnncells.compiler.ir.program import Program
 from rnncells.compiler.planning import plan
 from rnncells.runtime import admission, derivatives, floor, fused, profiling, recording, routing
 from rnncells.runtime.admission import Request, card
@@ -50,7 +51,7 @@ onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
 def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
     """As ``fused.run``, for a stored graph."""
     if not torch.compiler.is_dynamo_compiling() and is_jit_tracing():
-        _refuse_old_onnx_exporter()
+        _check_traceable(operands)
     directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
     description = graph, setting.name, directions, walk.batch_first, walk.lengths, walk.batch_sizes
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
@@ -62,7 +63,8 @@ def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
     return torch.ops.rnncells.infer(codes, *description, scales)
 
 
-def _refuse_old_onnx_exporter() -> None:
+def _check_traceable(operands: Tensors) -> None:
+    refuse_int8_in_trace(operands)
     if torch.onnx.is_in_onnx_export():
         raise RuntimeError(
             "torch.onnx.export(dynamo=False) takes only a layer's call with no masks; "
@@ -310,22 +312,20 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 def _forward_flops(operands: Tensors, *description: Any, out_val: Any = None) -> int:
     loop = _parse(operands, *description[:6])
-    return _over_steps(loop, operands, ancestors(loop.graph.outputs + loop.graph.updates))
+    return _over_steps(loop, operands, plan.inference(loop.graph))
 
 
 def _backward_flops(operands: Tensors, *rest: Any, out_val: Any = None) -> int:
     loop = _parse(operands, *rest[:7])
     live = plan.reach(loop.graph, tuple([g is not None for g in rest[-1]]))[0]
-    return _over_steps(
-        loop, operands, plan.training(loop.graph, loop.wanted, live).backward.nodes()
-    )
+    return _over_steps(loop, operands, plan.training(loop.graph, loop.wanted, live).backward)
 
 
-def _over_steps(loop: Loop, operands: Tensors, nodes: list[Node]) -> int:
+def _over_steps(loop: Loop, operands: Tensors, program: Program) -> int:
     """The padding counts, since a counter may be given tensors with no values."""
     walk = loop.walk
     rows = walk.steps * walk.batch if walk.batch_sizes is None else operands[0].shape[0]
-    return rows * len(walk.reverse) * profiling.flops(nodes)
+    return rows * len(walk.reverse) * profiling.flops(program)
 
 
 def _register_flops(counter: Any) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rnncells.compat.modes import is_profiling
 from rnncells.compiler.ir.graph import Node
+from rnncells.compiler.ir.program import Program
 
 FORWARD, BACKWARD = "rnncells::forward_loop", "rnncells::backward_loop"
 
@@ -19,12 +20,15 @@ def labelled(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
     return torch.profiler.record_function(name)(launch) if is_profiling() else launch
 
 
-def flops(nodes: Iterable[Node]) -> int:
+def flops(program: Program) -> int:
     """For one row at one step. As in torch, only products count, and a multiply-add is two."""
-    return 2 * sum(map(_multiply_adds, nodes))
+    stages = (*program.replay, *program.before, *program.loop, *program.after)
+    return 2 * sum(_multiply_adds(x) for stage in stages for x in stage.nodes)
 
 
 def _multiply_adds(x: Node) -> int:
     if x.op == "dot":
         return x.width * sum(factor.width for factor in x.factors)
+    if x.op in ("contract", "contract_total"):
+        return x.nests[0].count
     return math.prod(arg.width for arg in x.args) if x.op == "outer" else 0

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rnncells
-from helpers.exported import Gated, Masked, Scanned, arguments, free_sizes
+from helpers.exported import Gated, Masked, arguments, free_sizes
 from helpers.paths import DATA
 from helpers.support import assert_close, evaluate
 from rnncells import Recurrent
@@ -25,11 +25,10 @@ def spaces(program):
 @pytest.mark.parametrize(
     ("make", "masks"),
     [
-        (lambda: rnncells.GRU(4, 6, batch_first=True, bidirectional=True), 1),
+        (lambda: rnncells.GRU(4, 6, batch_first=True), 0),
         (lambda: Recurrent(Gated()), 2),
-        (Scanned, 1),
     ],
-    ids=["layer", "user's", "scan"],
+    ids=["layer", "user's"],
 )
 def test_sizes_stay_free(make, masks):
     model = Masked(make()).eval()

@@ -42,7 +42,8 @@ class Masking(Tagger):
         return self.lstm(x, lengths=lengths)[0]
 
 
-EXAMPLE = torch.randn(5, 3, 4), torch.tensor([5, 4, 2])
+X = torch.randn(5, 3, 4)
+EXAMPLE = X, torch.tensor([5, 4, 2])
 OTHER = torch.randn(7, 2, 4), torch.tensor([7, 3])
 
 
@@ -56,6 +57,14 @@ def test_a_trace_needs_rnncells_only_for_masks(kind):
     spaces = {node.kind().partition("::")[0] for node in loaded.inlined_graph.nodes()}
     assert spaces - {"aten", "prim"} == ({"rnncells"} if kind is Masking else set())
     assert_close(loaded(*OTHER), model(*OTHER))
+
+
+@needs_torchscript
+def test_a_trace_refuses_int8_weights_which_it_could_not_save():
+    cell = rnncells.Recurrent(rnncells.GRUCell(4, 6))
+    for module, x in [(rnncells.GRU(4, 6), X), (rnncells.nn.GRUCell(4, 6), X[0]), (cell, X)]:
+        with pytest.raises(RuntimeError, match="cannot hold int8 weights"):
+            torch.jit.trace(rnncells.quantize(module), x)
 
 
 def by_old_exporter(model, args, other):

@@ -39,8 +39,20 @@ def test_the_backward_pass_counts_the_gradients_that_are_wanted(frozen):
     assert count(lambda: ours(x, h)[0].sum().backward()) == expected > count(lambda: ours(x, h))
 
 
-def test_a_users_cell_counts_as_its_own_loop():
-    cell = SRU(4, 8)
+class Remembering(rnncells.Cell):
+    """Its state is a matrix, and both sides of its product belong to the row."""
+
+    def initial_state(self, x):
+        return x.new_zeros(x.shape[0], 40, 40)
+
+    def forward(self, x, memory):
+        x = x.repeat(1, 10)
+        memory = memory + x[:, :, None] * x[:, None]
+        return torch.bmm(memory, x[:, :, None])[:, :, 0], memory
+
+
+@pytest.mark.parametrize("cell", [SRU(4, 8), Remembering()], ids=["flat", "shaped"])
+def test_a_users_cell_counts_as_its_own_loop(cell):
     assert count(lambda: cell.unroll(X)) == count(lambda: [cell(x) for x in X]) > 0
 
 
