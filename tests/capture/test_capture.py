@@ -101,7 +101,7 @@ def test_steps_that_need_the_plain_loop(name, compiled):
             layer(torch.randn(3, 3, 4))
 
 
-@pytest.mark.parametrize(("name", "words"), [("softmax", "_softmax"), ("item", "")])
+@pytest.mark.parametrize(("name", "words"), [("i0e", "special_i0e"), ("item", "")])
 def test_the_warning_names_the_operation_and_the_line(name, words):
     line = inspect.getsourcelines(PLAIN[name])[1]
     with pytest.warns(UserWarning, match=rf"{words}.*user_cells.py:{line}\)"):

@@ -11,7 +11,6 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -64,11 +63,6 @@ def next_number(like: torch.Tensor) -> torch.Tensor:
 next_number.register_fake(torch.empty_like)
 
 
-class Twice(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, y: y * 1)
-    backward = staticmethod(lambda ctx, g: 2 * g)
-
-
 CAUSES = {
     "it assigns to calls": counting,
     "it assigns to CALLS": counting_globally,
@@ -80,9 +74,7 @@ CAUSES = {
     "perf_counter() and y": lambda cell, y, h: time.perf_counter() and y,
     "it prints": lambda cell, y, h: print(end="") or y,
     "it registers a hook on a tensor": hooked,
-    "it calls softmax": lambda cell, y, h: F.softmax(y, 1),
-    "it calls mean": lambda cell, y, h: y - y.mean(0),
-    "it calls an autograd.Function": lambda cell, y, h: Twice.apply(y),
+    "it calls special_i0e": lambda cell, y, h: torch.special.i0e(y),
     "it calls next_number": lambda cell, y, h: y + next_number(cell.linear.bias.detach()),
     "it reads requires_grad": lambda cell, y, h: y if h.requires_grad else -y,
     "validate_args=False": lambda cell, y, h: torch.distributions.Normal(y, h * h + 1).rsample(),
@@ -134,9 +126,11 @@ def test_the_warning_names_a_tensor():
     def step(x, state):
         return x, {"h": state["h"] + x, "count": state["count"] + 1}
 
-    state = {"h": torch.zeros(2, 4), "count": torch.zeros(2, 1, dtype=torch.int64)}
+    state = {"h": torch.zeros(2, 4), "count": torch.zeros(2, 1, dtype=torch.float64)}
     (message,) = slow_warnings(lambda: rnncells.scan(step, torch.ones(3, 2, 4), state))
-    assert re.search(r"state\['count'\] is torch.int64 \(.*test_unfused_steps.py:\d+\)", message)
+    assert re.search(
+        r"state\['count'\] is torch.float64 .*\(.*test_unfused_steps.py:\d+\)", message
+    )
 
 
 def is_leaf(x):
@@ -295,7 +289,7 @@ def test_a_checkpoint_recomputes_as_it_ran_while_a_number_changes(captures, monk
 def test_an_unfused_step_is_not_captured_for_each_new_size(captures):
     for size in range(2, 14):
         state = torch.zeros(2, size), torch.randn(2, size)
-        rnncells.scan(lambda x, s: (x, (s[1].softmax(1), s[0])), torch.ones(3, 2, 4), state)
+        rnncells.scan(lambda x, s: (x, (torch.special.i0e(s[1]), s[0])), torch.ones(3, 2, 4), state)
     assert len(captures) == 2
 
 

@@ -65,7 +65,7 @@ BLIND = {
 }
 UNFUSED = {
     "a number": lambda cell, x: x.new_full(x.shape, x.max().item()),
-    "softmax": lambda cell, x: x.softmax(1),
+    "i0e": lambda cell, x: torch.special.i0e(x),
     "an empty slice": lambda cell, x: torch.cat([x[:, :0], x.new_ones(x.shape)], 1),
 }
 RESETS = torch.tensor([[1, 0, 0], [0, 1, 0], [0, 0, 0], [1, 1, 0], [0, 0, 1]]).bool()
@@ -348,9 +348,9 @@ def test_a_method_replaced_on_a_built_in_class_is_called(monkeypatch):
     assert_close(cell.unroll(x)[0], x.cumsum(0))
 
 
-class Soft(Mean):
+class Bessel(Mean):
     def forward(self, x, h):
-        h = (x + self.first * h).softmax(1)
+        h = torch.special.i0e(x + self.first * h)
         return h, h
 
 
@@ -358,7 +358,7 @@ class Soft(Mean):
 def test_a_plain_loop_is_compiled_only_under_fullgraph(fullgraph, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(plain, "MOST_UNROLLED", 2)
-    layer, counter, graphs = rnncells.Recurrent(Soft(BLIND["learned"])), Counter(), []
+    layer, counter, graphs = rnncells.Recurrent(Bessel(BLIND["learned"])), Counter(), []
     model = torch.compile(lambda x: layer(x.sin())[0].cos(), fullgraph=fullgraph, backend=counter)
     for steps in (3, 4, 5) if fullgraph else (3, 4, 5, 6):
         x = torch.randn(steps, 2, 4, requires_grad=True)

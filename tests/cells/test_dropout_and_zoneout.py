@@ -198,7 +198,7 @@ def zoneout_stack(*cells):
 OWN_DROPOUT = {
     "variational": lambda: rnncells.VariationalDropoutCell(noisy(), 0.2, 0.5, 0.3),
     "stack": lambda: zoneout_stack(noisy(), rnncells.DropoutCell(0.3), noisy()),
-    "partly fused": lambda: zoneout_stack(noisy(), noisy(lambda y: y.softmax(1)), noisy()),
+    "partly fused": lambda: zoneout_stack(noisy(), noisy(torch.special.i0e), noisy()),
     "both ways": lambda: rnncells.BidirectionalCell(zoneout_stack(noisy()), zoneout_stack(noisy())),
     "residual_fn": lambda: rnncells.ResidualCell(noisy(), lambda x, y: F.dropout(x, 0.5) + y),
 }

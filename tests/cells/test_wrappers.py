@@ -297,7 +297,7 @@ def test_compile_follows_a_changed_rate():
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: Stack(Custom(PLAIN["softmax"])), (4,)),
+        (lambda: Stack(Custom(PLAIN["i0e"])), (4,)),
         (lambda: Residual(History(DropoutCell(0)), lambda x, y: x + 2 * y[0]), (4,)),
         (
             lambda: Variational(

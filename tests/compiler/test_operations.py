@@ -12,21 +12,18 @@ from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import trace
 
 REFUSED = {
-    "x.softmax(1)": "aten._softmax",
+    "torch.special.i0e(x)": "aten.special_i0e",
     "x - x.mean(0)": "rows of the batch",
     "x * x.repeat(1, 9).sum(0)[:12]": "rows of the batch",
     "x.roll(3, 0)": "picks among the rows",
     "x[:100]": "picks among the rows",
-    "x * torch.ones_like(x).sum()": "rows of the batch",
-    "(x @ y.t()) @ x": "fixed weight",
+    "(x @ y.t()) @ x": "rows of the batch",
     "x.add_(1)": "does not own",
     "x * v.mul_(2)": "does not own",
     "(x * 2).detach().mul_(2)": "does not own",
     "x.half().float()": "converts to torch.float16",
-    "x.long().float()": "converts to torch.int64",
-    "((x > 0) + (y > 0)).float()": "gives torch.bool",
-    "x.sigmoid().bernoulli()": "samples",
-    "x * x.sum().item()": "rows of the batch",
+    "x.sigmoid().bernoulli()": "draws random numbers",
+    "x * x.sum().item()": "_local_scalar_dense",
 }
 
 

@@ -24,12 +24,12 @@ class Gated(rnncells.Cell):
         return h, {"h": h}
 
 
-class Attending(Gated):
-    """The compiler does not take a softmax."""
+class Unfused(Gated):
+    """The compiler does not take a Bessel function."""
 
     def forward(self, x, state):
         h, _ = super().forward(x, state)
-        return h.softmax(1), {"h": h + h.softmax(1)}
+        return h.softmax(1), {"h": h + torch.special.i0e(h)}
 
 
 class Scanned(nn.Module):

@@ -96,6 +96,10 @@ FUSED = {
     "slice assignment": assigned,
     "in-place weights": lambda cell, y, h: y * (cell.h2h.bias * 2).neg_(),
     "keeps its state": lambda cell, y, h: h + 0 * y,
+    "softmax": lambda cell, y, h: y.softmax(1),
+    "batch mean": lambda cell, y, h: y - y.mean(0),
+    "custom backward": lambda cell, y, h: y + Spike.apply(h),
+    "weight dropout": lambda cell, y, h: y @ F.dropout(cell.h2h.weight, 0.5),
 }
 
 
@@ -136,13 +140,10 @@ PLAIN = {
     "replaced data": replacing,
     "inference mode": inferring,
     "vmap": lambda cell, y, h: torch.vmap(lambda row: row.softmax(0))(y),
-    "softmax": lambda cell, y, h: y.softmax(1),
-    "batch mean": lambda cell, y, h: y - y.mean(0),
+    "i0e": lambda cell, y, h: torch.special.i0e(y),
     "branch on data": lambda cell, y, h: y if y.sum() > 0 else -y,
     "item": lambda cell, y, h: y * y.max().item(),
     "batch norm": lambda cell, y, h: cell.norm(y),
-    "custom backward": lambda cell, y, h: y + Spike.apply(h),
-    "weight dropout": lambda cell, y, h: y @ F.dropout(cell.h2h.weight, 0.5),
     "counter": counting,
     "buffer": updating,
     "list": logging,

@@ -9,7 +9,6 @@ from onnxruntime.quantization import quantize_dynamic
 import rnncells
 from examples.gallery import SRU
 from helpers.exported import (
-    Attending,
     Gated,
     Images,
     Masked,
@@ -40,6 +39,14 @@ def check(model, source, masks, nodes, example=(5, 3), empty=True, opset=None):
         assert_close([torch.from_numpy(y) for y in session.run(None, feed)], model(*args))
 
 
+class TwoPrecisions(Gated):
+    """A graph has one dtype, so this step does not fuse, though ONNX has all of its operations."""
+
+    def forward(self, x, state):
+        h, _ = super().forward(x, state)
+        return h, {"h": h + h.double().softmax(1).float()}
+
+
 def bidirectional_cells():
     return rnncells.BidirectionalCell(*(rnncells.GRUCell(4, 6, reset_after=False) for _ in "lr"))
 
@@ -55,7 +62,7 @@ CASES = {  # the module, how many of lengths, resets and mask it gets, and its n
     "user's": (lambda: Recurrent(Gated()), 3, "Scan"),
     "views of one weight": (lambda: Recurrent(SRU(4, 8)), 0, "Scan"),
     "wrapped": (lambda: Recurrent(wrapped()), 0, "Scan Scan"),
-    "unfused": (lambda: Recurrent(Attending()), 1, "Scan"),
+    "unfused": (lambda: Recurrent(TwoPrecisions()), 1, "Scan"),
     "convolution": (Images, 0, "Scan"),
     "scan": (Scanned, 1, "Scan"),
 }

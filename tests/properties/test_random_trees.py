@@ -32,7 +32,7 @@ class Own(rnncells.Cell):
 
     def forward(self, x, state):
         h = self.linear(F.dropout(torch.cat([x, state["h"]], 1), self.rate, self.training))
-        h = h.tanh() if self.fuses else h.softmax(1)
+        h = h.tanh() if self.fuses else torch.special.i0e(h)
         return F.dropout(h, self.rate, self.training), {"h": h}
 
 

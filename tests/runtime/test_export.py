@@ -21,11 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rnncells
 from examples import gallery
 from helpers.exported import (
-    Attending,
     Gated,
     Images,
     Masked,
     Scanned,
+    Unfused,
     arguments,
     free_sizes,
     wrapped,
@@ -72,7 +72,7 @@ CASES = {
     "user's": (lambda: Recurrent(Gated()), [LOOP]),
     "wrapped": (lambda: Recurrent(wrapped()), [LOOP, LOOP]),
     "scan": (Scanned, [LOOP]),
-    "unfused": (lambda: Recurrent(Attending()), [SCAN]),
+    "unfused": (lambda: Recurrent(Unfused()), [SCAN]),
     "convolution": (Images, [LOOP]),
 }
 
@@ -366,14 +366,14 @@ def test_a_change_to_a_tensor_that_is_no_buffer_raises():
     "wrapper", [rnncells.ResidualCell, rnncells.StateHistoryCell, rnncells.ZoneoutCell]
 )
 def test_a_wrapper_around_a_cell_that_does_not_fuse_takes_any_length(wrapper):
-    class Soft(rnncells.Cell):
+    class Bessel(rnncells.Cell):
         def initial_state(self, x):
             return torch.zeros_like(x)
 
         def forward(self, x, h):
-            return ((h + x).softmax(1),) * 2
+            return (torch.special.i0e(h + x),) * 2
 
-    model, x = Recurrent(wrapper(Soft())).eval(), torch.randn(7, 2, 3)
+    model, x = Recurrent(wrapper(Bessel())).eval(), torch.randn(7, 2, 3)
     free = [{0: torch.export.Dim("steps")}]
     assert_close(torch.export.export(model, (x[:4],), dynamic_shapes=free).module()(x), model(x))
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
 
 import rnncells
-from helpers.exported import Attending, Gated, Masked, arguments, free_sizes
+from helpers.exported import Gated, Masked, Unfused, arguments, free_sizes
 from helpers.support import assert_close, check, evaluate, random_state, threads, twins
 from rnncells import Recurrent, Stateful
 from rnncells.runtime import routing
@@ -117,7 +117,7 @@ CELLS = {
     "built in": lambda: rnncells.LSTMCell(4, 6),
     "wrapped": wrapped,
     "learned start": Gated,
-    "unfused": Attending,
+    "unfused": Unfused,
 }
 
 

@@ -29,8 +29,8 @@ def test_explain_shows_each_loop_of_a_model():
 
 @pytest.mark.filterwarnings("ignore:this step runs")
 def test_explain_says_why_a_step_is_not_fused():
-    text = rnncells.explain(Custom(PLAIN["softmax"]), torch.randn(6, 3, 4), reverse=True)
-    assert "backward\n  back end: reference, because it calls softmax" in text
+    text = rnncells.explain(Custom(PLAIN["i0e"]), torch.randn(6, 3, 4), reverse=True)
+    assert "backward\n  back end: reference, because it calls special_i0e" in text
     with rnncells.use_backend("reference"):
         assert "asked for" in rnncells.explain(rnncells.GRU(4, 5), torch.randn(6, 3, 4))
 
@@ -43,9 +43,7 @@ def test_explain_changes_nothing():
 
 
 @pytest.mark.filterwarnings("ignore:this step runs")
-@pytest.mark.parametrize(
-    "make", [lambda: RecurrentDropoutLSTM(4, 6), lambda: Custom(PLAIN["softmax"])]
-)
+@pytest.mark.parametrize("make", [lambda: RecurrentDropoutLSTM(4, 6), lambda: Custom(PLAIN["i0e"])])
 def test_check_cell_passes_and_changes_nothing(make):
     cell, x = make(), torch.randn(4, 3, 4)
     seed = torch.get_rng_state()

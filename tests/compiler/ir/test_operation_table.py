@@ -15,6 +15,7 @@ from rnncells.backends.gpu.printing import WITHOUT_SPELLING
 from rnncells.backends.triton import printer as triton
 from rnncells.compiler.ir import evaluate
 from rnncells.compiler.ir.graph import Block, node
+from rnncells.compiler.ir.nests import Nest
 from rnncells.compiler.ir.operations import ELEMENTWISE, OPERATIONS, Trait, whole_row_args
 
 
@@ -22,8 +23,18 @@ def rows_with(trait):
     return {name for name, row in OPERATIONS.items() if trait in row.traits}
 
 
-IN_PROGRAMS = OPERATIONS.keys() - rows_with("graph_only")
-DIFFERENTIABLE = [name for name, row in OPERATIONS.items() if row.derivative]
+IN_FLAT_PROGRAMS = OPERATIONS.keys() - rows_with("graph_only") - rows_with("shaped")
+# The gradient of a custom node is by design not that of its value.
+DIFFERENTIABLE = [name for name, row in OPERATIONS.items() if row.derivative and name != "custom"]
+# The widths of the arguments and of the result, and the nests.
+NESTED = {
+    "view": ((6,), 12, [Nest.reading([2, 2, 3], [0, -1, 2], 1)]),
+    "scatter": ((6, 2), 7, [Nest.over([2, 3], [1, 1], [3, 1]), Nest.over([2], [3], [1])]),
+    "largest": ((6,), 3, [Nest.over([2, 3], [0, 1], [3, 1])]),
+    "contract": ((6, 3), 4, [Nest.over([4, 3], [1, 0], [1, 1], [0, 1])]),
+    "gather": ((6, 2), 4, [Nest.over([3, 2, 2], [0, 2, 1], [2, 0, 1], [0, 1, 0])]),
+    "deposit": ((4, 2), 6, [Nest.over([3, 2, 2], [2, 0, 1], [0, 2, 1], [0, 1, 0])]),
+}
 
 
 def test_every_trait_is_declared_and_used():
@@ -31,19 +42,20 @@ def test_every_trait_is_declared_and_used():
     assert used == set(typing.get_args(Trait))
 
 
-def test_all_but_the_rows_that_address_arrays_have_a_meaning():
-    assert {name for name, row in OPERATIONS.items() if not row.meaning} == rows_with("array")
+def test_all_but_the_rows_whose_value_is_given_have_a_meaning():
+    given = rows_with("array") | {"incoming"}
+    assert {name for name, row in OPERATIONS.items() if not row.meaning} == given
 
 
 def test_the_engine_takes_every_row():
     fused = ["mul_add", "sub_spread", "mul_spread"]  # each stands for two rows
     taken = [*cpu.engine().operations().split(), *WITHOUT_INSTRUCTION]
-    assert sorted(taken) == sorted([*IN_PROGRAMS, *fused])
+    assert sorted(taken) == sorted([*IN_FLAT_PROGRAMS, *fused])
 
 
 @pytest.mark.parametrize("backend", [triton, cuda], ids=["triton", "cuda"])
 def test_a_gpu_back_end_takes_every_row(backend):
-    assert sorted([*backend.SPELLINGS, *WITHOUT_SPELLING]) == sorted(IN_PROGRAMS)
+    assert sorted([*backend.SPELLINGS, *WITHOUT_SPELLING]) == sorted(IN_FLAT_PROGRAMS)
 
 
 def test_the_cuda_header_defines_the_functions_that_are_spelled():
@@ -55,6 +67,10 @@ def test_the_cuda_header_defines_the_functions_that_are_spelled():
 
 def example(op):
     """A node of this kind whose arguments are the inputs of a step."""
+    if op in NESTED:
+        widths, width, nests = NESTED[op]
+        step = Step(widths, ())
+        return step, node(op, width, step.leaves, nests=nests)
     widths = {"dot": (3,), "sum": (3,), "spread": (1,)}.get(op, (4,) * OPERATIONS[op].arity)
     step = Step(widths, ())
     if op == "dot":

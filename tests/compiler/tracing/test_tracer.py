@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from helpers.graphs import Step, tanh
 from rnncells.compiler.ir.graph import Unfusable, apply, columns, row_sum
 from rnncells.compiler.tracing.draws import Draw
-from rnncells.compiler.tracing.trace import BATCH, matrix_shape, record
+from rnncells.compiler.tracing.trace import BATCH, Options, matrix_shape, record
 
 X, H = Step((4,), (4,)).leaves
 
@@ -72,7 +72,7 @@ def test_random_numbers_become_an_input_and_leave_the_seed_alone():
 
 
 def test_interleaved_gates_ask_for_parts_of_the_weight():
-    found = traced(lambda x, h, w: F.linear(x, w)[:, 1::2], (8, 4), parts=True)
+    found = traced(lambda x, h, w: F.linear(x, w)[:, 1::2], (8, 4), options=Options())
     assert found.parts == ((0, 0, 1, 2, 4),) and found.graph.params == ((8, 4), (4, 4))
 
 
@@ -83,12 +83,11 @@ def test_a_parameter_has_one_or_two_axes():
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (lambda x, h: x.sort().values, "it calls aten.sort"),
+        (lambda x, h: torch.special.i0e(x), "it calls aten.special_i0e"),
         (lambda x, h: x.add_(1), "does not own"),
-        (lambda x, h: x - x[0], "picks among the rows"),
+        (lambda x, h: x - x[0], "rows of the batch"),
         (lambda x, h: x - x.sum(0), "rows of the batch"),
-        (lambda x, h: x[:, None] @ h[:, :, None], "fixed weight"),
-        (lambda x, h: x.long().float(), "converts to torch.int64"),
+        (lambda x, h: x.half().float(), "converts to torch.float16"),
     ],
 )
 def test_what_a_graph_cannot_express_is_refused_with_the_reason(step, reason):
