@@ -131,18 +131,29 @@ RNNCELLS_INLINE Vec unfused(Vec x) {
   return x;
 }
 
+// Of the lanes of a and b in runs of Size, takes turns between their even runs, or their odd ones.
+template <int Size, bool Odd, std::size_t... I>
+RNNCELLS_INLINE Vec interleave(Vec a, Vec b, std::index_sequence<I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, ((I & ~Size) + Odd * Size + (I & Size ? kLanes : 0))...);
+#else
+  return __builtin_shuffle(a, b, Mask{Integer((I & ~Size) + Odd * Size + (I & Size ? kLanes : 0))...});
+#endif
+}
+
+template <int Size, bool Odd>
+RNNCELLS_INLINE Vec interleave(Vec a, Vec b) { return interleave<Size, Odd>(a, b, std::make_index_sequence<kLanes>()); }
+
+// Only the last round crosses the halves of an AVX2 vector, which is slow.
+template <int Size = 1>
 RNNCELLS_INLINE void transpose(Vec (&x)[kLanes]) {
   RNNCELLS_UNROLL
-  for (Index n = kLanes; n > 1; n /= 2) {
-    Vec y[kLanes];
-    RNNCELLS_UNROLL
-    for (Index i = 0; i < kLanes / 2; ++i) {
-      y[i] = evens(x[2 * i], x[2 * i + 1]);
-      y[i + kLanes / 2] = odds(x[2 * i], x[2 * i + 1]);
+  for (Index i = 0; i < kLanes; ++i)
+    if (!(i & Size)) {
+      const Vec a = x[i], b = x[i + Size];
+      x[i] = interleave<Size, false>(a, b), x[i + Size] = interleave<Size, true>(a, b);
     }
-    RNNCELLS_UNROLL
-    for (Index i = 0; i < kLanes; ++i) x[i] = y[i];
-  }
+  if constexpr (2 * Size < kLanes) transpose<2 * Size>(x);
 }
 
 // Limits x, and keeps NaN. x86's min and max give their second operand when either is NaN.

@@ -156,50 +156,52 @@ class Reduction {
     for (Index i = 0; i < count; ++i, to += stride) *to = is_fresh_ ? x[i] : Combine::of(*to, x[i]);
   }
 
-  // Lane i combines all lanes of x[i].
-  template <Index N>
-  static RNNCELLS_INLINE Vec folded(const Vec* x) {
-    if constexpr (N == 1) return x[0];
+  // Combines a row's vectors into one. A long row has several chains, which hide the latency.
+  template <bool IsLong>
+  RNNCELLS_INLINE Vec row_total(Index row, Mask is_real) const {
+    const Index last = (columns_ - 1) / kLanes;
+    Vec total = is_real ? term(row, last) : splat(Combine::kIdentity);
+    Index v = 0;
+    if constexpr (IsLong) {
+      Vec sums[] = {total, term(row, 0), term(row, 1), term(row, 2)};
+      for (v = 3; v + 4 <= last; v += 4)
+        RNNCELLS_UNROLL
+        for (Index i = 0; i < 4; ++i) sums[i] = Combine::of(sums[i], term(row, v + i));
+      total = Combine::of(Combine::of(sums[0], sums[1]), Combine::of(sums[2], sums[3]));
+    }
+    _Pragma("GCC unroll 1") for (; v < last; ++v) total = Combine::of(total, term(row, v));
+    return total;
+  }
+
+  // Lane i has the total of row `first + i % N`, or a part of it if N is less than the lanes.
+  template <Index N, class Total>
+  static RNNCELLS_INLINE Vec folded(Index first, Total total) {
+    if constexpr (N == 1) return total(first);
     else {
-      const Vec a = folded<N / 2>(x), b = folded<N / 2>(x + N / 2);
-      return Combine::of(evens(a, b), odds(a, b));
+      const Vec a = folded<N / 2>(first, total), b = folded<N / 2>(first + N / 2, total);
+      return Combine::of(interleave<N / 2, false>(a, b), interleave<N / 2, true>(a, b));
     }
   }
 
-  // N rows at a time, so that their chains of additions overlap.
-  template <Index N>
-  RNNCELLS_INLINE void row_totals(Vec* totals, Index row) const {
-    const Index last = (columns_ - 1) / kLanes;
-    const Mask is_real = kLaneNumbers < Integer(columns_ - last * kLanes);
-    Vec sums[4];
-    RNNCELLS_UNROLL
-    for (Index i = 0; i < 4; ++i) sums[i] = i < N ? is_real ? term(row + i, last) : splat(Combine::kIdentity) : splat(Combine::kIdentity);
-    Index v = 0;
-    for (; v + 4 / N <= last; v += 4 / N)
-      RNNCELLS_UNROLL
-      for (Index i = 0; i < 4; ++i) sums[i] = Combine::of(sums[i], term(row + i % N, v + i / N));
-    for (; v < last; ++v) sums[0] = Combine::of(sums[0], term(row, v));
-    if constexpr (N == 1) totals[0] = Combine::of(Combine::of(sums[0], sums[1]), Combine::of(sums[2], sums[3]));
-    else std::copy_n(sums, N, totals);
+  template <class Total>
+  RNNCELLS_INLINE void along_rows(Total total) const {
+    auto across = [](Vec x) { return across_lanes(x, [](Vec a, Vec b) { return Combine::of(a, b); }); };
+    Index row = 0;
+    if (to_.row == 0) {
+      Vec all = total(row);
+      while (++row < rows_) all = Combine::of(all, total(row));
+      return emit(target_, 0, across(all), 1);
+    }
+    for (; row + kLanes <= rows_; row += kLanes) emit(target_ + row * to_.row, to_.row, folded<kLanes>(row, total), kLanes);
+    for (; row < rows_; ++row) emit(target_ + row * to_.row, 0, across(total(row)), 1);
   }
 
   RNNCELLS_INLINE void along_rows() const {
-    constexpr Index kGroup = std::max<Index>(kLanes, 4);
-    Vec all = splat(Combine::kIdentity);
-    for (Index row = 0; row < rows_; row += kGroup) {
-      const Index count = std::min(kGroup, rows_ - row);
-      Vec totals[kGroup];
-      Index i = 0;
-      for (; i + 4 <= count; i += 4) row_totals<4>(totals + i, row + i);
-      for (; i < count; ++i) row_totals<1>(totals + i, row + i);
-      if (to_.row == 0) {
-        for (i = 0; i < count; ++i) all = Combine::of(all, totals[i]);
-        continue;
-      }
-      for (; i < kGroup; ++i) totals[i] = Vec{};
-      for (i = 0; i < count; i += kLanes) emit(target_ + (row + i) * to_.row, to_.row, folded<kLanes>(totals + i), std::min(kLanes, count - i));
-    }
-    if (to_.row == 0) emit(target_, 0, across_lanes(all, [](Vec a, Vec b) { return Combine::of(a, b); }), 1);
+    const Mask is_real = kLaneNumbers < Integer((columns_ - 1) % kLanes + 1);
+    if (columns_ == kLanes) along_rows([&](Index row) __attribute__((always_inline)) { return term(row, 0); });
+    else if (columns_ == 2 * kLanes) along_rows([&](Index row) __attribute__((always_inline)) { return Combine::of(term(row, 0), term(row, 1)); });
+    else if (columns_ < 8 * kLanes) along_rows([&](Index row) __attribute__((always_inline)) { return row_total<false>(row, is_real); });
+    else along_rows([&](Index row) __attribute__((noinline)) { return row_total<true>(row, is_real); });
   }
 
   // N vectors at a time; with fewer than four, several rows too.

@@ -104,30 +104,33 @@ class Product final : public Task {
     panels_ = Parts(vectors, tile_vectors(rows));
     tiles_ = Parts(rows, most_rows(panels_.length(0)));
     slabs_ = Parts(a_depth_.size(), tiles_.count > 1 ? kSlabDepth : Index(a_depth_.size()));
+    block_ = std::max<Index>(kBlockBytes / sizeof(Real) / (tiles_.length(0) * slabs_.length(0)), 1);
     odometer_.set(loops, sides.others);
     if (!packs_) return;
     b_depth_ = offsets(sides.depth, b_), b_columns_ = offsets(sides.columns, b_);
     size_ = b_depth_.size() * vectors * kLanes;
     if (loops.is_constant[b_]) describe(loops, sides);
-    const Index needed = size_ * (contents_.empty() ? 1 : Index(count(sides.others)));
+    const Index needed = contents_.empty() ? slabs_.length(0) * kMostVectors * kLanes : size_ * Index(count(sides.others));
     if (needed > packed.capacity) packed = {context.arena.take<Real>(needed), needed, {}};
   }
 
+  // A weight is packed whole, once. Anything else is packed a panel at a time, just before its use.
   void run() override {
     const bool is_packed = !contents_.empty() && packed_.contents == contents_;
     Real* packed = packed_.data;
     odometer_.start();
     do {
-      if (packs_ && !is_packed) pack(packed, odometer_.at[b_]);
-      multiply(packed);
+      for (Index slab = 0; slab < slabs_.count; ++slab)
+        for (Index first = 0; first < tiles_.count; first += block_)
+          multiply(packed, slab, {first, std::min(first + block_, tiles_.count)}, contents_.empty() || !(is_packed || first));
       packed += contents_.empty() ? 0 : size_;
     } while (odometer_.advance());
     if (packs_ && !is_packed) packed_.contents = contents_;
-    backward_ = !backward_;
+    backward_ = !backward_ && !adds_;  // where results overlap, their order has to be fixed
   }
 
  private:
-  static constexpr Index kSlabDepth = 512, kBlockTiles = 16;  // a panel stays in L1 or L2, and a block's rows in L2
+  static constexpr Index kSlabDepth = 384, kBlockBytes = 192 << 10;  // a panel stays in L1, and a block of rows in L2
 
   static double count(const std::vector<Axis>& axes) {
     double product = 1;
@@ -191,23 +194,17 @@ class Product final : public Task {
     }
   }
 
-  // Where a panel of a slab starts among the packed numbers.
-  Index panel_start(Index slab, Index panel) const {
-    return (slabs_.begin(slab) * vectors_in(c_columns_.size()) + slabs_.length(slab) * panels_.begin(panel)) * kLanes;
-  }
-
-  void pack(Real* packed, const Real* from) const {
-    for (Index s = 0; s < slabs_.count; ++s)
-      for (Index p = 0; p < panels_.count; ++p)
-        for (Index v = 0; v < panels_.length(p); ++v)
-          pack_vector({packed + panel_start(s, p) + v * kLanes, panels_.length(p) * kLanes}, from, s, (panels_.begin(p) + v) * kLanes);
+  Real* panel_in(Real* packed, Index slab, Index panel) const {
+    if (contents_.empty()) return packed;
+    return packed + (slabs_.begin(slab) * vectors_in(c_columns_.size()) + slabs_.length(slab) * panels_.begin(panel)) * kLanes;
   }
 
   void pack_vector(Rows to, const Real* from, Index slab, Index column) const {
     const Index lanes = std::min<Index>(kLanes, b_columns_.size() - column), first = slabs_.begin(slab), depth = slabs_.length(slab);
     const Index *down = &b_depth_[first], *across = &b_columns_[column];
     if (are_adjacent(b_columns_, column, lanes)) {
-      for (Index k = 0; k < depth; ++k) store(to.at(k), load(from + down[k] + across[0], lanes));
+      from += across[0];
+      for (Index k = 0; k < depth; ++k) store(to.at(k), lanes == kLanes ? load(from + down[k]) : load(from + down[k], lanes));
       return;
     }
     for (Index k = 0; k < depth;) {
@@ -227,25 +224,23 @@ class Product final : public Task {
   }
 
   // Runs take the panels in alternate directions, so that each starts on numbers that are still cached.
-  void multiply(const Real* packed) {
-    GeneralTile tile{odometer_.at[a_], nullptr, odometer_.at[0], a_rows_.data(), nullptr, c_rows_.data()};
-    const bool backward = backward_ && !adds_;  // where results overlap, their order has to be fixed
-    for (Index s = 0; s < slabs_.count; ++s) {
-      tile.a_depth = &a_depth_[slabs_.begin(s)], tile.depth = slabs_.length(s), tile.adds = adds_ || s > 0;
-      for (Index block = 0; block < tiles_.count; block += kBlockTiles)
-        for (Index i = 0; i < panels_.count; ++i) {
-          const Index p = backward ? panels_.count - 1 - i : i, vectors = panels_.length(p), column = panels_.begin(p) * kLanes;
-          tile.b = packs_ ? packed + panel_start(s, p) : odometer_.at[b_] + slabs_.begin(s) * b_step_ + column;
-          tile.b_step = packs_ ? vectors * kLanes : b_step_;
-          tile.c_columns = &c_columns_[column], tile.is_in_line = &is_in_line_[panels_.begin(p)], tile.columns = c_columns_.size() - column;
-          for (Index t = block; t < std::min(block + kBlockTiles, tiles_.count); ++t) run_tile(tile, tiles_.begin(t), tiles_.length(t), vectors);
-        }
+  void multiply(Real* packed, Index slab, Range tiles, bool must_pack) {
+    GeneralTile tile{odometer_.at[a_], nullptr, odometer_.at[0], a_rows_.data(), &a_depth_[slabs_.begin(slab)], c_rows_.data()};
+    tile.depth = slabs_.length(slab), tile.adds = adds_ || slab > 0;
+    for (Index i = 0; i < panels_.count; ++i) {
+      const Index p = backward_ ? panels_.count - 1 - i : i, vectors = panels_.length(p), column = panels_.begin(p) * kLanes;
+      Real* panel = packs_ ? panel_in(packed, slab, p) : odometer_.at[b_] + slabs_.begin(slab) * b_step_ + column;
+      tile.b = panel, tile.b_step = packs_ ? vectors * kLanes : b_step_;
+      for (Index v = 0; packs_ && must_pack && v < vectors; ++v)
+        pack_vector({panel + v * kLanes, tile.b_step}, odometer_.at[b_], slab, column + v * kLanes);
+      tile.c_columns = &c_columns_[column], tile.is_in_line = &is_in_line_[panels_.begin(p)], tile.columns = c_columns_.size() - column;
+      for (Index t = tiles.begin; t < tiles.end; ++t) run_tile(tile, tiles_.begin(t), tiles_.length(t), vectors);
     }
   }
 
   Packed& packed_;
   bool adds_, packs_, backward_ = false;
-  Index a_, b_, b_step_, size_ = 0;
+  Index a_, b_, b_step_, block_, size_ = 0;
   std::vector<Index> a_rows_, a_depth_, b_depth_, b_columns_, c_rows_, c_columns_, contents_;
   std::unique_ptr<bool[]> is_in_line_;
   Parts panels_, tiles_, slabs_;
