@@ -6,6 +6,7 @@
 
 #include "shaped/binding.h"
 #include "stack.h"
+#include "step.h"
 #include "tables.h"
 
 namespace rnncells {
@@ -108,6 +109,17 @@ Object run_stack(PyObject* const* args) {
   return stack.results();
 }
 
+// run_step(route, given, weights, threads, with_fingerprint): a tuple of results, or a pair of that
+// and the weights' fingerprint. None if the arguments do not fit.
+Object run_step(PyObject* const* args) {
+  Step step;
+  if (!step.read(args[0], args[1], args[2])) return share(Py_None);
+  Call call = step.arguments.call();
+  run_all(step.arguments.engine(), &call, 1, args[3]);
+  if (args[4] != Py_True) return std::move(step.results);
+  return own(PyTuple_Pack(2, step.results.get(), step.fingerprint(args[2]).get()));
+}
+
 // accept(DLPack's exchange capsule, the fields of `host` up to `empty_saved`, a tuple of its last three).
 // It fills in `host`, so it must be called before any other function.
 Object accept(PyObject* const* args) {
@@ -122,6 +134,8 @@ Object accept(PyObject* const* args) {
   host.codes = own(PyUnicode_InternFromString("codes")).release();
   host.scales = own(PyUnicode_InternFromString("scales")).release();
   host.parameters = own(PyUnicode_InternFromString("_parameters")).release();
+  host.requires_grad = own(PyUnicode_InternFromString("requires_grad")).release();
+  host.grad_fn = own(PyUnicode_InternFromString("grad_fn")).release();
   return share(Py_None);
 }
 
@@ -155,6 +169,7 @@ PyMethodDef methods[] = {
     RNNCELLS_METHOD(accept, 10), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
+    RNNCELLS_METHOD(run_step, 5),
     {},
 };
 

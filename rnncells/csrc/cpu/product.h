@@ -16,7 +16,7 @@ class Product {
   // `rows` is the most that a run will have. With `pack`, weights are copied into the order in
   // which tiles read them; `streamed` says that they will not stay in cache.
   Product(const Program& program, const Stage& stage, Range columns, Index rows, bool pack, bool streamed, Arena& arena)
-      : program_(&program), stage_(&stage), streamed_(streamed) {
+      : program_(&program), stage_(&stage), streamed_(streamed), own_(columns) {
     bool transposed = false;
     for (const Result& result : stage.results)
       for (const Block& block : result.blocks) transposed |= block.transposed;
@@ -29,9 +29,18 @@ class Product {
         factors_[i] = {arena.take<Real>(rows * stride), stride};
       }
     }
-    if (!pack && !transposed) return;
+    if (!pack && can_stream(stage)) copied_ = arena.take<Real>(kTallestBand * kMostVectors * kLanes);
+    if (!pack && (!transposed || copied_)) return;
     panels_ = Parts(columns_.size, tile_vectors(rows));
     packed_ = arena.take<Real>(columns_.size * kLanes * cut_slabs(arena));
+  }
+
+  // Whether tiles can read the stage's weights as they lie. That is so if all are transposed, as in a backward step.
+  static bool can_stream(const Stage& stage) {
+    for (const Result& result : stage.results)
+      for (const Block& block : result.blocks)
+        if (!block.transposed) return false;
+    return kGroup == 1;
   }
 
   // Packs one direction's weights. Every call packs anew, since the user may have changed them in place.
@@ -66,6 +75,9 @@ class Product {
       for (Index i = 0; i < slabs_.size; ++i)
         run_slab(slabs_[backward ? slabs_.size - 1 - i : i], buffers, tiles, i == 0, backward);
       for (Index i = columns_.size - 1; i >= 0 && columns_[i].joint; --i) separate(columns_[i], buffers, rows);
+    } else if (copied_) {
+      for (Index i = 0, count = stage_->results.size(); i < count; ++i)
+        run_transposed(stage_->results[backward ? count - 1 - i : i], buffers, rows);
     } else {
       for (Index i = 0; i < columns_.size; ++i)
         run_unpacked(columns_[backward ? columns_.size - 1 - i : i], buffers, rows);
@@ -81,6 +93,7 @@ class Product {
 
  private:
   static constexpr Index kSlabDepth = 1280;  // a panel this deep, and its factors, stay in L2
+  static constexpr Index kTallestBand = 128;
 
   // One vector of one result. If `joint` is set, it holds the leftover columns of several results, summed there.
   struct Column { const Result* result; Index first, lanes, results; Real* joint; };
@@ -192,14 +205,40 @@ class Product {
 
   // For a few rows, packing would cost more than the product: the weights are read in place.
   void run_unpacked(const Column& column, const Rows* buffers, Index rows) const {
-    constexpr Index kMost = kRegisters > 16 ? 4 : 2;
+    constexpr Index kMost = kRegisters > 16 ? 4 : kVectorBytes == 32 && kGroup == 1 ? 3 : 2;  // rows whose sums fit in registers
     if (rows == 1 && column.lanes == kLanes) return inner_products<1, true>(column, buffers, 0);  // a streaming step
-    for (Index row = 0; row < rows; row += kMost) switch (std::min(kMost, rows - row)) {
+    const Parts tiles(rows, kMost);
+    for (Index t = 0; t < tiles.count; ++t) switch (const Index row = tiles.begin(t); tiles.length(t)) {
         case 1: inner_products<1>(column, buffers, row); break;
         case 2: inner_products<2>(column, buffers, row); break;
         case 3: inner_products<3>(column, buffers, row); break;
         default: inner_products<4>(column, buffers, row);
       }
+  }
+
+  // Reads transposed weights in place, a band of rows at a time, so that each row streams from memory.
+  void run_transposed(const Result& result, const Rows* buffers, Index rows) const {
+    const Rows target = buffers[result.target];
+    for (Index row = 0; row < rows; ++row)
+      for (Index j = own_.begin; j < own_.end; j += kLanes) store(target.at(row, j), load(source(result, j, buffers).at(row)));
+    // Measured: a taller band saves loads and stores of the sums, but is more streams than a prefetcher follows.
+    const Index band = rows < 4 ? 16 : rows <= 12 ? 32 : rows <= 24 ? 64 : kTallestBand;
+    const Index panel = tile_vectors(rows) * kLanes;
+    const Parts tiles(rows, most_rows(tile_vectors(rows)));
+    for (Index i = 0; i < Index(stage_->factors.size()); ++i) {
+      const Rows weights = corner<Real>(params_, result.blocks[i]);
+      for (Index k = 0; k < width(i); k += band)
+        for (Index j = own_.begin; j < own_.end; j += panel) {
+          const Index columns = std::min(panel, own_.end - j);
+          UnpackedTile tile{factors_[i].from(k), {weights.at(k, j), weights.stride}, target.from(j), std::min(band, width(i) - k)};
+          // A copy stays in L1 for many tiles, and a whole vector would read past the end of a row.
+          if (band == kTallestBand || columns % kLanes) {
+            for (Index n = 0; n < tile.depth; ++n) copy_in(copied_ + n * panel, tile.weights.at(n), columns);
+            tile.weights = {copied_, panel};
+          }
+          for (Index t = 0; t < tiles.count; ++t) run_tile(tile, tiles.begin(t), tiles.length(t), vectors_in(columns));
+        }
+    }
   }
 
   template <int R, bool Whole = false>
@@ -226,12 +265,14 @@ class Product {
   const Stage* stage_;
   const Tensor* params_ = nullptr;
   bool streamed_;
+  Range own_;                    // this thread's columns of each result
   Rows* factors_;                // as words
   Scaling* scalings_ = nullptr;  // per row
   Span<Column> columns_;
   Span<Slab> slabs_;
   Parts panels_;            // of columns_
   Real* packed_ = nullptr;  // [slab][panel][depth][the panel's vectors]
+  Real* copied_ = nullptr;  // one panel of a band; set only if transposed weights are read in place
 };
 
 }  // namespace

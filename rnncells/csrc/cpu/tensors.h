@@ -39,7 +39,7 @@ struct {
   PyObject *float32, *float64, *bfloat16;
   PyObject* empty;        // makes a tensor from (shape, strides, dtype)
   PyObject* empty_saved;  // makes one for saved values from (shape, like)
-  PyObject *codes, *scales, *parameters;  // names of attributes
+  PyObject *codes, *scales, *parameters, *requires_grad, *grad_fn;  // names of attributes
   // DLPack omits a storage's size, so ask torch. These take the at::Tensor, `tensor_offset` bytes into an object.
   std::int32_t (*storage_bytes)(void*, Index*), (*storage_offset)(void*, Index*);
   Index tensor_offset;

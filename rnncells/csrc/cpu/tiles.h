@@ -98,6 +98,29 @@ struct ProductTile {
   }
 };
 
+// target += factor * weights, over `depth` rows of weights that are read in place.
+struct UnpackedTile {
+  Rows factor, weights, target;
+  Index depth;
+
+  template <int R, int V>
+  static void run(UnpackedTile& tile, Index row) {
+    const Rows target = tile.target, weights = tile.weights;
+    Vec sums[R][V];
+    RNNCELLS_UNROLL
+    for (int r = 0; r < R; ++r)
+      RNNCELLS_UNROLL
+      for (int v = 0; v < V; ++v) sums[r][v] = load(target.at(row + r, v * kLanes));
+    const char* ahead = reinterpret_cast<const char*>(weights.data) + 3 * kLineBytes;  // for the tiles to the right
+    accumulate(sums, tile.factor.at(row), tile.factor.stride, 1, weights.data, weights.stride, tile.depth, ahead,
+               row ? 0 : weights.stride * sizeof(Real));
+    RNNCELLS_UNROLL
+    for (int r = 0; r < R; ++r)
+      RNNCELLS_UNROLL
+      for (int v = 0; v < V; ++v) store(target.at(row + r, v * kLanes), sums[r][v]);
+  }
+};
+
 // target += left' * right, over `depth` rows of both.
 struct OuterTile {
   Rows left, right, target;

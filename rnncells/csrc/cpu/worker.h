@@ -147,8 +147,9 @@ class Worker {
     for (const Stage& stage : section.stages) {
       Task& task = tasks[tasks.size++] = {&stage, member_.columns(stage.width), tile_rows(stage.width, member_), nullptr, nullptr};
       if (is_apart_ && stage.only_loads) task.columns = {0, stage.width};
+      const bool packs = packs_ && !(call_.steps == 1 && Product::can_stream(stage));
       if (stage.kind == StageKind::dot)
-        task.product = new (arena.take<Product>(1)) Product(program_, stage, task.columns, rows, packs_, streamed, arena);
+        task.product = new (arena.take<Product>(1)) Product(program_, stage, task.columns, rows, packs, streamed, arena);
       if (stage.kind == StageKind::outer) task.outer = new (arena.take<Outer>(1)) Outer(program_, stage, rows, arena);
     }
     return tasks;
