@@ -147,28 +147,6 @@ RNNCELLS_INLINE Vec interleave(Vec a, Vec b) { return interleave<Size, Odd>(a, b
 // Only the last round crosses the halves of an AVX2 vector, which is slow.
 template <int Size = 1>
 RNNCELLS_INLINE void transpose(Vec (&x)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (kIsFloat) {  // shuffles across the halves are slow in AVX2, so only the last round has any
-    __m256 pairs[8], fours[8];
-    RNNCELLS_UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      pairs[i] = _mm256_unpacklo_ps((__m256)x[i], (__m256)x[i + 1]);
-      pairs[i + 1] = _mm256_unpackhi_ps((__m256)x[i], (__m256)x[i + 1]);
-    }
-    RNNCELLS_UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      const int from = i / 4 * 4 + i / 2 % 2;
-      fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-      fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
-    }
-    RNNCELLS_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      x[i] = (Vec)_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-      x[i + kLanes / 2] = (Vec)_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-    }
-    return;
-  }
-#endif
   RNNCELLS_UNROLL
   for (Index i = 0; i < kLanes; ++i)
     if (!(i & Size)) {
