@@ -31,6 +31,7 @@ ptx-check: $(VENV)/.dev
 
 bench: $(VENV)/.bench engine
 	TORCH_CPP_LOG_LEVEL=ERROR $(RUN) -m bench.cpu
+	$(RUN) -m bench.literature
 
 # For a machine with a card and no network: it installs nothing.
 gpu-check:
