@@ -17,6 +17,7 @@
 namespace rnncells {
 namespace {
 
+typedef double Wide __attribute__((vector_size(kLanes * sizeof(double))));
 using Limits = std::numeric_limits<Real>;
 constexpr int kMantissa = Limits::digits - 1;
 constexpr Real kLn2 = 0.693147180559945309417;
@@ -77,9 +78,45 @@ RNNCELLS_INLINE Vec exp(Vec x) {
   return is_zero ? Vec{} : Exponential(is_zero ? Vec{} : clamp(x, kExpLeast, kExpMost)).value();
 }
 
-// Base 2, which the tracer uses for exp2 and log2, is vectorized. Any other calls libm for each lane.
+// Replaces the marked lanes, and only those, so that no lane's result depends on its neighbours.
+template <class Exact>
+RNNCELLS_INLINE Vec unless(Mask is_special, Vec y, Exact exact) {
+  if (any(is_special))
+    for (Index i = 0; i < kLanes; ++i) y[i] = is_special[i] ? exact(i) : y[i];
+  return y;
+}
+
+// x = 2^n * m with m in [sqrt(1/2), sqrt(2)), for a positive normal x.
+struct Binade {
+  Mask n;
+  Vec m;
+
+  RNNCELLS_INLINE explicit Binade(Vec x)
+      : n((Mask)((Bits)x - (Bits)splat(0.70710678118654752440)) >> kMantissa), m((Vec)((Bits)x - ((Bits)n << kMantissa))) {}
+};
+
+// For float. It works in double, so that a power which float can hold comes out exact.
+RNNCELLS_INLINE Vec positive_pow(Vec x, Vec y, Mask& is_special) {
+  const Binade parts(x);
+  const Wide m = __builtin_convertvector(parts.m, Wide), s = (m - 1) / (m + 1);
+  Wide log = {}, power = {};
+  for (int i = 13; i > 0; i -= 2) log = log * (s * s) + 2. / i;
+  const Wide exponent = __builtin_convertvector(y, Wide) * (__builtin_convertvector(parts.n, Wide) + log * s * 1.44269504088896340736);
+  const Vec rough = __builtin_convertvector(exponent, Vec), rounded = rough + kRounder;
+  const Wide r = (exponent - __builtin_convertvector(rounded - kRounder, Wide)) * 0.693147180559945309417;
+  RNNCELLS_UNROLL
+  for (int i = 10; i > 0; --i) power = (power + 1) * (r * (1. / i));
+  is_special = ~((x >= Limits::min()) & (x < Limits::infinity()) & (magnitude(rough) < 120));
+  return (Vec)((Bits) __builtin_convertvector(power + 1, Vec) + ((Bits)rounded << kMantissa));
+}
+
+// Base 2, which the tracer uses for exp2 and log2, has a shorter way.
 RNNCELLS_INLINE Vec pow(Vec x, Vec y) {
-  if (any(x != 2)) return RNNCELLS_LANES(std::pow(x[i], y[i]));
+  if (any(x != 2)) {
+    Mask is_special = Mask{} - 1;
+    const Vec usual = kIsFloat ? positive_pow(x, y, is_special) : x;
+    return unless(is_special, usual, [&](Index i) { return std::pow(x[i], y[i]); });
+  }
   y = clamp(y, kExpLeast / kLn2 - 1, Limits::max_exponent);
   const Vec whole = (y + kRounder) - kRounder;
   Exponential e((y - whole) * kLn2);
@@ -106,12 +143,11 @@ RNNCELLS_INLINE Vec tanh(Vec x) {
   return e / (e + 2);
 }
 
-// x = 2^n * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)) by its series.
+// log(m) = 2 atanh((m - 1) / (m + 1)) by its series.
 RNNCELLS_INLINE Vec log(Vec x) {
   const Mask is_denormal = x < Limits::min();
-  const Bits normal = (Bits)(is_denormal ? x * kLift : x);
-  const Mask n = (Mask)(normal - (Bits)splat(0.70710678118654752440)) >> kMantissa;
-  const Vec m = (Vec)(normal - ((Bits)n << kMantissa)), s = (m - 1) / (m + 1);
+  const auto [n, m] = Binade(is_denormal ? x * kLift : x);
+  const Vec s = (m - 1) / (m + 1);
   constexpr double few[] = {2., 2. / 3, 2. / 5, 2. / 7, 2. / 9};
   constexpr double many[] = {2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
   const Vec series = kIsFloat ? polynomial(s * s, few) : polynomial(s * s, many);
@@ -124,6 +160,45 @@ RNNCELLS_INLINE Vec log(Vec x) {
 RNNCELLS_INLINE Vec log1p(Vec x) {
   const Vec u = x + 1;
   return log(u) + ((u > 0) & (u < Limits::infinity()) ? (x - (u - 1)) / u : Vec{});
+}
+
+// The next four are vectorized in float. In double they call libm for each lane.
+
+// sin(x + quarters * pi / 2), by Taylor's series within pi / 4 of a multiple of pi / 2.
+RNNCELLS_INLINE Vec sine(Vec x, Integer quarters) {
+  const Vec rounded = x * Real(0.636619772367581343) + kRounder;
+  const Wide n = __builtin_convertvector(rounded - kRounder, Wide);  // its product with the first part is exact
+  const Vec r = __builtin_convertvector(__builtin_convertvector(x, Wide) - n * 1.57079632673412561417 - n * 6.07710050650619224932e-11, Vec);
+  constexpr double odd[] = {1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880};
+  constexpr double even[] = {1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800};
+  const Mask quarter = (Mask)rounded + quarters;
+  const Vec near = (quarter & 1) != 0 ? polynomial(r * r, even) : r * polynomial(r * r, odd);
+  return (quarter & 2) != 0 ? -near : near;
+}
+
+RNNCELLS_INLINE Mask is_far(Vec x) { return kIsFloat ? magnitude(x) > 1e5 : Mask{} - 1; }
+RNNCELLS_INLINE Vec sin(Vec x) { return unless(is_far(x), kIsFloat ? sine(x, 0) : x, [&](Index i) { return std::sin(x[i]); }); }
+RNNCELLS_INLINE Vec cos(Vec x) { return unless(is_far(x), kIsFloat ? sine(x, 1) : x, [&](Index i) { return std::cos(x[i]); }); }
+
+// Taylor's series, after taking out the nearest multiple of pi / 4.
+RNNCELLS_INLINE Vec atan(Vec x) {
+  if constexpr (!kIsFloat) return RNNCELLS_LANES(std::atan(x[i]));
+  const Vec a = magnitude(x);
+  const Mask is_steep = a > Real(2.41421356), is_flat = a < Real(0.41421356);
+  const Vec t = (is_steep ? splat(-1) : is_flat ? a : a - 1) / (is_steep ? a : is_flat ? splat(1) : a + 1);
+  constexpr double series[] = {1, -1. / 3, 1. / 5, -1. / 7, 1. / 9, -1. / 11, 1. / 13, -1. / 15, 1. / 17};
+  const Vec taken = is_steep ? splat(1.57079632679489662) : is_flat ? Vec{} : splat(0.78539816339744831);
+  return with_sign(taken + t * polynomial(t * t, series), x);
+}
+
+// Least-squares fits of erf(x) / x up to 1, and of log(1 - erf(x)) from 1 to 4. Both err by 1.4e-9 at most.
+RNNCELLS_INLINE Vec erf(Vec x) {
+  if constexpr (!kIsFloat) return RNNCELLS_LANES(std::erf(x[i]));
+  constexpr double near[] = {1.128379166, -0.3761262689, 0.1128359734, -0.02685432422, 0.005189303576, -0.0008018782197, 7.882255081e-05};
+  constexpr double far[] = {-1.84960552, -2.63896722, -0.843110222, -0.0415504062, 0.0100210027, -0.00198732816, 0.000278111764, -1.96820477e-05};
+  const Vec a = clamp(magnitude(x), 0, 4);
+  const Exponential tail(polynomial(a - 1, far));
+  return with_sign(a < 1 ? a * polynomial(a * a, near) : 1 - (tail.power() * tail.rest + tail.power()), x);
 }
 
 // While the quotient's whole part is exactly representable, rounding can only make it too large by one,

@@ -34,10 +34,10 @@ constexpr Index kNone = -1;
   X(log, 1, log(a))                                  \
   X(log1p, 1, log1p(a))                              \
   X(pow, 2, pow(a, b))                               \
-  X(sin, 1, RNNCELLS_LANES(std::sin(a[i])))          \
-  X(cos, 1, RNNCELLS_LANES(std::cos(a[i])))          \
-  X(atan, 1, RNNCELLS_LANES(std::atan(a[i])))        \
-  X(erf, 1, RNNCELLS_LANES(std::erf(a[i])))          \
+  X(sin, 1, sin(a))                                  \
+  X(cos, 1, cos(a))                                  \
+  X(atan, 1, atan(a))                                \
+  X(erf, 1, erf(a))                                  \
   X(sigmoid, 1, sigmoid(a))                          \
   X(tanh, 1, tanh(a))                                \
   X(sigmoid_grad, 2, a * ((1 - b) * b))              \
