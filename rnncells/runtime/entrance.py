@@ -33,7 +33,7 @@ from rnncells.compiler.tracing.trace import (
     stored_step,
     trace,
 )
-from rnncells.runtime import floor, fused, opaque, operators, plain, routing
+from rnncells.runtime import floor, fused, heads, opaque, operators, plain, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import (
     Dtypes,
@@ -246,9 +246,8 @@ def _by_kernel(call: Call, route: Route) -> Results:
         results = operators.run(text, walk, operands)
     else:
         operands = [x.resolve_neg() if x.is_neg() else x for x in operands]  # kernels read memory
-        results = fused.run(
-            fused.Loop(stored.loads(text), walk, setting.name, route.name), operands
-        )
+        loop = fused.Loop(stored.loads(text), walk, setting.name, route.name)
+        results = heads.run(loop, operands) if heads.pay(loop) else fused.run(loop, operands)
     outputs = [
         y if len(shape) == 1 else _unflatten(y, shape, len(walk.reverse))
         for y, shape in zip(results, output_shapes, strict=False)

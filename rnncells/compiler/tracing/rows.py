@@ -26,11 +26,15 @@ class MixesRows(Unfusable):
 
 
 def one_row(
-    roots: Sequence[Node], batch: int, splice: Callable[[Node, list[Node]], Node]
+    roots: Sequence[Node],
+    batch: int,
+    splice: Callable[[Node, list[Node]], Node] = Node.with_args,
+    shares_inputs: bool = False,
 ) -> tuple[list[Node], dict[int, int]]:
     """The roots for one row; and ``outer`` for each parameter that has a part for each row.
 
-    ``splice`` gives the value of a "spliced" node, whose arguments are batch-first.
+    ``splice`` gives the value of a "spliced" node, whose arguments are batch-first. With
+    ``shares_inputs`` a row may read all of an input.
     """
     nodes, demands = ancestors(roots), defaultdict(dict)  # type: ignore[var-annotated]
     firsts = [_batch_first(x, batch) for x in roots]
@@ -38,7 +42,8 @@ def one_row(
         demands[x][inner] = None
     for x in reversed(nodes):
         for inner in demands[x]:
-            demands[x][inner] = _passed_on(x, inner, batch)
+            is_shared = shares_inputs and x.op == "load" and inner == SHARED
+            demands[x][inner] = ([], ()) if is_shared else _passed_on(x, inner, batch)
             for arg, own in zip(x.args, demands[x][inner][0], strict=True):
                 demands[arg].setdefault(own)
     new: dict[tuple[Node, int], Node] = {}
