@@ -122,7 +122,8 @@ class RNNCell(DenseCell):
     Args:
         input_size: None infers it at the first call or ``load_state_dict``.
         activation: a callable, or one of ``tanh``, ``relu``, ``sigmoid``, ``softsign``,
-            ``softplus``, ``elu``, ``selu``, ``leaky_relu``, ``swish`` and ``gelu``.
+            ``softplus``, ``elu``, ``selu``, ``leaky_relu``, ``swish``, ``gelu``,
+            ``hard_sigmoid_keras2`` and ``hard_sigmoid_keras3``.
         layer_norm: normalizes the products before the biases are added (Ba et al. 2016).
     """
 

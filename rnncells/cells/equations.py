@@ -34,6 +34,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "leaky_relu": F.leaky_relu,
     "swish": F.silu,
     "gelu": F.gelu,
+    # Keras changed the slope between versions, so no entry is called just "hard_sigmoid".
+    "hard_sigmoid_keras2": lambda x: (0.2 * x + 0.5).clamp(0, 1),
+    "hard_sigmoid_keras3": lambda x: (x / 6 + 0.5).clamp(0, 1),
 }
 _KNOWN = (*ACTIVATIONS.items(), ("tanh", F.tanh), ("relu", F.relu), ("sigmoid", F.sigmoid))
 

@@ -59,7 +59,9 @@ def test_inference_by_hand_runs_on_the_engine(name):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_named_activations_are_fused(name):
     cell, x = RNNCell(4, 5, activation=name, bias=False), torch.randn(2, 4)
-    function = getattr(F, "silu" if name == "swish" else name)
+    others = {"swish": F.silu, "hard_sigmoid_keras3": F.hardsigmoid}
+    others["hard_sigmoid_keras2"] = lambda x: F.hardsigmoid(1.2 * x)
+    function = others.get(name) or getattr(F, name)
     assert_close(cell(x)[0], function(x @ cell.i2h_weight.T))
     with on_target("cpu") as device:
         check_against_loop(cell, device)

@@ -88,15 +88,11 @@ def _keras(config):
             args["kernel_size"],
             args["kernel_size"],
             i2h_pad="same" if args["padding"] == "same" else 0,
-            recurrent_activation=_hard_sigmoid if gate == "hard_sigmoid" else gate,
+            recurrent_activation="hard_sigmoid_keras2" if gate == "hard_sigmoid" else gate,
         )
     if name == "GRU":
         return rnncells.GRUCell(None, args["units"], reset_after=args["reset_after"])
     return (rnncells.LSTMCell if name == "LSTM" else rnncells.RNNCell)(None, args["units"])
-
-
-def _hard_sigmoid(x):
-    return (0.2 * x + 0.5).clamp(0, 1)
 
 
 _BUILDERS = {"mxnet": _gluon, "tf1": _tf1, "keras": _keras}
