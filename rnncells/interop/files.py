@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import struct
 import zipfile
 from collections.abc import Mapping
@@ -12,44 +11,53 @@ from typing import Any, BinaryIO
 import numpy
 from torch import Tensor
 
+from rnncells.interop import sources
 from rnncells.weights.slots import as_tensor
 
 _PARAMS_MAGIC = struct.pack("<QQ", 0x112, 0)
+_OLD_ARRAY_MAGIC = 0xF993FAC8  # MXNet 0.11
 _ARRAY_MAGICS = (0xF993FAC9, 0xF993FACA)  # the second marks NumPy's rules for shapes
-_PARAMS_DTYPES = {0: "<f4", 1: "<f8", 2: "<f2", 3: "u1", 4: "<i4", 5: "i1", 6: "<i8"}
+_PARAMS_DTYPES = dict(enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?"])) | {12: "V2"}
 
 
-def read(source: Any, allow_params: bool = False) -> dict[str, Tensor]:
-    """The arrays by name, less the ``:0`` that TensorFlow appends."""
-    if isinstance(source, str | os.PathLike):
-        source = _read_file(os.fspath(source), allow_params)
+def read(source: Any, other: str, label: str = "", allow_params: bool = False) -> dict[str, Any]:
+    """The arrays by name, less the ``:0`` that TensorFlow appends.
+
+    Args:
+        other: what the caller would have taken besides an ``.npz`` file, for the message.
+    """
+    if sources.is_file(source):
+        with sources.opened(source) as file:
+            source = _read_file(file, label or sources.label_of(source), other, allow_params)
     if not isinstance(source, Mapping):
-        raise TypeError(f"source must be a mapping or a path, got {type(source).__name__}")
+        raise TypeError(
+            f"source must be a mapping, a path or a binary file, got {type(source).__name__}"
+        )
     arrays = {}
     for key, values in source.items():
         name = str(key).removesuffix(":0")
         if name in arrays:
             raise ValueError(f"source has {name} twice")
-        arrays[name] = as_tensor(name, values)
+        arrays[name] = values
     return arrays
 
 
-def _read_file(path: str, allow_params: bool) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        magic = file.read(len(_PARAMS_MAGIC))
-        try:
-            if magic.startswith(b"PK"):
-                return _read_npz(file)
-            if magic == _PARAMS_MAGIC and allow_params:
-                return _ParamsFile(file).arrays()
-        except Exception as error:  # zipfile, zlib and NumPy's parser raise a dozen types
-            raise ValueError(f"cannot read {path}: {error}") from error
-    kinds = "an .npz or MXNet .params file" if allow_params else "an .npz file"
-    raise ValueError(f"{path} is not {kinds}: it starts with {magic[:8]!r}")
+def tensors(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: as_tensor(name, values) for name, values in arrays.items()}
+
+
+def _read_file(file: BinaryIO, label: str, other: str, allow_params: bool) -> dict[str, Any]:
+    magic = sources.start_of(file)
+    with sources.reading(label):
+        if magic.startswith(b"PK"):
+            return _read_npz(file)
+        if magic == _PARAMS_MAGIC and allow_params:
+            return _ParamsFile(file).arrays()
+    raise ValueError(f"{label} is not an .npz file or {other}: it starts with {magic[:8]!r}")
 
 
 def _read_npz(file: BinaryIO) -> dict[str, Any]:
-    arrays, npy = {}, numpy.lib.format
+    arrays, npy, budget = {}, numpy.lib.format, sources.Budget(sources.size_of(file))
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
@@ -63,6 +71,7 @@ def _read_npz(file: BinaryIO) -> dict[str, Any]:
                     raise ValueError(f"{name} holds pickled objects, which are never loaded")
                 if math.prod(shape) * dtype.itemsize > member.file_size:
                     raise ValueError(f"{name} claims the shape {shape}, more than the file holds")
+                budget.claim(name, shape, dtype.itemsize)
                 stream.seek(0)
                 arrays[name] = npy.read_array(stream, allow_pickle=False)
                 if stream.read(1):  # only at the end does zipfile compare the checksum
@@ -74,8 +83,8 @@ class _ParamsFile:
     """MXNet 1's format, after its magic number: a list of arrays, then a list of their names."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.size = os.fstat(file.fileno()).st_size
+        self.file, self.size = file, sources.size_of(file)
+        file.seek(len(_PARAMS_MAGIC))
 
     def arrays(self) -> dict[str, Any]:
         arrays = [self._array(f"array {i}") for i in range(self._count("the number of arrays"))]
@@ -86,15 +95,24 @@ class _ParamsFile:
         return dict(zip(names, arrays, strict=True))
 
     def _array(self, what: str) -> Any:
-        magic, storage, rank = self._numbers("<IiI", what)
-        if magic not in _ARRAY_MAGICS or storage != 0 or rank > 32:
-            raise ValueError(f"{what} is not a dense array")
-        *shape, _, _, code = self._numbers(f"<{rank}q3i", what)  # between them lies the device
+        *shape, _, _, code = self._numbers(f"<{self._shape_layout(what)}3i", what)  # _: the device
         if code not in _PARAMS_DTYPES or min(shape, default=0) < 0:
             raise ValueError(f"{what} has the type code {code} and the shape {tuple(shape)}")
         dtype = numpy.dtype(_PARAMS_DTYPES[code])
         data = self._bytes(math.prod(shape) * dtype.itemsize, what)
         return numpy.frombuffer(data, dtype).reshape(shape)
+
+    def _shape_layout(self, what: str) -> str:
+        (magic,) = self._numbers("<I", what)
+        if magic in _ARRAY_MAGICS:
+            (storage, rank), kind = self._numbers("<iI", what), "q"
+        elif magic == _OLD_ARRAY_MAGIC:
+            storage, (rank,), kind = 0, self._numbers("<I", what), "q"
+        else:  # before MXNet 0.11 an array started with its rank
+            storage, rank, kind = 0, magic, "I"
+        if storage != 0 or rank > 32:
+            raise ValueError(f"{what} is not a dense array")
+        return f"{rank}{kind}"
 
     def _count(self, what: str) -> int:
         (count,) = self._numbers("<Q", what)

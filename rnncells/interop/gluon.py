@@ -8,27 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnncells.interop import files
+from rnncells.interop import files, gluon_cells, sources
+from rnncells.interop.filling import fill
 from rnncells.interop.matching import match, shapes_of
+from rnncells.interop.saved import Names
 from rnncells.interop.tree import Place, places, require_form
 from rnncells.nn.config import Config, config_of
 from rnncells.weights.flat import piece_prefix, split_for
 from rnncells.weights.slots import assign, fused_slots
 
 
-def load_gluon(module: torch.nn.Module, source: Any) -> None:
+def load_gluon(module: torch.nn.Module, source: Any, *, name: Names = None) -> None:
     """Fills a layer or a tree of cells with Gluon's weights, or raises and changes nothing.
 
     Args:
-        source: a mapping of names to arrays, or the path of an ``.npz`` or ``.params`` file. The
-            names are those of a tree of cells (``0.l_cell.i2h_weight``) or of a fused layer
-            (``rnn_param``, ``l0_i2h_weight``, ``_unfused.0.i2h_weight``), under any common prefix.
+        source: a ``.params`` or ``.npz`` file, by its path or open, or a mapping of names to
+            arrays. The names are those of a tree of cells (``0.l_cell.i2h_weight``) or of a fused
+            layer (``rnn_param``, ``l0_i2h_weight``, ``_unfused.0.i2h_weight``), under any prefix.
+        name: the block or prefix to take from a whole model, or a list of them. By default all
+            recurrent layers are taken, in the model's order.
     """
-    found = places(module)
+    found, arrays = places(module), files.read(source, "an MXNet .params file", allow_params=True)
+    if name is None and not sources.is_file(source):
+        return _load_all(module, found, files.tensors(arrays))
+    contents = gluon_cells.contents(sources.label_of(source), arrays)
+    fill(found, contents, gluon_cells.with_vectors_split(contents, name, found), name)
+
+
+def _load_all(module: torch.nn.Module, found: list[Place], arrays: dict[str, Tensor]) -> None:
+    """Every array must be for the module."""
     for place in found:
         require_form(place, True, "Gluon's")
     groups = _fused_groups(module, found)
-    arrays = _with_vectors_split(files.read(source, allow_params=True), groups)
+    arrays = _with_vectors_split(arrays, groups)
     wanted = [shapes_of(place.slot) for place in found]
     values = match(arrays, wanted, _namings(found, groups))
     assign([(place.slot, own) for place, own in zip(found, values, strict=True)])

@@ -53,7 +53,7 @@ def match(
         label, shape = labels.get(key, key), tuple(array.shape)
         if key not in expected:
             problems.append(f"{label} is extra")
-        elif (resolved := _resolve(expected[key], shape, inferred)) != shape:
+        elif (resolved := resolve(expected[key], shape, inferred)) != shape:
             problems.append(f"{label} must have shape {resolved}, got {shape}")
     if problems:
         raise ValueError("the weights do not fit the module: " + "; ".join(problems))
@@ -75,7 +75,7 @@ def _best_naming(
     return best
 
 
-def _resolve(expected: tuple[Any, ...], shape: tuple[int, ...], inferred: dict[Any, int]) -> Any:
+def resolve(expected: tuple[Any, ...], shape: tuple[int, ...], inferred: dict[Any, int]) -> Any:
     """``expected`` with its Unknown filled in; the first array to give an owner's size fixes it."""
     sizes = list(expected)
     for axis, size in enumerate(expected):

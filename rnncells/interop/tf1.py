@@ -1,52 +1,70 @@
-"""TensorFlow 1's weights: one kernel over the input and ``h``, and one bias."""
+"""``load_tf1``, from a checkpoint or from a mapping of TensorFlow 1's variables."""
 
 from __future__ import annotations
 
-import re
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rnncells.cells.options import check_number
-from rnncells.interop import files
-from rnncells.interop.kernels import our_kernel, plain_places, reordered, their_shape
+from rnncells.interop import checkpoints, files, sources, tf1_cells
+from rnncells.interop.filling import fill
+from rnncells.interop.keras_cells import Variable, cells_among
+from rnncells.interop.kernels import plain_places, their_shape
 from rnncells.interop.matching import Shapes, Unknown, match, shapes_of
-from rnncells.interop.tree import Place, require_form
-from rnncells.weights.slots import Slot, assign
-
-# Where each of our gates stands among theirs, by the number of gates.
-_ORDER = {1: [0], 3: [0, 1, 2], 4: [0, 2, 1, 3]}
-
-_SCOPE = re.compile(r"fw|bw|cell_\d+|gates|candidate|projection")
-_OLD_NAMES = {"weights": "kernel", "biases": "bias"}  # before TensorFlow 1.2
-_PEEPHOLES = ("w_i_diag", "w_f_diag", "w_o_diag")
+from rnncells.interop.saved import Names, as_names
+from rnncells.interop.tf1_cells import PEEPHOLES, ROLES
+from rnncells.interop.tree import Place, places, require_form
+from rnncells.weights.slots import Slot, as_tensor, assign
 
 
-def load_tf1(module: torch.nn.Module, source: Any, forget_bias: float = 1.0) -> None:
+def load_tf1(
+    module: torch.nn.Module, source: Any, forget_bias: float = 1.0, *, name: Names = None
+) -> None:
     """Fills a layer or a tree of cells with TF1's weights, or raises and changes nothing.
 
     Args:
-        source: a mapping of variable names to arrays, or the path of an ``.npz`` file. Of the
-            scopes in a name, only ``fw``, ``bw`` and ``cell_N`` are matched.
+        source: the path of a checkpoint (its prefix, its folder or any of its files) or of a
+            SavedModel; a mapping of variable names to arrays; or an ``.npz`` file of those.
         forget_bias: what the LSTM cells were built with. TF1 adds it at every step and does not
             store it; here it becomes part of ``i2h_bias``.
+        name: the scope to take from a whole model, or a list of them. By default all recurrent
+            cells are taken, by their ``fw``, ``bw`` and ``cell_N``.
     """
-    forget_bias = check_number("forget_bias", forget_bias)
+    forget_bias, found = check_number("forget_bias", forget_bias), places(module)
+    wishes = tf1_cells.Wishes(
+        forget_bias, [] if name is None else as_names(name), any(x.slot.gates == 4 for x in found)
+    )
+    if prefix := checkpoints.prefix_of(source):
+        contents = checkpoints.read(prefix, functools.partial(tf1_cells.cells_among, wishes=wishes))
+    else:
+        arrays = files.read(source, "the path of a checkpoint")
+        arrays = {key: x for key, x in arrays.items() if not checkpoints.is_optimizer_state(key)}
+        if name is None:
+            return _load_all(module, arrays, forget_bias)
+        named = [Variable(key, functools.partial(as_tensor, key, x)) for key, x in arrays.items()]
+        cells = tf1_cells.cells_among(named, wishes) + cells_among(named)
+        contents = checkpoints.in_order_of_names(sources.label_of(source), cells)
+    fill(found, contents, contents.pick(name), name)
+
+
+def _load_all(module: torch.nn.Module, arrays: dict[str, Any], forget_bias: float) -> None:
+    """Every array must be for the module."""
     found = plain_places(module, "TF1", ("norm_",))
     for place in found:
         require_form(place, False, "TF1's")
         _check_tf1(place, forget_bias)
-    arrays = files.read(source)
-    labels = _by_tf1_scopes(arrays)
+    labels, tensors = _by_tf1_scopes(arrays), files.tensors(arrays)
     values = match(
-        {key: arrays[label] for key, label in labels.items()},
+        {key: tensors[label] for key, label in labels.items()},
         [_tf1_shapes(place.slot) for place in found],
         _namings(found),
         labels,
     )
+    added = tf1_cells.added_bias(next(iter(arrays)), forget_bias)
     pairs = zip(found, values, strict=True)
-    assign([(place.slot, _from_tf1(place.slot, own, forget_bias)) for place, own in pairs])
+    assign([(x.slot, tf1_cells.from_tf1(own, x.slot.gates, added)) for x, own in pairs])
 
 
 def _check_tf1(place: Place, forget_bias: float) -> None:
@@ -69,15 +87,13 @@ def _namings(found: list[Place]) -> list[list[str]]:
     return [["".join(f"{scope}/" for scope in scopes) for scopes in choice] for choice in distinct]
 
 
-def _by_tf1_scopes(arrays: dict[str, Tensor]) -> dict[str, str]:
+def _by_tf1_scopes(arrays: dict[str, Any]) -> dict[str, str]:
     """Each name, under what is left of it without the scopes that do not matter."""
     labels: dict[str, str] = {}
     for label in arrays:
-        *scopes, last = label.split("/")
-        if last not in ("kernel", "bias", *_OLD_NAMES, *_PEEPHOLES):
-            key = label
-        else:
-            key = "/".join([*filter(_SCOPE.fullmatch, scopes), _OLD_NAMES.get(last, last)])
+        scope, role = tf1_cells.scope_and_role(label)
+        scopes = filter(tf1_cells.POSITION.fullmatch, tf1_cells.modern_scopes(scope))
+        key = "/".join([*scopes, role]) if role in ROLES else label
         if labels.setdefault(key, label) != label:
             raise ValueError(f"{labels[key]} or {label} is extra: both are for the same weight")
     return labels
@@ -92,27 +108,7 @@ def _tf1_shapes(slot: Slot) -> Shapes:
     if "i2h_bias" in ours:
         shapes |= {f"{scope}bias": (size,) for scope, size in parts.items()}
     if "peephole_weight" in ours:
-        shapes |= dict.fromkeys(_PEEPHOLES, ours["peephole_weight"][1:])
+        shapes |= dict.fromkeys(PEEPHOLES, ours["peephole_weight"][1:])
     if "h2r_weight" in ours:
         shapes["projection/kernel"] = their_shape(ours["h2r_weight"])
     return shapes
-
-
-def _from_tf1(slot: Slot, theirs: dict[str, Tensor], forget_bias: float) -> dict[str, Tensor]:
-    def joined(name: str) -> Tensor:
-        scopes = ("gates/", "candidate/") if slot.gates == 3 else ("",)
-        return torch.cat([theirs[scope + name] for scope in scopes], -1)
-
-    kernel, width = our_kernel(joined("kernel")), slot.shapes["h2h_weight"][1]
-    ours = {"i2h_weight": kernel[:, :-width], "h2h_weight": kernel[:, -width:]}
-    if "i2h_bias" in slot.shapes:
-        bias = joined("bias").cpu().double()
-        if slot.gates == 4:
-            bias.view(4, -1)[2] += forget_bias
-        ours |= {"i2h_bias": bias, "h2h_bias": torch.zeros_like(bias)}
-    ours = reordered(ours, _ORDER[slot.gates])
-    if "peephole_weight" in slot.shapes:
-        ours["peephole_weight"] = torch.stack([theirs[name] for name in _PEEPHOLES])
-    if "h2r_weight" in slot.shapes:
-        ours["h2r_weight"] = our_kernel(theirs["projection/kernel"])
-    return ours

@@ -26,6 +26,9 @@ class Place(NamedTuple):
     def label(self) -> str:
         return f"{type(self.slot.owner).__name__} {self.path.rstrip('.')}".strip()
 
+    def is_backward(self) -> bool:
+        return "bw" in self.scopes
+
     def under(self, child: str, scope: str | None = None, is_alone: bool = False) -> Place:
         scopes = () if scope is None else (scope,)
         short = self.short_scopes if is_alone else scopes + self.short_scopes

@@ -92,15 +92,14 @@ def _layout(config: Config) -> Iterator[tuple[int, str, tuple[int, ...]]]:
             yield from ((index, name, shape) for name, shape in pieces if name.endswith(kind))
 
 
-def _length(config: Config) -> int:
+def flat_length(config: Config) -> int:
     return sum(math.prod(shape) for _, _, shape in _layout(config))
 
 
 def split(label: str, flat: Any, config: Config) -> dict[str, Any]:
-    if tuple(flat.shape) != (_length(config),):
-        raise ValueError(
-            f"{label} must be a vector of {_length(config)} values, got shape {tuple(flat.shape)}"
-        )
+    if tuple(flat.shape) != (flat_length(config),):
+        expected = f"a vector of {flat_length(config)} values"
+        raise ValueError(f"{label} must be {expected}, got shape {tuple(flat.shape)}")
     pieces, start = {}, 0
     for index, name, shape in _layout(config):
         stop = start + math.prod(shape)
@@ -111,7 +110,7 @@ def split(label: str, flat: Any, config: Config) -> dict[str, Any]:
 def split_for(label: str, flat: Tensor, config: Config) -> dict[str, Tensor]:
     """The pieces that a module has, whose input size the vector's length may have to tell."""
     if config.input_size is None:
-        rest, one = (_length(config._replace(input_size=size)) for size in (0, 1))
+        rest, one = (flat_length(config._replace(input_size=size)) for size in (0, 1))
         config = config._replace(input_size=max(1, (flat.numel() - rest) // (one - rest)))
     pieces = split(label, flat, config)
     for key in [key for key in pieces if key.endswith("bias") and not config.bias]:

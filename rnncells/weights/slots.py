@@ -52,6 +52,9 @@ def as_tensor(label: str, values: Any) -> Tensor:
         values = values.asnumpy()
     elif hasattr(values, "__array__") and not isinstance(values, Tensor):
         values = values.__array__()
+    if hasattr(values, "__array_interface__") and values.dtype.name in ("bfloat16", "void16"):
+        # NumPy has no bfloat16, so files hold it as two raw bytes: the upper half of a float32.
+        values = (values.view("<u2").astype("uint32") << 16).view("float32")
     if hasattr(values, "__array_interface__") and values.dtype.kind in "fiu":
         values = values.astype("float64", order="C")
     try:

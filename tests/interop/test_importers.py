@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 import rnncells
 from helpers.golden import DATA, Case
+from helpers.saved import assert_refused
 from rnncells.interop import load_gluon, load_keras, load_tf1
 
 FUSED = Case("gluon_fused_lstm_l3_bi")
@@ -22,13 +23,6 @@ LOADERS = {"gluon_bi_stack": load_gluon, "tf1_multi": load_tf1, "keras_bi_lstm":
 def assert_same(module, expected, tolerance=0):
     ours, theirs = list(module.parameters()), list(expected.parameters())
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
-
-
-def assert_refused(load, module, source, message, error=ValueError):
-    before = [param.detach().clone() for param in module.parameters()]
-    with pytest.raises(error, match=message):
-        load(module, source)
-    torch.testing.assert_close(list(module.parameters()), before, rtol=0, atol=0)
 
 
 def layer():

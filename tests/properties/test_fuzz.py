@@ -114,7 +114,7 @@ def weights_case(rng, folder):
         assert torch.equal(loaded, before + 1)
     else:
         data = path.read_bytes()
-        assert all(x.tobytes() in data for x in files._read_file(path, True).values())
+        assert all(x.tobytes() in data for x in files.read(path, "", allow_params=True).values())
     return "right"
 
 

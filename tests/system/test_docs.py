@@ -2,13 +2,14 @@
 
 import re
 import runpy
+import shutil
 
-import numpy
 import pytest
 import torch
 
 import rnncells
 from helpers.paths import ROOT
+from helpers.saved import SAVED
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.M | re.S)
@@ -24,13 +25,9 @@ def blocks(page):
 
 
 def old_models():
-    """The files and the cell that a reader of weights.md brings along."""
-    flat = rnncells.flatten_rnn_params(rnncells.LSTM(8, 256, 2)).detach().numpy()
-    with open("encoder.params", "wb") as file:
-        numpy.savez(file, rnn_param=flat)
-    arrays = {"kernel": numpy.ones((10, 24)), "bias": numpy.ones(24)}
-    numpy.savez("model.npz", **{f"encoder/lstm_cell/{name}": x for name, x in arrays.items()})
-    return {"cell": rnncells.LSTMCell(4, 6), "numpy": numpy}
+    """The files that a reader of weights.md brings along."""
+    shutil.copytree(SAVED / "keras3", ".", dirs_exist_ok=True)
+    return {}
 
 
 def layer_on_a_card():
