@@ -53,14 +53,15 @@ class Constants:
         return self.values[name]
 
     def _array(self, tensor: Any) -> Any:
-        if self.onnx.external_data_helper.uses_external_data(tensor):
-            if self.folder is None:
-                raise ValueError(f"{tensor.name} lies in a second file; pass the model's path")
-            # onnx refuses a link, a path that leaves the folder, and a range beyond the file.
-            self.onnx.external_data_helper.load_external_data_for_tensor(tensor, self.folder)
-            self.budget.left += 8 * len(tensor.raw_data)
-        self.budget.claim(tensor.name, tensor.dims)
-        return self.onnx.numpy_helper.to_array(tensor)
+        if not self.onnx.external_data_helper.uses_external_data(tensor):
+            self.budget.claim(tensor.name, tensor.dims)
+            return self.onnx.numpy_helper.to_array(tensor)
+        if self.folder is None:
+            raise ValueError(f"{tensor.name} lies in a second file; pass the model's path")
+        # onnx refuses a link, a path that leaves the folder, and a range beyond the file.
+        array = self.onnx.numpy_helper.to_array(tensor, self.folder)
+        self.budget.add(array.nbytes)
+        return array
 
     def _run(self, node: Any) -> None:
         if node.op_type not in _OPERATORS or node.domain not in DOMAINS:

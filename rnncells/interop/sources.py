@@ -18,7 +18,12 @@ class Budget:
     """How many bytes a file of some size may unpack to, all of its arrays together."""
 
     def __init__(self, size: int) -> None:
-        self.left = _ALLOWANCE + _GROWTH * size
+        self.left = _ALLOWANCE
+        self.add(size)
+
+    def add(self, size: int) -> None:
+        """Counts so many more bytes as part of the file."""
+        self.left += _GROWTH * size
 
     def claim(self, what: str, shape: Sequence[int], itemsize: int = 1) -> None:
         """Call it before reading or computing an array."""
