@@ -9,8 +9,10 @@ RUN = $(VENV)/bin/python
 demo: $(VENV)/.demo engine
 	$(RUN) examples/language_model.py $(if $(TEXT),"$(TEXT)")
 
+# Tests start over 100 processes, and each would compile the package if Python may not cache it.
 test: $(VENV)/.dev engine
-	$(RUN) -m pytest -q -n 2
+	$(RUN) -m compileall -q rnncells
+	$(RUN) -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(RUN) -m ruff check .
@@ -27,7 +29,8 @@ arm-check: $(VENV)/.release
 	$(RUN) -m tools.arm $(ARGS)
 
 ptx-check: $(VENV)/.dev
-	RNNCELLS_PTX_CHECK=1 $(RUN) -m pytest -q -n 2 tests/backends/test_ptx*.py $(ARGS)
+	RNNCELLS_PTX_CHECK=1 $(RUN) -m pytest -q -n 2 tests/backends \
+		-k 'ptx or cuda or triton_compile' $(ARGS)
 
 bench: $(VENV)/.bench engine
 	TORCH_CPP_LOG_LEVEL=ERROR $(RUN) -m bench.cpu

@@ -1,4 +1,10 @@
+import gc
 import os
+
+# Idle OpenMP threads would spin, on the core that another worker needs. Torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Inductor would spend 15 s of each process on checking the compiler's vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
@@ -23,6 +29,14 @@ def poisoned(allocate):
 # no fixture because the engine keeps the functions that it is given when it is loaded.
 cpu.empty, recycle.empty = poisoned(cpu.empty), poisoned(recycle.empty)
 fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.allocate)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_garbage_collections():
+    """Tracing makes objects by the million, and collecting them took a tenth of its time."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()  # what earlier files have imported and cached
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -37,15 +37,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.")
     parser.add_argument("--short", action="store_true", help="one instruction set, fewer tests")
     options, arguments = parser.parse_known_args()
-    builds, tests = "all", variant.ENGINE_TESTS
+    builds, tests, optimization = "all", variant.ENGINE_TESTS, "-O1"
     if options.short:
-        builds = cpu.builds()[0]
+        builds, optimization = cpu.builds()[0], "-O0"  # these tests are quicker than the build
         tests = [*SHORT_TESTS, "-k", f"cpu-{builds} or starts_as_nan"]
     header = variant.ROOT / "rnncells/csrc/cpu/sanitizer.h"
     tree = variant.build(
         "sanitize",
         RNNCELLS_BUILDS=builds,
-        CXXFLAGS=f"-O1 -g1 -w {SANITIZERS} -include {shlex.quote(str(header))}",
+        CXXFLAGS=f"{optimization} -g1 -w {SANITIZERS} -include {shlex.quote(str(header))}",
         LDFLAGS=SANITIZERS,
     )
     variant.test(

@@ -11,6 +11,7 @@ import rnncells
 from helpers.support import (
     EMULATED_TARGETS,
     GPU_TARGETS,
+    IS_FULL,
     TARGETS,
     assert_close,
     check,
@@ -52,7 +53,7 @@ def test_weights_changed_through_data_reach_a_cell_and_its_gradients(device, mak
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_changed_cell_gets_new_kernels(device, compiled):
-    """``test_capture`` has the many ways of changing, which Dynamo notices for all back ends."""
+    """``test_changed_cells`` has the many ways, which Dynamo notices for all back ends."""
     cell = Changeable().to(device)
     cell.plain, layer = cell.plain.to(device), rnncells.Recurrent(cell)
     torch._dynamo.reset_code(rnncells.Recurrent.forward.__code__)
@@ -171,6 +172,8 @@ def test_nothing_is_planned_for_a_new_length_or_batch(device):
 def test_sizes_that_are_no_multiple_of_the_vector_width(device, kind, hidden):
     if hidden > 1000 and setting.name == "triton" and device.type == "cpu":
         pytest.skip("too slow in Triton's interpreter")
+    if hidden > 1000 and setting.name in EMULATED_TARGETS and not IS_FULL:
+        pytest.skip("slow in the emulator; make ptx-check runs it")
     ours, theirs = twins(kind, 3, hidden)
     args = (torch.randn(2, 2, 3),)
     check(ours, args, evaluate(theirs, args), device)

@@ -10,7 +10,7 @@ import rnncells
 from helpers import gpu_checks, graphs
 from helpers.gpu_checks import DTYPES, check_graph, check_in, loop_results
 from helpers.graphs import Step, stock
-from helpers.support import check, evaluate, on_target, random_state, tf32, twins
+from helpers.support import IS_FULL, check, evaluate, on_target, random_state, tf32, twins
 from rnncells.backends.gpu import regimes
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import apply, const
@@ -50,14 +50,27 @@ def device():
 HAS_CLUSTERS = HAS_CARD and torch.cuda.get_device_capability() >= (9, 0)
 
 
-@pytest.fixture(params=["single-block", "cooperative"] + ["cluster"] * HAS_CLUSTERS)
+REGIMES = ["single-block", "cooperative"] + ["cluster"] * HAS_CLUSTERS
+
+
+def in_regimes(names, cases):
+    """Each case in each regime. The emulator is slow, so there the suite takes them in turn."""
+    rows = [
+        (regime, *case)
+        for i, case in enumerate(cases)
+        for regime in (REGIMES if HAS_CARD or IS_FULL else [REGIMES[i % 2]])
+    ]
+    return pytest.mark.parametrize(("regime", *names), rows, indirect=["regime"])
+
+
+@pytest.fixture(params=REGIMES)
 def regime(request):
     with gpu_checks.only(request.param), regimes.collect_used() as found:
         yield request.param
     assert {regime.name for regime in found} == {request.param}
 
 
-@pytest.mark.parametrize(
+@in_regimes(
     ("dtype", "sizes", "walk"),
     [
         ("fp16", ("LSTM", 40), "lengths"),
@@ -71,7 +84,7 @@ def test_built_in_cells(device, regime, dtype, sizes, walk):
     check_in(dtype, stock(*sizes), WALKS[walk], device)
 
 
-@pytest.mark.parametrize(
+@in_regimes(
     ("make", "dtype", "walk"),
     [
         (graphs.layer_norm, "fp32", "lengths"),

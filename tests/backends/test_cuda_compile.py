@@ -9,6 +9,7 @@ import torch
 from helpers import graphs
 from helpers.graphs import stock
 from helpers.kernel_limits import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
+from helpers.support import IS_FULL
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.gpu.printing import parts_of
 from rnncells.backends.gpu.tasks import LoopTask
@@ -25,6 +26,11 @@ from tools import sass
 
 PROCESSORS = {80: 108, 86: 82, 90: 132}
 SINGLE, CLUSTER, COOPERATIVE = "single-block", "cluster", "cooperative"
+# Every dtype, regime and way for rows to end.
+SAMPLE = {
+    80: ["lstm 128 tf32", "lstm 1150 fp16", "lstm 128 fp32", "lstm 200 fp64", "operations"],
+    90: ["lstm 128 fp32", "lstm 512 bf16", "gru resets", "large layer norm", "odd gru"],
+}
 
 
 def every_operation():
@@ -91,8 +97,10 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_within_the_cards_limits(architecture):
-    for name, case in cases(architecture).items():
+def test_kernels_compile_within_the_cards_limits(architecture):
+    every_case = cases(architecture)
+    for name in every_case if IS_FULL else SAMPLE[architecture]:
+        case = every_case[name]
         for found in compile_case(case, architecture):
             assert found["regime"] == case[-1], (name, found)
             assert found["registers"] * found["threads"] <= 65536, (name, found)

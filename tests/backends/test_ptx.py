@@ -4,7 +4,6 @@ The suite takes a few cases. ``make ptx-check`` sets ``RNNCELLS_PTX_CHECK``, and
 """
 
 import itertools
-import os
 import struct
 from unittest import mock
 
@@ -15,7 +14,7 @@ import rnncells
 from helpers import gpu_checks, graphs
 from helpers.gpu_checks import DTYPES, check_in
 from helpers.graphs import stock
-from helpers.support import assert_close, evaluate, random_state, tf32, twins
+from helpers.support import IS_FULL, assert_close, evaluate, random_state, tf32, twins
 from rnncells.backends.gpu import call, regimes
 from rnncells.backends.walk import Walk
 
@@ -24,7 +23,6 @@ pytest.importorskip("cuda.bindings")
 
 from helpers import ptx
 
-IS_FULL = "RNNCELLS_PTX_CHECK" in os.environ
 BACKENDS = {regime.name: regime.backend for regime in regimes.REGIMES}
 WITH_WEIGHTS = [name for name in BACKENDS if name != "weightless"]
 BOTH = (False, True)

@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 from helpers import graphs as steps
 from helpers.gpu_checks import template_of
 from helpers.kernel_limits import MAX_SPILL, SHARED_MEMORY, usage, usual_variant
+from helpers.support import IS_FULL
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
 from rnncells.backends.triton import for_task, launch
 from rnncells.compiler.ir.graph import add_all, node
@@ -28,6 +29,11 @@ INSTRUCTIONS = {
     "divides exactly": r"div\.rn\.f32",
 }
 LARGEST_RESIDENT = {"fp16": 128, "bf16": 100, "tf32": 64, "fp32": 64, "fp64": 32}
+# Every dtype, template and way for rows to end. The third card's test adds two stepped kernels.
+SAMPLE = {
+    80: ["lstm 100 bf16", "lstm 32 fp64", "gru 128 tf32", "weightless fp16", "operations fp32"],
+    90: ["lstm 128 fp16", "lstm 64 fp32", "gru 128 tf32", "large layer norm", "small narrow"],
+}
 
 
 def every_operation():
@@ -120,19 +126,23 @@ def assert_within_limits(report, architecture):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_within_the_cards_limits(tmp_path, architecture):
-    report = in_subprocess(tmp_path, architecture)
+def test_kernels_compile_within_the_cards_limits(tmp_path, architecture):
+    every_case = cases(architecture)
+    names = list(every_case) if IS_FULL else SAMPLE[architecture]
+    report = in_subprocess(tmp_path, architecture, *names)
     assert_within_limits(report, architecture)
-    assert all(kernel["divides exactly"] for kernel in report["operations fp32"])
-    for name in ("lstm 128 fp16", "lstm 100 bf16"):  # in TF32, Triton 3.6 keeps a few more
-        assert [x["barriers"] for x in report[name] if x["template"] == "all_steps"] == [2, 2], name
-    for name, (*_, template) in cases(architecture).items():
-        templates = {kernel["template"] for kernel in report[name]}
+    for name in names:
+        kernels, template = report[name], every_case[name][-1]
+        templates = {kernel["template"] for kernel in kernels}
         assert template in templates and (template != "all_steps" or "stepped" not in templates)
+        if name == "operations fp32":
+            assert all(kernel["divides exactly"] for kernel in kernels)
+        if name in ("lstm 128 fp16", "lstm 100 bf16"):  # in TF32, Triton 3.6 keeps a few more
+            assert [x["barriers"] for x in kernels if x["template"] == "all_steps"] == [2, 2], name
 
 
 def test_a_card_with_less_shared_memory_steps_and_a_second_process_finds_the_cache(tmp_path):
-    names = ("lstm 128 fp16", "lstm 1150 bf16", "gru with resets")
+    names = ("lstm 128 fp16", "gru with resets", *["lstm 1150 bf16"] * IS_FULL)
     report = in_subprocess(tmp_path, 86, *names)
     assert_within_limits(report, 86)
     assert "all_steps" not in [kernel["template"] for kernel in report[names[0]]]

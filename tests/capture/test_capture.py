@@ -1,4 +1,4 @@
-"""A user's cell gives what its plain loop gives, whatever it does and however it has changed."""
+"""A user's cell gives what its plain loop gives, whatever it does."""
 
 import inspect
 import warnings
@@ -8,11 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
-from helpers import user_cells
 from helpers.support import assert_close
 from helpers.tracing import Counter, gradients, python_loop
 from helpers.user_cells import (
@@ -26,33 +25,6 @@ from helpers.user_cells import (
 from rnncells import scan
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
-
-
-CHANGES = """
-cell.alpha = 0.9; cell.count = 2; cell.mode = 'other'; cell.act = torch.sin; cell.eval()
-cell.options['a'] = 2.0; cell.items.append(3.0); cell.box.a = 2.0; cell.scale[0] = 2.0
-cell.inner.negative_slope = 0.7; cell.inner = nn.ELU(); cell.h2h = nn.Linear(6, 6)
-cell.extra = nn.Linear(6, 6); cell.h2h.bias = None; cell.h2h.weight = nn.Parameter(torch.eye(6))
-cell.h2h.weight.data.mul_(2); cell.plain.mul_(2); cell.plain = torch.rand(6)
-cell.plain = torch.tensor(2.0); cell.buffer = torch.rand(6); cell.finish = torch.sin
-cell.h2h.register_forward_hook(lambda m, x, y: y * 3); parametrizations.weight_norm(cell.h2h)
-cell.register_forward_pre_hook(lambda m, args: (args[0] * 2, args[1]))
-patch.setattr(Changeable, 'finish', lambda self, y: y * 2)
-patch.setattr(user_cells, 'GAIN', 2.0)
-"""
-
-
-@pytest.mark.parametrize("change", CHANGES.strip().replace("\n", "; ").split("; "))
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_a_change_to_the_cell_takes_effect_at_the_next_call(change, compiled, monkeypatch):
-    layer = rnncells.Recurrent(Changeable())
-    call = torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
-    names = {"cell": layer.cell, "patch": monkeypatch}
-    names |= {"parametrizations": parametrizations, "user_cells": user_cells}
-    with rnncells.use_backend("cpu"):
-        compare(layer, call)
-        exec(change, globals(), names)
-        compare(layer, call)
 
 
 @pytest.mark.parametrize("name", FUSED)

@@ -5,6 +5,7 @@ shows that nothing reaches them but through a probe.
 """
 
 import ast
+import gc
 import os
 import pkgutil
 import re
@@ -75,6 +76,7 @@ def failures(cases):
     """Forks for each case, from a process that has imported Dynamo but not rnncells."""
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert "rnncells" not in sys.modules
+    gc.freeze()  # as in ``isolated``, now for Dynamo's objects
     found = []
     for case in cases:
         if (child := os.fork()) == 0:

@@ -1,6 +1,7 @@
 """Runs a function in a process of its own, where it may crash, hang, fork or run out of memory."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -24,6 +25,7 @@ def isolated(function, *args, seconds=300, threads=1):
 
 def _run(function, args, seconds, threads):
     signal.alarm(seconds)
+    gc.freeze()  # or each collection walks all of torch's objects, and copies their shared pages
     torch.manual_seed(0)
     torch.set_num_threads(threads)
     return function(*args)
