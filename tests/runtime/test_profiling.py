@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
-from examples.gallery import SRU
 
 X = torch.randn(5, 3, 4)
 
@@ -51,9 +50,13 @@ class Remembering(rnncells.Cell):
         return torch.bmm(memory, x[:, :, None])[:, :, 0], memory
 
 
-@pytest.mark.parametrize("cell", [SRU(4, 8), Remembering()], ids=["flat", "shaped"])
-def test_a_users_cell_counts_as_its_own_loop(cell):
-    assert count(lambda: cell.unroll(X)) == count(lambda: [cell(x) for x in X]) > 0
+def test_a_users_cell_counts_as_its_own_loop_also_when_exported():
+    cell, x = Remembering(), X.clone().requires_grad_()
+    program = torch.export.export(rnncells.Recurrent(cell), (x,))
+    assert torch.ops.rnncells.loop.default in [node.target for node in program.graph.nodes]
+    module, expected = program.module(), count(lambda: [cell(step) for step in x])
+    assert count(lambda: module(x)) == count(lambda: cell.unroll(x)) == expected > 0
+    assert count(lambda: module(x)[0].sum().backward()) >= 3 * expected  # and any replayed steps
 
 
 @pytest.mark.parametrize(
