@@ -15,9 +15,10 @@ from rnncells.runtime import operators
 
 def reverted(program: ExportedProgram) -> ExportedProgram:
     """A new program, whose loops are torch's operators and whose ``LSTMState`` is a tuple."""
-    zeros = torch.ops.aten.new_zeros.default  # Core ML's converter fails on it for a scalar
-    table = {zeros: torch.export.default_decompositions()[zeros], **operators.decompositions()}
-    new = program.run_decompositions(table)
+    # Masks bring in these two operators, on which Core ML's converter fails.
+    awkward = (torch.ops.aten.new_zeros.default, torch.ops.aten.__and__.Tensor)
+    table = torch.export.default_decompositions()
+    new = program.run_decompositions({op: table[op] for op in awkward} | operators.decompositions())
     for entry in new.module_call_graph:
         if (old := entry.signature) is not None:
             specs = {"in_spec": _plain_spec(old.in_spec), "out_spec": _plain_spec(old.out_spec)}
