@@ -22,8 +22,6 @@ from rnncells.compat.imports import after_import
 from rnncells.compat.modes import has_values, is_eager, is_jit_tracing
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import PER_ROW
-from rnncells.compiler.ir.program import Program
-from rnncells.compiler.planning import plan
 from rnncells.runtime import admission, derivatives, floor, fused, profiling, recording, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import Dtypes, cast, cast_each
@@ -312,20 +310,19 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 def _forward_flops(operands: Tensors, *description: Any, out_val: Any = None) -> int:
     loop = _parse(operands, *description[:6])
-    return _over_steps(loop, operands, plan.inference(loop.graph))
+    return _visits(loop, operands) * profiling.forward_flops(loop.graph)
 
 
 def _backward_flops(operands: Tensors, *rest: Any, out_val: Any = None) -> int:
-    loop = _parse(operands, *rest[:7])
-    live = plan.reach(loop.graph, tuple([g is not None for g in rest[-1]]))[0]
-    return _over_steps(loop, operands, plan.training(loop.graph, loop.wanted, live).backward)
+    loop, wanted = _parse(operands, *rest[:6]), rest[6]
+    return _visits(loop, operands) * profiling.backward_flops(loop.graph, wanted)
 
 
-def _over_steps(loop: Loop, operands: Tensors, program: Program) -> int:
-    """The padding counts, since a counter may be given tensors with no values."""
+def _visits(loop: Loop, operands: Tensors) -> int:
+    """How often the step runs on a row. The padding counts, since tensors may have no values."""
     walk = loop.walk
     rows = walk.steps * walk.batch if walk.batch_sizes is None else operands[0].shape[0]
-    return rows * len(walk.reverse) * profiling.flops(program)
+    return rows * len(walk.reverse)
 
 
 def _register_flops(counter: Any) -> None:

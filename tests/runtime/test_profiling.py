@@ -56,7 +56,7 @@ def test_a_users_cell_counts_as_its_own_loop_also_when_exported():
     assert torch.ops.rnncells.loop.default in [node.target for node in program.graph.nodes]
     module, expected = program.module(), count(lambda: [cell(step) for step in x])
     assert count(lambda: module(x)) == count(lambda: cell.unroll(x)) == expected > 0
-    assert count(lambda: module(x)[0].sum().backward()) >= 3 * expected  # and any replayed steps
+    assert count(lambda: module(x)[0].sum().backward()) == 3 * expected
 
 
 @pytest.mark.parametrize(
