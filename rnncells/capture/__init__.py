@@ -18,7 +18,10 @@ from torch import Tensor
 from rnncells.backends.precision import is_autocast, precise
 from rnncells.backends.walk import Walk
 from rnncells.capture import graphs, noise, reasons, refusals
+from rnncells.capture.carrying import Carrier
+from rnncells.capture.choice import BEST, SHAPES, WHOLE
 from rnncells.capture.coding import Coding, encoded
+from rnncells.capture.edges import Around
 from rnncells.capture.export import Resumed
 from rnncells.capture.looking import despite_effects, look
 from rnncells.capture.probe import Recipe, Seen
@@ -47,12 +50,31 @@ def capture(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
     """``function(x, state)`` as a step for this walk; warns if it has to be a plain one."""
     record = refusals.on(function, x)
     step = record.recall() or record.note(attempt(function, x, state, walk))
-    if not isinstance(step, str):
-        return step
-    return plain_step(for_walk(function, x, state, walk), x, state, warn(function, step))
+    return unfused(step, function, x, state, walk) if isinstance(step, str) else step
 
 
-def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | str:
+def _whole(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
+    step = attempt(function, x, state, walk, WHOLE)
+    return plain_step(function, x, state, warn(function, step)) if isinstance(step, str) else step
+
+
+def unfused(reason: str, function: StepCallable, x: Any, state: Any, walk: Walk) -> Step:
+    """The plain step. One that may yet fuse, once it has taken a few steps, warns only if not."""
+    if not may_carry(reason, walk):
+        return plain_step(for_walk(function, x, state, walk), x, state, warn(function, reason))
+    carrier = Carrier(function, walk, reason, attempt, warn)
+    return plain_step(function, x, state, reason)._replace(outer=carrier)
+
+
+def may_carry(reason: str, walk: Walk) -> bool:
+    """Whether the step's fault may be only that it keeps tensors on its modules."""
+    is_eager = (
+        dynamo.may_break_graph() if torch.compiler.is_dynamo_compiling() else not is_observed()
+    )
+    return reasons.is_for_change(reason) and is_eager and walk.steps > 0 and walk.batch > 0
+
+
+def attempt(function: StepCallable, x: Any, state: Any, walk: Walk, aim: str = BEST) -> Step | str:
     """The step, or what in the function keeps it from being fused."""
     xs, hs = tree_leaves(x), tree_leaves(state)
     if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in xs + hs):
@@ -63,10 +85,10 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
         return reason
     like = first_float(xs + hs)
     try:
-        seen = look(function, x, state, True)
+        seen = look(function, x, state, aim)
         if isinstance(seen, str):
             return seen
-        dtypes = _dtypes(function, x, state, seen.recipe, walk) if is_autocast(like) else None
+        dtypes = _dtypes(function, x, state, seen.recipe, walk, aim) if is_autocast(like) else None
     except graphs.NotReady as reason:
         return plain_step(for_walk(function, x, state, walk), x, state, str(reason))
     except recording.SideEffects as effects:
@@ -77,12 +99,20 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk) -> Step | st
         return ROWS_MEET
     if seen.recipe.is_one_row and (walk.batch == 0 or any([h.numel() == 0 for h in hs])):  # noqa: C419
         return "a tensor is empty"
-    return dtypes if isinstance(dtypes, str) else _assemble(function, seen, like, walk, dtypes)
+    if isinstance(dtypes, str):
+        return dtypes
+    if seen.edges is None:
+        return _assemble(function, seen, like, walk, dtypes)
+    if walk.steps == 0 or walk.batch == 0:  # the edges have nothing to map over
+        return plain_step(for_walk(function, x, state, walk), x, state, "it has no tokens")
+    fixed = [seen.values[i] for i in seen.edges.fixed]
+    outer = Around(seen.edges, fixed, walk, functools.partial(_whole, function, x, state, walk))
+    return _assemble(function, seen, like, walk, dtypes)._replace(outer=outer)
 
 
 def output_like(function: StepCallable, x: Any, state: Any) -> Any:
     """Zeros like the output of ``function(x, state)``, with no call. Raises ``Unfusable``."""
-    seen = _peek(function, x, state, False)
+    seen = _peek(function, x, state, SHAPES)
     if isinstance(seen, str):
         raise Unfusable(seen)
     return _zeros(seen, x)
@@ -95,7 +125,7 @@ def initial_like(cell: Any, x: Any) -> Any:
 
 def ignores_values(cell: Any, x: Any) -> bool:
     """Whether the cell's initial state is known not to be random, nor to read the values of x."""
-    seen = _peek(functools.partial(_starting, cell), x, (), True)
+    seen = _peek(functools.partial(_starting, cell), x, (), WHOLE)
     return not isinstance(seen, str) and _reads_only(
         seen.recipe.graph, len(tree_leaves(x)), len(seen.recipe.per_row) * seen.recipe.is_flat
     )
@@ -118,7 +148,7 @@ def for_walk(function: StepCallable, x: Any, state: Any, walk: Walk) -> StepCall
     """
     if walk.steps != 0:
         return function
-    seen = _peek(function, x, state, False)
+    seen = _peek(function, x, state, SHAPES)
     if isinstance(seen, str) and not (is_observed() or _obstacle(x, state)):
         seen = despite_effects(function, x, state) or seen
     if isinstance(seen, str):  # the shape cannot be found; guess that of the first state
@@ -182,10 +212,10 @@ def _obstacle(x: Any, state: Any) -> str | None:
     return _outside_reason(leaves[0])
 
 
-def _peek(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
+def _peek(function: StepCallable, x: Any, state: Any, aim: str) -> Seen | str:
     """``look`` even if no kernel will run, for the shapes that a wrapper needs in advance."""
     try:
-        return _obstacle(x, state) or look(function, x, state, to_fuse)
+        return _obstacle(x, state) or look(function, x, state, aim)
     except graphs.NotReady as reason:
         return str(reason)
     except recording.SideEffects as effects:
@@ -200,7 +230,9 @@ def _zeros(seen: Seen, x: Any) -> Any:
     return tree_unflatten(leaves, seen.spec)
 
 
-def _dtypes(function: StepCallable, x: Any, state: Any, first: Recipe, walk: Walk) -> Dtypes | str:
+def _dtypes(
+    function: StepCallable, x: Any, state: Any, first: Recipe, walk: Walk, aim: str
+) -> Dtypes | str:
     """The dtypes of the plain loop under autocast.
 
     Its first steps may change a state's dtype, so the step is followed until they settle.
@@ -214,7 +246,7 @@ def _dtypes(function: StepCallable, x: Any, state: Any, first: Recipe, walk: Wal
             return Dtypes(products, outputs, given if walk.steps == 0 else recipe.state_dtypes)
         given = recipe.state_dtypes
         recast = [h.to(dtype) for h, dtype in zip(leaves, given, strict=True)]
-        seen = look(function, x, tree_unflatten(recast, spec), True)
+        seen = look(function, x, tree_unflatten(recast, spec), aim)
         if isinstance(seen, str):
             return seen
         recipe = seen.recipe

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -24,6 +24,16 @@ _SIZED = (
     *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
     *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
 )
+
+
+class Division(NamedTuple):
+    """A graph with the two nodes that mark the ends of its step."""
+
+    module: fx.GraphModule
+    begin: Any
+    end: Any
+    step: list[fx.Node]
+    frontier: list[fx.Node]  # the prologue's results
 
 
 def divide(
@@ -66,9 +76,24 @@ def _is_pure(module: fx.GraphModule, x: fx.Node, assigned: set[int]) -> bool:
     if (mode := getattr(tensors[0], "fake_mode", None)) is None:  # an export's constant
         return not changed
     watch = _ChanceWatch()
-    watch.stops_changes = bool(changed)
+    watch.skips_changes = bool(changed)
     with mode, torch.no_grad(), watch:  # a checkpoint would count its saves
         getattr(fx.Interpreter(module), x.op)(x.target, args, kwargs)
+    return not (watch.seen or watch.has_skipped)
+
+
+def is_repeatable(module: fx.GraphModule, x: fx.Node) -> bool:
+    """Whether the node may run at any time: it is not random, and keeps no running statistics."""
+    args, kwargs = fx.map_arg((x.args, x.kwargs), dynamo.example)
+    if not any(isinstance(y, Tensor) for y in tree_leaves((args, kwargs, dynamo.example(x)))):
+        return True
+    watch = _ChanceWatch()
+    watch.skips_changes = True
+    try:
+        with dispatch.on_fakes((args, kwargs)), watch:
+            getattr(fx.Interpreter(module), x.op)(x.target, args, kwargs)
+    except Exception:  # such as for a change in place that was skipped, or has altered a shape
+        return False
     return not watch.seen
 
 
@@ -112,15 +137,16 @@ def _has_effect(x: fx.Node) -> bool:
 
 
 class _ChanceWatch(dispatch.DispatchMode):
-    """Notices operations that must run at each step: random ones, and a batch norm in training."""
+    """Notices operations that must run at each step: random ones, and running statistics."""
 
     seen = False
-    stops_changes = False  # if set, a change in place is noticed too, and skipped
+    skips_changes = has_skipped = False  # of changes in place
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.stops_changes and dispatch.is_in_place(func):
-            self.seen = True
-            return args[0]
         self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        self.seen |= "batch_norm" in str(func) and any(arg is True for arg in args)
+        if "batch_norm" in str(func) and any(arg is True for arg in args):
+            self.seen |= any(isinstance(arg, Tensor) for arg in args[3:5])
+        if self.skips_changes and dispatch.is_in_place(func):
+            self.has_skipped = True
+            return args[0]
         return func(*args, **(kwargs or {}))

@@ -20,7 +20,7 @@ def lay_out_einsum_weights(graph: fx.Graph, fixed: Collection[fx.Node]) -> bool:
     for x in graph.find_nodes(op="call_function", target=torch.einsum):
         equation, *operands = x.args
         sides = [i for i, operand in enumerate(operands) if operand in fixed]
-        if len(operands) != 2 or len(sides) != 1 or "->" not in equation:
+        if len(operands) != 2 or len(sides) != 1 or "->" not in equation or "laid_out" in x.meta:
             continue
         given, output = equation.replace(" ", "").split("->")
         labels, side = given.split(","), sides[0]
@@ -36,6 +36,7 @@ def lay_out_einsum_weights(graph: fx.Graph, fixed: Collection[fx.Node]) -> bool:
             weight = graph.call_function(_laid_out, (operands[side], axes))
         with torch.no_grad():
             weight.meta["example_value"] = _laid_out(dynamo.example(operands[side]), axes)
+        x.meta["laid_out"] = True  # a part that is cut from this graph is divided again
         labels[side], operands[side] = "".join(order), weight
         x.args, found = (f"{','.join(labels)}->{output}", *operands), True
     return found

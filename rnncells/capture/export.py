@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from rnncells.capture import choice
 from rnncells.capture.probe import Probed, Seen, marked_call
 from rnncells.compat import dispatch
 from rnncells.compat.trees import tree_leaves, tree_structure, tree_unflatten
@@ -19,17 +20,17 @@ from rnncells.runtime import recording
 from rnncells.runtime.plain import StepCallable
 
 
-def exported(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen:
+def exported(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
     call = functools.partial(marked_call, function, x, state)
     module, args, (_, output) = recording.record(call, roots=[function])
     with dispatch.unseen():
         probed = Probed(module)
-        if not to_fuse:
+        if aim == choice.SHAPES:
             return Seen(tree_structure(output), probed.outputs(lambda size: size))
-        recipe = probed.general_recipe()
+        recipe, edges = choice.choose(probed, lambda p, _: p.general_recipe(), aim, False)
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # the prologue may switch it
         values = fx.GraphModule(module, probed.prologue).forward(*args)
-    return Seen(tree_structure(output), (), recipe, values)
+    return Seen(tree_structure(output), (), recipe, values, edges)
 
 
 class Resumed:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.parameter import is_lazy
 
-from rnncells.capture import reasons
+from rnncells.capture import reasons, validation
 from rnncells.capture.probe import Probed, probe
 from rnncells.compat import checkpoints
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded
@@ -122,7 +122,7 @@ def find(
     if shared.is_full and (own is None or own.is_full):
         own = model.graphs[signature] = Guarded(probe, _backend)
     try:
-        found = (own if own and shared.is_full else shared).compile(function, *samples)
+        found = _compile(own if own and shared.is_full else shared, function, samples)
     except CannotCapture as failure:
         reason = reasons.for_failure(failure, reached)
         if failure.message == SWITCHED_OFF:  # which says nothing of the step
@@ -140,6 +140,16 @@ def find(
             raise
         model.refusals.clear()
     return found
+
+
+def _compile(guarded: Guarded, function: Any, samples: Any) -> Any:
+    try:
+        return guarded.compile(function, *samples)
+    except CannotCapture as failure:
+        if not reasons.is_in_distributions(failure):
+            raise
+    with validation.asserting():
+        return guarded.compile(function, *samples)
 
 
 def find_despite_effects(

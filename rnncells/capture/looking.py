@@ -7,12 +7,15 @@ inside the model's graph, so that the model's guards watch over it, and is then 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rnncells.backends.precision import is_autocast
-from rnncells.capture import graphs, reasons
+from rnncells.capture import choice, graphs, reasons
+from rnncells.capture.choice import Edges
 from rnncells.capture.export import exported
 from rnncells.capture.probe import Probed, Recipe, Seen, probe
 from rnncells.compat import dynamo, guarded, hooks
@@ -24,20 +27,20 @@ from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.routing import is_for_engine
 
 
-def look(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
-    """The step's recipe if ``to_fuse``, else its outputs' shapes; or why Dynamo cannot tell."""
+def look(function: StepCallable, x: Any, state: Any, aim: str) -> Seen | str:
+    """What the ``aim``, one of those in choice.py, asks for; or why Dynamo cannot tell."""
     if hooks.has_global_hooks():
         return reasons.for_global_hooks()
     if torch.compiler.is_dynamo_compiling():
-        return dynamo.obstacle() or _in_graph(function, x, state, to_fuse)
-    return _outside_graph(function, x, state, to_fuse)
+        return dynamo.obstacle() or _in_graph(function, x, state, aim)
+    return _outside_graph(function, x, state, aim)
 
 
 @dynamo.untraced  # after a graph break, Dynamo would compile its helpers one by one
-def _outside_graph(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
+def _outside_graph(function: StepCallable, x: Any, state: Any, aim: str) -> Seen | str:
     try:
         is_exported = recording.is_exported(tree_leaves(x)[0])
-        return (exported if is_exported else _eagerly)(function, x, state, to_fuse)
+        return (exported if is_exported else _eagerly)(function, x, state, aim)
     except (graphs.NotReady, recording.SideEffects):
         raise
     except Unfusable as refusal:
@@ -71,13 +74,13 @@ def _samples(signature: Any, batches: tuple[int, ...]) -> Any:
     return tree_unflatten(leaves, spec)
 
 
-def _eagerly(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen:
+def _eagerly(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
     if reason := dynamo.obstacle():
         raise Unfusable(reason)
     signature, samples = _sampled(x, state)
-    if not to_fuse:
+    if aim == choice.SHAPES:
         return _shapes_of(graphs.find(function, signature, samples))
-    traced = functools.partial(_traced, samples)
+    traced = functools.partial(_traced, samples, aim)
     return traced(graphs.find(function, signature, samples, traced))
 
 
@@ -91,54 +94,76 @@ def despite_effects(function: StepCallable, x: Any, state: Any) -> Seen | None:
         return None
 
 
+def tensors_read(function: StepCallable, x: Any, state: Any) -> list[Tensor]:
+    """All that a step reads besides its input and state, once an eager call has captured it."""
+    args = graphs.find(function, *_sampled(x, state))[0].args
+    return [arg for arg in args if isinstance(arg, Tensor)]
+
+
 def _shapes_of(found: tuple[graphs.Captured, Any]) -> Seen:
     call, output = found
     return Seen(tree_structure(output), call.probed.outputs(call.probed.sizes_for(call.args)))
 
 
-def _traced(samples: Any, found: tuple[graphs.Captured, Any]) -> Seen:
+def _traced(samples: Any, aim: str, found: tuple[graphs.Captured, Any]) -> Seen:
     call, output = found
-    if call.probed.refusal:
+    if call.probed.refusal and aim == choice.WHOLE:
         raise Unfusable(call.probed.refusal)
-    values, xs = call.values, tree_leaves(samples[0])
+    values, (xs, hs) = call.values, map(tree_leaves, samples)
     found_values = [(v.shape, v.dtype) if hasattr(v, "dtype") else repr(v) for v in values]
-    leaves = tree_leaves(samples)
-    key = (
-        is_for_engine(xs[0]),
-        *[x.shape[0] for x in leaves],
-        *found_values,
-    )  # the graph's guards cover all else
+    batches = [x.shape[0] for x in (*xs, *hs)]
+    key = (aim, is_for_engine(xs[0]), *batches, *found_values)  # the graph's guards cover all else
+
+    def trace(probed: Probed, reads: Sequence[int]) -> Recipe:
+        size = call.probed.sizes_for(call.args)
+        inputs = xs if probed is call.probed else [_real(x, size) for x in probed.examples()[1]]
+        return probed.recipe([values[i] for i in reads], inputs, hs)
+
     if key not in call.known:
-        recipe = call.probed.recipe(values, xs, tree_leaves(samples[1]))
-        call.known[key] = tree_structure(output), recipe
-    spec, recipe = call.known[key]
-    return Seen(spec, (), recipe, values)
+        try:
+            call.known[key] = tree_structure(output), *choice.choose(call.probed, trace, aim, True)
+        except Unfusable as reason:
+            call.known[key] = str(reason)
+    if isinstance(call.known[key], str):
+        raise Unfusable(call.known[key])
+    spec, recipe, edges = call.known[key]
+    return Seen(spec, (), recipe, values, edges)
 
 
-def _in_graph(function: StepCallable, x: Any, state: Any, to_fuse: bool) -> Seen | str:
+def _real(example: Tensor, size: Callable[[Any], int]) -> Tensor:
+    shape = [n if isinstance(n, int) else size(n) for n in example.shape]
+    return torch.empty(shape, dtype=example.dtype, device=example.device)
+
+
+def _in_graph(function: StepCallable, x: Any, state: Any, aim: str) -> Seen | str:
     seen = dynamo.rehearse(lambda: probe(function, x, state))
     if seen is None:  # the graph broke, so this runs eagerly
-        return _outside_graph(function, x, state, to_fuse)
+        return _outside_graph(function, x, state, aim)
     spec = tree_structure(seen[1])
     del seen
-    found = _replace_rehearsal(to_fuse)
+    found = _replace_rehearsal(aim)
     if isinstance(found, str):
         return found
-    return Seen(spec, (), Recipe(*found), dynamo.receive()) if to_fuse else Seen(spec, found)
+    if aim == choice.SHAPES:
+        return Seen(spec, found)
+    (recipe, edges), values = found, dynamo.receive()
+    return Seen(spec, (), Recipe(*recipe), values, edges and Edges(values[-2], values[-1], *edges))
 
 
 @constant
-def _replace_rehearsal(to_fuse: bool) -> Any:
-    """Takes the step out of Dynamo's graph; if ``to_fuse``, puts its prologue there instead."""
+def _replace_rehearsal(aim: str) -> Any:
+    """Takes the step out of Dynamo's graph; with a recipe, puts its prologue there instead."""
     module, args = dynamo.take_rehearsal()
     probed = Probed(module)
     try:
-        if not to_fuse:
+        if aim == choice.SHAPES:
             return probed.outputs(int)
-        recipe = probed.recipe(*probed.examples())
+        recipe, edges = choice.choose(probed, lambda p, _: p.recipe(*p.examples()), aim, False)
     except Unfusable as reason:
         return str(reason)
-    dynamo.append_graph(probed.prologue, args, recipe.params)
-    params = tuple(range(len(recipe.params)))
+    used = recipe.params + (edges.fixed if edges else ())
+    dynamo.append_graph(probed.prologue, args, used, edges[:2] if edges else ())
+    numbers, count = tuple(range(len(used))), len(recipe.params)
     draws, parts = (tuple(map(tuple, x)) for x in (recipe.draws, recipe.parts))
-    return tuple(recipe._replace(params=params, draws=draws, parts=parts))  # type: ignore[arg-type]
+    recipe = recipe._replace(params=numbers[:count], draws=draws, parts=parts)  # type: ignore[arg-type]
+    return tuple(recipe), edges and (numbers[count:], *edges[3:])

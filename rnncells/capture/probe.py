@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from rnncells.backends.precision import HALVES, is_autocast
-from rnncells.capture import guards, questions, reasons
-from rnncells.capture.division import SYMBOLS, divide, find_batch_sized
+from rnncells.capture import guards, questions, reasons, validation
+from rnncells.capture.division import SYMBOLS, Division, divide, find_batch_sized
 from rnncells.capture.einsum import lay_out_einsum_weights
 from rnncells.capture.functions import is_function_call, traced_call
+from rnncells.capture.layers import write_out_lstms
 from rnncells.compat import dynamo, guarded
+from rnncells.compat.probes import constant
 from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable
@@ -23,6 +26,7 @@ from rnncells.compiler.tracing.rows import MixesRows
 from rnncells.compiler.tracing.strided import Part
 from rnncells.compiler.tracing.trace import BATCH, Options, Shapes, Tensors, number_type, record
 from rnncells.compiler.tracing.tracer import UnknownOperation
+from rnncells.runtime import recording
 from rnncells.runtime.dtypes import FLOATS, first_float
 from rnncells.runtime.places import users_line
 from rnncells.runtime.plain import StepCallable
@@ -59,6 +63,8 @@ def probe(function: StepCallable, x: Any, state: Any) -> tuple[Any, Any] | None:
     if not torch.compiler.is_dynamo_compiling():
         return None
     start, draws = dynamo.mark()
+    if validation.is_asserting():
+        function = functools.partial(validation.with_assertions, function)
     result = marked_call(function, x, state, start)
     if dynamo.mark()[1] > draws:  # the graph would hold one number for all steps
         dynamo.break_graph(reasons.RANDOM)
@@ -80,6 +86,12 @@ def marked_call(
     refusal = "" if start is None else questions.asks_how_it_runs(start)
     token, *outputs = torch.ops.rnncells.step_ends(fresh[0], outputs, tree_leaves(new), refusal)
     return token, tree_unflatten(outputs, spec)
+
+
+@constant
+def is_in_step() -> bool:
+    """Whether the code that asks is being read as a part of a user's step."""
+    return recording.thread.is_recording or dynamo.is_tracing(marked_call.__code__)
 
 
 Like = tuple[tuple[Any, ...], torch.dtype, torch.device]  # in the shape, None stands for B
@@ -110,6 +122,7 @@ class Probed:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
+        write_out_lstms(module.graph)
         self._begin, self._end = (
             next(x for x in module.graph.nodes if x.target is op)
             for op in (torch.ops.rnncells.step_begins, torch.ops.rnncells.step_ends)
@@ -130,6 +143,9 @@ class Probed:
         self._dtypes = self._find_dtypes()
         self._recipes: dict[Any, Recipe | Unfusable] = {}
         self._general: dict[Any, Recipe | None] = {}
+
+    def division(self) -> Division:
+        return Division(self._module, self._begin, self._end, self._step, self._frontier)
 
     def _find_dtypes(self) -> tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...], bool]:
         outputs, states = fx.map_arg(self._end.args[1:3], lambda x: dynamo.example(x).dtype)
@@ -332,3 +348,4 @@ class Seen(NamedTuple):
     outputs: Sequence[Like] = ()  # if no recipe was asked for
     recipe: Any = None
     values: Sequence[Any] = ()  # the results of the prologue
+    edges: Any = None  # if the recipe is for a part of the step; see choice.py

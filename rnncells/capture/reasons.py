@@ -14,6 +14,7 @@ from rnncells.backends.precision import go_together, is_autocast
 from rnncells.capture.functions import is_function_call
 from rnncells.compat import dispatch, hooks
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
+from rnncells.compat.probes import constant
 from rnncells.compat.trees import tree_leaves
 from rnncells.runtime.dtypes import FLOATS, first_float
 from rnncells.runtime.places import code_of, first_line, is_users, named, users_line
@@ -75,11 +76,13 @@ def for_failure(failure: CannotCapture, reached: Sequence[Named]) -> str:
     return reason
 
 
+def is_in_distributions(failure: CannotCapture) -> bool:
+    return any("distributions" in frame.filename.split("torch")[-1] for frame in failure.stack)
+
+
 def _for_code(failure: CannotCapture) -> str:
     place = _users_frame(failure.stack)
-    if any("distributions" in frame.filename.split("torch")[-1] for frame in failure.stack):
-        meaning = "torch.distributions checks its arguments in it; pass validate_args=False"
-    elif place and ".register_hook(" in (place.line or ""):
+    if place and ".register_hook(" in (place.line or ""):
         meaning = "it registers a hook on a tensor"
     else:
         found = (text for pattern, text in _MEANINGS if re.search(pattern, failure.message))
@@ -99,6 +102,14 @@ def _for_change(change: Change) -> str:
     files = [frame.filename for frame in change.stack if "utils" in frame.filename]
     tools = [tool for tool in ("prune", "weight_norm", "spectral_norm") if tool in "".join(files)]
     return what + "".join(f", in the hook of {tool}" for tool in tools[:1]) + _line(place)
+
+
+@constant
+def is_for_change(reason: str) -> bool:
+    """Whether the step was refused for an assignment, or for a change in place."""
+    return bool(
+        re.search("^it (assigns to|changes) |changes a tensor that it does not own", reason)
+    )
 
 
 def _users_frame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,22 @@ def only(outputs: Tensors) -> Tensor:
     return outputs[0]
 
 
+class Outer(Protocol):
+    """Work that stands outside the loop over a step's equations."""
+
+    def run(
+        self, step: Step, inputs: Any, state: Any, resets: Tensor | None, fresh: Any
+    ) -> tuple[Any, Any]:
+        """As ``Step.run``, but a failed check raises."""
+
+    def as_part(self, step: Step, inputs: Any, is_read: bool) -> Step:
+        """The step with no ``outer``, for a wrapper to compose with others.
+
+        ``inputs`` is its whole sequence, or None if the loop makes that. ``is_read`` says whether
+        the wrapper's own arithmetic needs its output.
+        """
+
+
 class Step(NamedTuple):
     """The equations' inputs are the leaves of ``x``, then one step of each of ``extras``."""
 
@@ -39,6 +55,7 @@ class Step(NamedTuple):
     dtypes: Dtypes | None = None  # given under autocast, unless there is a refusal
     coding: Coding | None = None  # if the equations do not take the user's tensors as they are
     function: StepCallable | None = None  # that was traced; its own loop decides if a check fails
+    outer: Outer | None = None
 
     def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
         """The equations' inputs for a whole walk. Pending random numbers are drawn now."""
@@ -48,8 +65,8 @@ class Step(NamedTuple):
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
         """The outputs and the final state; resets go to ``fresh``, or to zero if that is None."""
-        if self.refusal and isinstance(self.equations[0], FlatCall):  # nothing is composed with it
-            function = self.equations[0].function
+        if self.refusal and self.outer is None and isinstance(self.equations[0], FlatCall):
+            function = self.equations[0].function  # nothing is composed with it
             return run_plainly(function, inputs, state, walk, resets, fresh, self.refusal)
         arguments = inputs, state, walk, resets, fresh
         if self.coding and self.coding.is_one_row and self.function and resets is not None:
@@ -71,6 +88,8 @@ class Step(NamedTuple):
     def _fused(
         self, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
+        if self.outer is not None:
+            return self.outer.run(self, inputs, state, resets, fresh)
         xs, hs, coding = tree_leaves(inputs), tree_leaves(state), self.coding
         restarts = None if fresh is None or resets is None else tree_leaves(fresh)
         if coding:

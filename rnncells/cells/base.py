@@ -147,7 +147,7 @@ class Cell(torch.nn.Module):
         if has_gaps(state) or (fresh is not None and has_gaps(fresh)):
             return Unroll(self, None, state, fresh, walk)
         try:
-            return Unroll(self, self._step(x, state, walk), state, fresh, walk)
+            return Unroll(self, self._step(x, state, walk, inputs), state, fresh, walk)
         except Unfusable:  # a wrapper needs the shape of an output that cannot be found in advance
             return Unroll(self, None, state, fresh, walk)
 
@@ -187,10 +187,10 @@ class Cell(torch.nn.Module):
             _note_fitting(self, kind)
         return fitted
 
-    def _step(self, x: Any, state: Any, walk: Walk) -> Step:
+    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         """The step that calling the cell amounts to, for one unroll that starts with ``x``.
 
-        Raises ``Unfusable`` as ``_output_like`` does.
+        ``inputs`` is the whole sequence, if known. Raises ``Unfusable`` as ``_output_like`` does.
         """
         return capture.capture(self, x, state, walk)
 

@@ -60,11 +60,11 @@ class _Planned(NamedTuple):
     operands: tuple[Places, ...]
 
 
-def compose(cell: Any, x: Any, state: Any, walk: Walk) -> Step:
+def compose(cell: Any, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
     """``Cell._step`` for a cell that is made of others."""
     composer = Composer(walk)
     y, new = cell._connect(composer, _values(_INPUTS, x), _values(_STATES, state))
-    return composer.finish(x, state, y, new)
+    return composer.finish(x, state, inputs, y, new)
 
 
 class Composer(OverWalk):
@@ -109,7 +109,7 @@ class Composer(OverWalk):
         self._planned.append(_Planned(what, tuple([_places(tree) for tree in trees])))
         return _FIRST_LINK + 2 * (len(self._planned) - 1)
 
-    def finish(self, x: Any, state: Any, y: Any, new: Any) -> Step:
+    def finish(self, x: Any, state: Any, inputs: Any, y: Any, new: Any) -> Step:
         """The step from ``x`` and ``state`` to the values ``y`` and ``new``.
 
         The parts' steps are made last, since making one may warn or draw random numbers.
@@ -124,11 +124,7 @@ class Composer(OverWalk):
             is_same = not steps[0].refusal or tree_structure(part.state) == tree_structure(state)
             if is_same and isinstance(y, _Value):
                 return steps[0]
-        for part in [part for part, _ in self._planned if isinstance(part, _Member)]:
-            if part.step.coding is not None:
-                reason = capture.warn(part.step.function, _CODED)
-                part.step = plain_step(part.step.function, part.x, part.state, reason)
-        steps = [part.step for part, _ in self._planned if isinstance(part, _Member)]
+        steps = self._as_parts(own_input, inputs, new)
         refusals = self._refusals + [step.refusal for step in steps if step.refusal]
         refusal = refusals[0] if refusals else None
         links, params, extras = self._links(refusal is not None)
@@ -136,6 +132,23 @@ class Composer(OverWalk):
         equations = (_composed, len(own_input), links, results)
         dtypes = None if refusal else self._dtypes(x, state, steps, results)
         return Step(equations, params, extras, functools.partial(_assemble, y), refusal, dtypes)
+
+    def _as_parts(self, own_input: Places, inputs: Any, new: Any) -> list[Step]:
+        """Makes each part's step one that takes the tree's tensors, and lies wholly in its loop."""
+        read = [group for link in self._planned for places in link.operands for group, _ in places]
+        read += [group for group, _ in _places(new)]
+        for i, (part, operands) in enumerate(self._planned):
+            if not isinstance(part, _Member):
+                continue
+            if part.step.outer is not None and part.step.coding is None:
+                sequence = inputs if operands[0] == own_input else None
+                part.step = part.step.outer.as_part(
+                    part.step, sequence, _FIRST_LINK + 2 * i in read
+                )
+            if part.step.coding is not None:
+                reason = capture.warn(part.step.function, _CODED)
+                part.step = plain_step(part.step.function, part.x, part.state, reason)
+        return [part.step for part, _ in self._planned if isinstance(part, _Member)]
 
     def _links(self, is_plain: bool) -> tuple[tuple[Link, ...], Tensors, noise.Extras]:
         """The links, and all their parameters and extras."""

@@ -90,11 +90,11 @@ class Composite(Cell):
         is_ours = self._inherits("initial_state", self._owner) and self._is_as_written()
         return None if is_ours else self.initial_state(x)
 
-    def _step(self, x: Any, state: Any, walk: Walk) -> Step:
+    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         if reason := self._why_no_step():
             raise TypeError(f"this {type(self).__name__} cannot run step by step: {reason}")
         if self._is_as_written():
-            return compose(self, x, state, walk)
+            return compose(self, x, state, walk, inputs)
         return super()._step(x, state, walk)
 
     def _unroll(

@@ -148,7 +148,7 @@ def _are_alike(left: Unroll, right: Unroll) -> bool:
     """Whether one loop with two directions can run both."""
     found = []
     for _, step, state, fresh, _ in (left, right):
-        if step is None or step.refusal is not None or fresh is not None:
+        if step is None or step.refusal is not None or step.outer is not None or fresh is not None:
             return False
         if step.coding is not None or entrance.is_captured_and_shaped(step.equations):
             return False  # only the step's own `run` converts its tensors, or calls its function

@@ -155,7 +155,7 @@ class GatedCell(LazyInput, Cell):
         narrow = result_dtype(x)
         return Dtypes(narrow, (narrow,), (torch.float32,) * len(self._state_shapes(x)))
 
-    def _step(self, x: Any, state: Any, walk: Walk) -> Step:
+    def _step(self, x: Any, state: Any, walk: Walk, inputs: Any = None) -> Step:
         if self._is_plain_with_fresh_weights():
             params = self._params(x)
             if self._has_named_activations():

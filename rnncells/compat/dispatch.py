@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rnncells.compat.probes import optional, required
+from rnncells.compat.trees import tree_leaves
 
 _Mode = required("torch.utils._python_dispatch:TorchDispatchMode", object)
 _push_mode = required("torch._C:_push_on_torch_dispatch_stack")
@@ -20,6 +22,12 @@ _HigherOrderOperator = required("torch._ops:HigherOrderOperator")
 _OPERATORS = (required("torch._ops:OpOverload"), required("torch._ops:OpOverloadPacket"))
 set_grad_enabled = required("torch._C:_set_grad_enabled")
 
+# torch.distributions tests its arguments with the first. Without these, such a step does not fuse.
+IS_ALL_TRUE = "_is_all_true"
+assert_later = optional("torch:_assert_async")
+
+assume = optional("torch:_check", lambda fact: None)  # tells Dynamo a fact about a symbol
+
 # Attributes that the functions below read.
 required("torch:ops.aten.add.Tensor._op_dk")
 required("torch:ops.aten.add.Tensor._schema")
@@ -28,6 +36,8 @@ required("torch:Tensor._version")
 required("torch:UntypedStorage._cdata")
 
 _FakeTensor = optional("torch._subclasses.fake_tensor:FakeTensor", ())
+_FakeTensorMode = required("torch._subclasses.fake_tensor:FakeTensorMode")
+_python_dispatcher = required("torch._C:_EnablePythonDispatcher")  # it takes symbolic sizes
 _is_fake = required("torch._subclasses.fake_tensor:is_fake", lambda x: False)
 _active_fake_mode = required("torch._guards:active_fake_mode")
 _count_function_modes = required("torch._C:_len_torch_function_stack")
@@ -105,6 +115,29 @@ def memory_of(x: Tensor) -> int:
 
 def is_fake(x: Any) -> bool:
     return isinstance(x, _FakeTensor) or bool(_is_fake(x))
+
+
+@contextlib.contextmanager
+def on_fakes(examples: Any) -> Iterator[None]:
+    """For a trial of operations on these fake tensors, which leaves no guard and saves nothing."""
+    modes = [x.fake_mode for x in tree_leaves(examples) if isinstance(x, _FakeTensor)]
+    mode = modes[0] if modes else _FakeTensorMode()
+    with contextlib.ExitStack() as stack, torch.no_grad(), mode, _python_dispatcher():
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+@contextlib.contextmanager
+def new_fakes(size: int) -> Iterator[Any]:
+    """New tensors are fake, and unknown to any compilation. Gives a symbol that has this value."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    symbols = ShapeEnv()
+    symbol = symbols.create_symbol(size, torch._dynamo.source.ConstantSource("size"))
+    with torch.no_grad(), _FakeTensorMode(shape_env=symbols), _python_dispatcher():
+        yield symbols.create_symintnode(symbol, hint=size)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
@@ -31,10 +31,12 @@ NEEDED = (
     "torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH",
     "torch._dynamo.guards:GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT",
     "torch._dynamo.source:AttrSource",
+    "torch._dynamo.source:ConstantSource",
     "torch._dynamo.source:GlobalStateSource",
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "torch._dynamo.utils:_get_error_on_graph_break",
     "torch._dynamo.variables:ListVariable",
+    "torch._dynamo.variables:TorchInGraphFunctionVariable",
     "torch._dynamo.variables.builder:wrap_fx_proxy",
     "torch._guards:TracingContext.get",
     "torch:ops.higher_order.wrap",
@@ -108,9 +110,32 @@ def translator() -> Any:
     return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
 
 
+def is_tracing(code: CodeType) -> bool:
+    """Whether Dynamo is following a call of this code, in this thread."""
+    if "torch._dynamo" not in sys.modules or obstacle():
+        return False
+    try:
+        frame = translator().output.current_tx
+    except AttributeError:  # it is not tracing at all
+        return False
+    while frame is not None and frame.f_code is not code:
+        frame = frame.parent
+    return frame is not None
+
+
 def example(node: torch.fx.Node) -> Any:
     """The fake value that Dynamo computed for a node."""
     return node.meta.get("example_value")
+
+
+def set_example(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def hint(size: Any) -> int:
+    """The value that a size had when it was traced, with no guard on it; 0 if it had none."""
+    is_symbol = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return (size.node.hint or 0) if is_symbol else size
 
 
 def break_graph(reason: str) -> None:
@@ -198,34 +223,50 @@ def take_rehearsal() -> tuple[torch.fx.GraphModule, list[torch.fx.Node]]:
     return output.nn_modules[subgraph.target], args
 
 
-_handed: list[torch.fx.Node] = []  # from append_graph to receive; Dynamo traces under a lock
+_handed: list[Any] = []  # from append_graph to receive; Dynamo traces under a lock
 
 
-def append_graph(graph: torch.fx.Graph, args: list[torch.fx.Node], wanted: tuple[int, ...]) -> None:
-    """Copies ``graph`` to the end of Dynamo's. ``receive`` then gives its ``wanted`` results."""
+def append_graph(
+    graph: torch.fx.Graph,
+    args: list[torch.fx.Node],
+    wanted: tuple[int, ...],
+    functions: Sequence[Callable[..., Any]],
+) -> None:
+    """Copies ``graph`` to the end of Dynamo's. ``receive`` then gives its ``wanted`` results, and
+    the ``functions``, whose calls Dynamo puts in its graph without looking inside.
+    """
     given = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
     results = translator().output.graph.graph_copy(graph, given)
-    _handed[:] = [results[i] for i in wanted]
+    _handed[:] = [*(results[i] for i in wanted), *functions]
 
 
-def receive() -> list[torch.Tensor]:
-    """For traced code: the tensors from the last ``append_graph``."""
+def receive() -> list[Any]:
+    """For traced code: the values from the last ``append_graph``."""
     from torch._dynamo.comptime import comptime
 
-    tensors: list[torch.Tensor] = []  # the callback replaces this variable
+    values: list[Any] = []  # the callback replaces this variable
     comptime(_hand_over)
-    return tensors
+    return values
 
 
 def _hand_over(context: Any) -> None:
     from torch._dynamo.variables import ListVariable
-    from torch._dynamo.variables.builder import wrap_fx_proxy
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    output, alias = frame.output, torch.ops.aten.alias.default
-    proxies = [
-        output.create_proxy("call_function", alias, (output.current_tracer.proxy(x),), {})
-        for x in _handed
-    ]
+    frame.symbolic_locals["values"] = ListVariable([_variable(frame, x) for x in _handed])
     _handed.clear()
-    frame.symbolic_locals["tensors"] = ListVariable([wrap_fx_proxy(frame, x) for x in proxies])
+
+
+def _variable(frame: Any, x: Any) -> Any:
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    if not isinstance(x, torch.fx.Node):
+        return TorchInGraphFunctionVariable(x)
+    alias = torch.ops.aten.alias.default if isinstance(example(x), torch.Tensor) else _same
+    given = (frame.output.current_tracer.proxy(x),)
+    return wrap_fx_proxy(frame, frame.output.create_proxy("call_function", alias, given, {}))
+
+
+def _same(size: Any) -> Any:
+    return size

@@ -22,7 +22,9 @@ from rnncells.compat.probes import constant, optional
 MOST_GRAPHS = 32  # of one Guarded; a call that fits none checks the guards of them all
 SWITCHED_OFF = "switched off"
 
+_ADVICE = "Dynamo does not know how to trace"  # we give a warning of our own
 _SETTINGS = {
+    "allow_rnn": True,
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,
     "specialize_int": True,
@@ -88,7 +90,7 @@ class Guarded:
         try:
             compiled = self._compiled or self._start()
             settings = self._settings | {"recompile_limit": 2 * MOST_GRAPHS}
-            with torch._dynamo.config.patch(settings), _without_advice():
+            with torch._dynamo.config.patch(settings), without_warning(_ADVICE):
                 result = compiled(*args)
         except Exception as error:  # if the fault is the step's, the plain loop will raise it
             stack = getattr(error, "real_stack", None)
@@ -120,15 +122,21 @@ class Guarded:
 
 
 @contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
-    """Hides Dynamo's warning, as we give our own. ``catch_warnings`` is not thread-safe."""
-    warnings.filterwarnings("ignore", "Dynamo does not know how to trace")
+def without_warning(start: str) -> Iterator[None]:
+    """Hides the warnings that begin so. ``catch_warnings`` is not thread-safe."""
+    warnings.filterwarnings("ignore", start)
     ours = warnings.filters[0]
     try:
         yield
     finally:
         with contextlib.suppress(ValueError):
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
+
+
+def following_all_of_torch() -> Any:
+    """A context in which Dynamo also traces those of torch's functions that it would refuse."""
+    known = hasattr(torch._dynamo.config, "dont_skip_tracing")
+    return torch._dynamo.config.patch({"dont_skip_tracing": True} if known else {})
 
 
 @contextlib.contextmanager

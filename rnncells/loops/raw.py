@@ -14,6 +14,7 @@ from rnncells.cells.base import Cell, as_cell
 from rnncells.cells.masks import with_new_masks
 from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
+from rnncells.loops.raw_blocks import Blocks, Progress
 from rnncells.runtime.plain import stacked
 from rnncells.runtime.rows import Resting, repeated
 from rnncells.runtime.states import conform, describe, settled
@@ -38,17 +39,38 @@ def raw_rnn(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
 def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
     finished, x, state, template, loop_state = _checked(loop_fn(0, None, None, None))
     batch = len(tree_leaves(x)[0])
-    finished, state = _as_flags(finished, batch), cell._filled(x, state)
+    at = Progress(0, _as_flags(finished, batch), x, cell._filled(x, state), loop_state)
+    if at.finished.all():
+        return _no_emits(cell, x, at.state, template), settled(at.state), loop_state
+    # The first step is a plain one, since it may fill in a state, draw masks or size lazy modules.
+    blocks = Blocks(cell, loop_fn, at)
+    emits, at = _plainly(cell, loop_fn, at, 1 if blocks.may_fuse else None)
+    if at.finished.all():
+        return emits, at.state, at.loop_state
+    parts, at = blocks.run(at._replace(x=repeated(at.x, _running(at.finished)[1])), emits)
+    if not at.finished.all():
+        rest, at = _plainly(cell, loop_fn, at, None)
+        parts.append(rest)
+    return tree_map(lambda *ys: torch.cat(ys), emits, *parts), at.state, at.loop_state
+
+
+def _plainly(
+    cell: Cell, loop_fn: Callable[..., Any], at: Progress, most: int | None
+) -> tuple[Any, Progress]:
+    """The emits of at least one step and at ``most`` so many, and where the loop then stands."""
+    time, finished, x, state, loop_state = at
+    batch = len(finished)
     emits: list[Any] = []
     resting, ended, masks = Resting(), 0, []  # the masks of the last steps, once a row has ended
-    while (count := int(finished.count_nonzero())) < batch:
+    while len(emits) != most and (count := int(finished.count_nonzero())) < batch:
         if count != ended:
             ended, (running, sources) = count, _running(finished)
             state = resting.change(state, running, sources)
         elif ended and torch.is_grad_enabled():  # or the copies might diverge, to infinity
             state = repeated(state, sources)
         output, stepped = cell(repeated(x, sources) if ended else x, state)
-        done, x, state, emit, new = _checked(loop_fn(len(emits) + 1, output, stepped, loop_state))
+        time += 1
+        done, x, state, emit, new = _checked(loop_fn(time, output, stepped, loop_state))
         if state is not stepped:
             state = stepped if state is None else conform(state, stepped, "next_state")
             state = repeated(state, sources) if ended else state
@@ -56,14 +78,12 @@ def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
         emits.append(output if emit is None else emit)
         masks += [running] if ended else []
         finished = finished | _as_flags(done, batch, finished.device)
-    if not emits:
-        return _no_emits(cell, x, state, template), settled(state), loop_state
     outputs = stacked(emits)
     if masks:
         whole = [torch.ones_like(masks[0])] * (len(emits) - len(masks))
         valid = torch.stack(whole + masks).squeeze(2)
         outputs = map_leaves(lambda y: select(valid, y, None), outputs)
-    return outputs, resting.true_state(state), loop_state
+    return outputs, Progress(time, finished, x, resting.true_state(state), loop_state)
 
 
 def _checked(result: Any) -> Any:

@@ -156,6 +156,8 @@ class _Attempt:
 
     def run(self, step: Step | str) -> tuple[Any, Any]:
         (function, inputs, state), walk = self.loop, self.walk
+        if isinstance(step, str) and capture.may_carry(step, walk):
+            step = capture.unfused(step, function, first_step(inputs, walk), state, walk)
         if isinstance(step, str):
             reason = capture.warn(function, step)
             if walk.steps != 0 and walk.lengths is None and self.resets is None:

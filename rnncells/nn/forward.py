@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnncells.backends import cpu
+from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
+from rnncells.capture.probe import is_in_step
 from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import tree_leaves
@@ -158,6 +160,8 @@ def _loop(
     resets: Tensor | None,
 ) -> tuple[Tensor, Tensors]:
     config, rate = sizes.config, _dropout_of(layer)
+    if is_observed() and is_in_step() and _is_one_plain_step(walk, resets, weights):
+        return _for_capture(config, weights, x, states, walk, rate)
     by_levels = rate and not (card.holds(x) and floor.draws_masks(walk, resets))
     kind = (config, walk.batch_first, resets is None, has_state and states[0].dtype)
     key = None if by_levels else repeats.key_of(kind, x, weights[0], walk)
@@ -171,6 +175,22 @@ def _loop(
         (y,), finals = entrance.by_levels(call, functools.partial(_levels, layer, config))
     else:
         (y,), finals = _levels(layer, config, call, key)
+    return y, finals
+
+
+def _is_one_plain_step(walk: Walk, resets: Tensor | None, weights: Tensors) -> bool:
+    masks = (walk.lengths, walk.batch_sizes, resets)
+    is_plain = all(x is None for x in masks) and all(type(w) is not Int8Weight for w in weights)
+    return is_plain and walk.steps == 1
+
+
+def _for_capture(
+    config: Config, weights: Tensors, x: Tensor, states: Tensors, walk: Walk, rate: float
+) -> tuple[Tensor, Tensors]:
+    """Inside a user's step the layer shows itself as torch's own, which capture can take apart."""
+    operation, hx = getattr(torch, config.mode.lower()), states if len(states) == 2 else states[0]
+    settings = (config.bias, config.num_layers, rate, True, config.bidirectional, walk.batch_first)
+    y, *finals = operation(x, hx, weights, *settings)
     return y, finals
 
 

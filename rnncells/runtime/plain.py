@@ -14,12 +14,11 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk, select
 from rnncells.compat import dynamo
-from rnncells.compat.modes import has_values
 from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import recording, rolled
 from rnncells.runtime.masks import directed_resets
-from rnncells.runtime.rows import Resting, advanced, repeated
+from rnncells.runtime.rows import Repeats, Resting, advanced, repeated
 from rnncells.runtime.states import checked, has_gaps, map_pairs, settled
 
 MOST_UNROLLED = 32  # steps; Inductor compiles each anew
@@ -86,9 +85,7 @@ def _loop(
         y, _ = step(map_leaves(lambda x: x.new_zeros(x.shape[1:]), inputs), state)
         return map_leaves(lambda y: walk.restore(y[None][:0]), y), _copied(state, settled(state))
     if resets is not None:
-        resets = directed_resets(resets, walk)[0]
-        inputs = (inputs, (resets if valid is None else resets & valid).unsqueeze(2))
-        step = functools.partial(_with_resets, step, fresh)
+        step, inputs = with_resets(step, inputs, walk, resets, fresh, valid)
     if valid is None or not valid.numel():
         return _run(step, inputs, state, walk, like)
     outputs, final = _with_lengths(step, inputs, state, walk, valid, like)
@@ -147,7 +144,16 @@ def stacked(steps: Sequence[Any], axis: int = 0) -> Any:
     return tree_map(lambda *parts: torch.stack(parts, axis), *steps)
 
 
-def _with_resets(step: StepCallable, fresh: Any, pair: tuple[Any, Tensor], state: Any) -> Any:
+def with_resets(
+    step: StepCallable, inputs: Any, walk: Walk, resets: Tensor, fresh: Any, valid: Tensor | None
+) -> tuple[StepCallable, Any]:
+    """The step that does the resets itself, and its time-major inputs."""
+    resets = directed_resets(resets, walk)[0]
+    rows = (resets if valid is None else resets & valid).unsqueeze(2)
+    return functools.partial(_restarted, step, fresh), (inputs, rows)
+
+
+def _restarted(step: StepCallable, fresh: Any, pair: tuple[Any, Tensor], state: Any) -> Any:
     x, rows = pair
     if fresh is None:
         return step(x, map_pairs(lambda h, _: select(rows, h.new_zeros(h.shape), h), state, state))
@@ -158,24 +164,12 @@ def _with_lengths(
     step: StepCallable, inputs: Any, state: Any, walk: Walk, valid: Tensor, like: Tensor
 ) -> tuple[Any, Any]:
     """Time-major outputs whose padding is not cleared yet, and the final state; see ``rows.py``."""
-    counts, donor = valid.sum(1), valid.sum(0).argmax()[None]
-    sources = torch.where(valid, torch.arange(walk.batch, device=valid.device), donor)
-    times = torch.arange(walk.steps, device=valid.device) * (counts > 0)  # step 0 if no row runs
-    tokens = (times[:, None] * walk.batch + sources).flatten()
-    is_known = walk.lengths is not None and walk.lengths.is_cpu and has_values(walk.lengths)
-    on_host = walk.valid(torch.device("cpu")) if is_known else None
-    known = None if on_host is None else on_host.sum(1).tolist()
-
-    def without_padding(x: Tensor) -> Tensor:
-        x = repeated(x.flatten(0, 1), tokens).view(x.shape)
-        return x if known and known[0] else select(counts[0] > 0, x, None)
-
-    inputs, running = map_leaves(without_padding, inputs), valid.unsqueeze(2)
+    repeats = Repeats(walk, valid.device)
+    sources, known = repeats.sources, repeats.known
+    inputs, running = map_leaves(repeats.without_padding, inputs), valid.unsqueeze(2)
     plain = Walk(walk.steps, walk.batch, walk.reverse)
     if known is None:
-        return _run(
-            functools.partial(_masked, step), (inputs, running, sources), state, plain, like
-        )
+        return _run(functools.partial(masked, step), (inputs, running, sources), state, plain, like)
     resting, last = Resting(), walk.batch
     order = iter(list(enumerate(known))[:: -1 if walk.reverse[0] else 1])
 
@@ -197,7 +191,7 @@ def _with_lengths(
     return outputs, resting.true_state(final)
 
 
-def _masked(step: StepCallable, given: tuple[Any, Tensor, Tensor], state: Any) -> tuple[Any, Any]:
+def masked(step: StepCallable, given: tuple[Any, Tensor, Tensor], state: Any) -> tuple[Any, Any]:
     """A step for lengths that cannot be read, because they are traced or on a device."""
     x, running, sources = given
     result = step(x, repeated(state, sources))

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rnncells.backends.precision import is_autocast
-from rnncells.backends.walk import select
+from rnncells.backends.walk import Walk, select
+from rnncells.compat.modes import has_values
 from rnncells.compat.trees import map_leaves
 from rnncells.runtime.states import checked, map_pairs, settled
 
@@ -42,6 +44,25 @@ def advanced(running: Tensor, state: Any, new: Any) -> Any:
     except (AttributeError, KeyError, TypeError, ValueError):
         checked(((), new), state)  # it says what is wrong
         raise
+
+
+class Repeats:
+    """The row that each is computed from, in a walk with lengths: itself, or else the longest."""
+
+    def __init__(self, walk: Walk, device: torch.device) -> None:
+        valid: Any = walk.valid(device)
+        self._counts, donor = valid.sum(1), valid.sum(0).argmax()[None]
+        self.sources = torch.where(valid, torch.arange(walk.batch, device=device), donor)
+        times = torch.arange(walk.steps, device=device) * (self._counts > 0)  # 0 if no row runs
+        self._tokens = (times[:, None] * walk.batch + self.sources).flatten()
+        is_known = walk.lengths is not None and walk.lengths.is_cpu and has_values(walk.lengths)
+        on_host = walk.valid(torch.device("cpu")) if is_known else None
+        self.known = None if on_host is None else on_host.sum(1).tolist()  # running rows, by step
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """For a time-major sequence. It is all zeros if no row has any step."""
+        x = repeated(x.flatten(0, 1), self._tokens).view(x.shape)
+        return x if self.known and self.known[0] else select(self._counts[0] > 0, x, None)
 
 
 class Resting:

@@ -77,7 +77,6 @@ CAUSES = {
     "it calls special_i0e": lambda cell, y, h: torch.special.i0e(y),
     "it calls next_number": lambda cell, y, h: y + next_number(cell.linear.bias.detach()),
     "it reads requires_grad": lambda cell, y, h: y if h.requires_grad else -y,
-    "validate_args=False": lambda cell, y, h: torch.distributions.Normal(y, h * h + 1).rsample(),
 }
 
 

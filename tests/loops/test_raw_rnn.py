@@ -65,3 +65,54 @@ def test_raw_rnn_ignores_what_finished_rows_are_fed():
     emits = rnncells.raw_rnn(cell, loop_fn)[0]
     expected = cell.unroll(torch.ones(3, 2, 2), lengths=[1, 3])[0]
     assert_close(*(gradients(y, list(cell.parameters())) for y in (emits, expected)))
+
+
+def decoders(xs, lengths, head, embed):
+    """Each is a ``loop_fn``."""
+
+    def forced(time, output, state, _):
+        emit = None if output is None else head(output).sort(1).values
+        return time >= lengths, xs[min(time, len(xs) - 1)], state, emit, None
+
+    def up_to_the_last_input(time, output, state, memory):
+        return (
+            lengths - 1 <= time,
+            xs[time] * 0.9**time,
+            state,
+            output,
+            xs[0] if time == 0 else None,
+        )
+
+    def fed_back(time, output, state, _):
+        if time == 0:
+            return lengths == 0, xs[0], None, None, None
+        x = torch.nn.functional.dropout(head(output), 0.2).tanh() + embed.weight[time % 4]
+        return (x[:, 0] > 2.5) | (time > 20), x / time, (state.h, state.c / 2), {"x": x}, None
+
+    return {f.__name__: f for f in (forced, up_to_the_last_input, fed_back)}
+
+
+@pytest.mark.parametrize("name", ["forced", "up_to_the_last_input", "fed_back"])
+def test_fused_raw_rnn_gives_the_plain_loop_s_results_and_draws(name):
+    torch.manual_seed(0)
+    parts = torch.nn.ModuleList(
+        [rnncells.LSTMCell(4, 5), torch.nn.Linear(5, 4), torch.nn.Embedding(4, 4)]
+    ).double()
+    xs, lengths = torch.randn(24, 4, 4, dtype=torch.float64), torch.tensor([23, 0, 2, 9])
+    loop_fn, found = decoders(xs, lengths, *parts[1:])[name], []
+    for backend in ("cpu", "reference"):
+        torch.manual_seed(1)
+        with rnncells.use_backend(backend):
+            results = rnncells.raw_rnn(parts[0], loop_fn)[:2]
+        found.append((gradients(results, list(parts[0].parameters())), torch.rand(3)))
+    assert_close(*found)
+    assert "back end: cpu" in rnncells.explain(lambda: rnncells.raw_rnn(parts[0], loop_fn))
+
+
+def test_an_index_past_the_end_raises_only_in_a_step_that_the_loop_takes():
+    def loop_fn(time, output, state, _):
+        return time >= torch.tensor([3, 9]), xs[time], state, output, None
+
+    xs = torch.randn(7, 2, 4)
+    with pytest.raises(IndexError, match="index 7 is out of bounds"):
+        rnncells.raw_rnn(rnncells.GRUCell(4, 5), loop_fn)

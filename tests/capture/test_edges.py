@@ -1,0 +1,209 @@
+"""Any operation fuses if it is off the recurrent path: PyTorch runs it before or after the loop."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rnncells
+from helpers.support import assert_close, evaluate
+from helpers.tracing import Counter, check_compiled
+from rnncells.capture import choice
+
+pytestmark = pytest.mark.filterwarnings("error:this step runs", "error:There is a performance")
+
+
+class Edged(rnncells.Cell):
+    def __init__(self, before=lambda cell, x: x, after=lambda cell, x, old, h: h):
+        super().__init__()
+        self.cell, self.head, self.before, self.after = (
+            nn.GRUCell(4, 6),
+            nn.Linear(6, 4),
+            before,
+            after,
+        )
+        self.norm = nn.BatchNorm1d(4, track_running_stats=False)
+
+    def initial_state(self, x):
+        return x.new_zeros(x.shape[0], 6)
+
+    def forward(self, x, old):
+        h = self.cell(self.before(self, x), old)
+        return self.after(self, x, old, h), h
+
+
+def ranked(cell, x, old, h):
+    return cell.head(h).sort(1).values.exp()
+
+
+def spectrum(cell, x):
+    return torch.fft.fft(x * cell.norm.weight + cell.norm.bias).abs()
+
+
+def written(cell, x, old, h):
+    y, z = torch.zeros(h.shape[0], 6, dtype=h.dtype), h.sort(1).values * 2
+    early = z + 1
+    z += old
+    y[:, :3] = z[:, 3:]
+    return y + early
+
+
+def without_gradient(cell, x, old, h):
+    with torch.no_grad():
+        scale = h.median(1, keepdim=True).values
+    return h * scale
+
+
+CELLS = {
+    "after": lambda: Edged(after=ranked),
+    "before": lambda: Edged(spectrum),
+    "both": lambda: Edged(spectrum, lambda c, x, old, h: {"y": ranked(c, x, old, h) * x, "h": old}),
+    "batch statistics": lambda: Edged(lambda c, x: c.norm(x), lambda c, x, old, h: h - h.mean(0)),
+    "sizes and chunks": lambda: Edged(
+        after=lambda c, x, old, h: h.view(h.size(0), 2, 3).sort(2).values.chunk(2, 1)
+    ),
+    "changes in place": lambda: Edged(after=written),
+    "no_grad": lambda: Edged(after=without_gradient),
+    "dropout stays": lambda: Edged(after=lambda c, x, old, h: F.dropout(h, 0.5).sort(1).values),
+    "sizes from data": lambda: Edged(after=lambda c, x, old, h: h * h[h > 0].sum()),
+}
+
+
+def masks(name):
+    return {
+        "none": {},
+        "lengths": {"lengths": [2, 0, 4], "resets": torch.arange(15).view(5, 3) % 4 == 1},
+        "turned": {"lengths": [5, 1, 3], "reverse": True, "batch_first": True},
+    }[name]
+
+
+def compare(cell, x, **options):
+    found = []
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend):
+            found.append(evaluate(cell, (x,), call=type(cell).unroll, **options))
+    assert_close(*found)
+
+
+def padded(lengths=(5, 5, 5), batch_first=False, **_):
+    is_padding = torch.arange(5)[:, None] >= torch.tensor(lengths)
+    x = torch.randn(5, 3, 4).masked_fill(is_padding[..., None], torch.nan)
+    return x.transpose(0, 1) if batch_first else x
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_edges_give_what_the_plain_loop_gives(name):
+    for options in map(masks, ("none", "lengths", "turned")):
+        compare(CELLS[name](), padded(**options), **options)
+
+
+def test_with_no_real_step_every_gradient_is_zero():
+    cell = Edged(after=lambda c, x, old, h: c.head(h / h.norm()))
+    y, _ = cell.unroll(padded([0, 0, 0]), lengths=[0, 0, 0])
+    y.sum().backward()
+    assert not y.any() and not any(p.grad.any() for p in cell.parameters() if p.grad is not None)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (5, 0, 4)])
+def test_an_empty_sequence_has_the_edge_s_output_shape(shape):
+    assert CELLS["after"]().unroll(torch.randn(shape))[0].shape == shape
+
+
+def test_an_output_may_be_changed_in_place():
+    cell, x = CELLS["after"](), padded()
+    expected = torch.autograd.grad((2 * cell.unroll(x)[0]).sum(), cell.head.weight)
+    assert_close(torch.autograd.grad(cell.unroll(x)[0].mul_(2).sum(), cell.head.weight), expected)
+
+
+def test_a_loss_with_integer_targets_and_no_state_in_its_output():
+    cell, x, targets = Edged(), padded(), torch.randint(4, (5, 3))
+
+    def step(inputs, h):
+        h = cell.cell(inputs[0], h)
+        return F.cross_entropy(cell.head(h), inputs[1]), h
+
+    def run(backend):
+        with rnncells.use_backend(backend):
+            losses, _ = rnncells.scan(step, (x, targets), torch.zeros(3, 6))
+        return losses, torch.autograd.grad(losses.sum(), cell.cell.weight_hh)
+
+    assert_close(run("cpu"), run("reference"))
+
+
+def test_a_step_with_no_state_is_all_edge():
+    x = padded()
+    with rnncells.use_backend("cpu"):
+        y, _ = rnncells.scan(lambda x, h: (x.sort(1).values, h), x, ())
+    assert_close(y, x.sort(2).values)
+
+
+WRAPPERS = {
+    "zoneout": lambda cell: rnncells.ZoneoutCell(cell, zoneout_states=0.3).eval(),
+    "history": rnncells.StateHistoryCell,
+    "both ways": lambda cell: rnncells.BidirectionalCell(cell, copy.deepcopy(cell)),
+    "stack": lambda cell: rnncells.SequentialRNNCell(cell, rnncells.DropoutCell(0.2), cell),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_edges_inside_a_wrapper(name):
+    options = masks("lengths")
+    compare(WRAPPERS[name](Edged(spectrum, ranked)), padded(**options), **options)
+
+
+def test_work_before_the_loop_moves_though_a_wrapper_reads_the_output():
+    compare(rnncells.ZoneoutCell(Edged(spectrum), zoneout_outputs=0.3), padded())
+
+
+def test_an_output_that_a_wrapper_keeps_as_state_cannot_move():
+    cell = rnncells.ZoneoutCell(CELLS["after"](), zoneout_outputs=0.3).eval()
+    with pytest.warns(UserWarning, match="it calls sort"):
+        found = cell.unroll(x := padded())
+    with rnncells.use_backend("reference"):
+        assert_close(found, cell.unroll(x))
+
+
+def test_the_warning_names_the_operation_on_the_recurrent_path():
+    def step(x, h):
+        h = (torch.fft.fft(x).real + h).sort(1).values
+        return h.flip(0), h
+
+    with pytest.warns(UserWarning, match="it calls sort"):
+        rnncells.scan(step, padded(), torch.zeros(3, 4))
+
+
+def test_a_huge_output_layer_stays_out_of_the_loop(monkeypatch):
+    monkeypatch.setattr(choice, "HUGE", 6 * 1000)
+    cell = Edged(after=lambda c, x, old, h: c.head(h).tanh())
+    cell.head = nn.Linear(6, 1000)
+    report = rnncells.explain(cell, padded())
+    assert "back end: cpu" in report and "1000" not in report
+    compare(cell, padded())
+
+
+def test_edges_under_autocast_have_the_plain_loop_s_dtypes():
+    cell, found = Edged(lambda c, x: c.norm(x), ranked), []
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend), torch.autocast("cpu", torch.bfloat16):
+            found.append(cell.unroll(torch.linspace(-1, 1, 60).view(5, 3, 4)))
+    assert [y.dtype for y in found[0]] == [y.dtype for y in found[1]]
+    assert_close(*found, torch.bfloat16)
+
+
+def test_one_compiled_graph_with_edges_serves_all_sizes():
+    cell = Edged(spectrum, lambda c, x, old, h: ranked(c, x, old, h - h.mean(0)).view(len(h), 2, 2))
+    check_compiled(rnncells.Recurrent(cell), (4,), Counter())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_with_edges_is_saved_and_takes_any_size(strict):
+    layer, file = rnncells.Recurrent(Edged(lambda c, x: x.sort(1).values, ranked)), io.BytesIO()
+    sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes, strict=strict)
+    assert "rnncells.loop" in str(program.graph)
+    torch.export.save(program, file)
+    x = torch.randn(7, 2, 4)
+    assert_close(torch.export.load(file).module()(x), layer(x))
