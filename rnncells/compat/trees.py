@@ -101,5 +101,12 @@ def _is_sequence(tree: Any) -> bool:
     )
 
 
+def outline(tree: Any) -> Any:
+    """Equal for trees of one structure, and several times as quick to make and to hash as that."""
+    if _is_sequence(tree):
+        return type(tree), *[outline(part) for part in tree]
+    return None if isinstance(tree, _LEAVES) else tree_structure(tree)
+
+
 def tree_structure(tree: Any) -> Any:
     return tree_flatten(tree)[1]

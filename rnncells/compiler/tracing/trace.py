@@ -83,12 +83,14 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def as_matrix(param: Tensor) -> Tensor:
     """The parameter in that shape."""
-    return param if 0 < param.dim() < 3 else param.reshape(matrix_shape(param.shape))
+    axes = param.dim()
+    return param if 0 < axes < 3 else param.flatten(0, -2) if axes else param.unsqueeze(0)
 
 
 def feature_rows(x: Tensor, leading: int) -> Tensor:
     """``x`` with exactly one feature axis after the ``leading`` ones, as a graph's values have."""
-    return x if x.dim() == leading + 1 else x.unsqueeze(-1).flatten(leading)
+    axes = x.dim() - leading
+    return x if axes == 1 else x.flatten(leading) if axes else x.unsqueeze(-1)
 
 
 def number_type(dtypes: Sequence[torch.dtype]) -> torch.dtype:
