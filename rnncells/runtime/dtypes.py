@@ -27,9 +27,14 @@ class Dtypes(NamedTuple):
     states: tuple[torch.dtype, ...]
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """None unless autocast applies to operations on ``x``."""
+    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else None
+
+
 def result_dtype(x: Tensor) -> torch.dtype:
     """Of a layer's or a built-in cell's outputs, given its input."""
-    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
+    return autocast_dtype(x) or x.dtype
 
 
 def state_dtype(x: Tensor) -> torch.dtype:

@@ -38,6 +38,7 @@ from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import (
     Dtypes,
     as_promised,
+    autocast_dtype,
     cast_each,
     mismatch,
     narrowed,
@@ -157,7 +158,7 @@ def _decide(call: Call, operands: Tensors, may_use_torch: bool) -> Route:
 
 def _request(call: Call, operands: Tensors) -> Request:
     x, params, step = operands[0], call.params, None
-    autocast = result_dtype(x) if is_autocast(x) else None
+    autocast = autocast_dtype(x)
     if call.mode:  # a layer's graph follows from these, which are quicker to get than its trace
         step = (call.equations, x.shape[-1], params[1].shape, call.resets is None, autocast)
     operands = [*operands, *call.fresh] if call.fresh else operands
@@ -181,7 +182,7 @@ def _deferred(call: Call, operands: Tensors) -> Results:
         results = (result_dtype(x), *[state_dtype(x)] * len(call.states))
     else:
         results = (*given.outputs, *given.states)
-    autocast = result_dtype(x) if is_autocast(x) else None
+    autocast = autocast_dtype(x)
     options = (call.equations, call.mode, call.has_state, autocast, given and given.products)
     job = (_eager_call, _results_like, results, options)
     y, *finals = opaque.run(job, operands, call.walk, call.resets)

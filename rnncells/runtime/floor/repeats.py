@@ -13,10 +13,10 @@ from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
 from rnncells.backends.walk import Walk
 from rnncells.compat import checkpoints, flags
 from rnncells.compat.dispatch import is_in_custom_function
-from rnncells.compat.modes import is_any_autocast_enabled, is_eager
+from rnncells.compat.modes import is_eager
 from rnncells.compiler.ir.graph import CACHE_SIZE
 from rnncells.runtime.admission import card
-from rnncells.runtime.dtypes import result_dtype
+from rnncells.runtime.dtypes import autocast_dtype
 from rnncells.runtime.setting import setting
 
 known: set[Hashable] = set()
@@ -29,7 +29,7 @@ def key_of(options: Hashable, x: Tensor, weight: Tensor, walk: Walk) -> Hashable
     if checkpoints.innermost() is not None:
         return None
     layout = x.shape, x.dtype, x.device, walk.batch, walk.lengths is None
-    autocast = is_any_autocast_enabled() and result_dtype(x)
+    autocast = autocast_dtype(x)
     gradients = is_grad_enabled() and (x.requires_grad, weight.requires_grad)
     return options, layout, gradients, autocast, card.holds(x) and _what_changes_a_verdict(walk)
 
