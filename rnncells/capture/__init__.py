@@ -101,13 +101,17 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk, aim: str = B
         return "a tensor is empty"
     if isinstance(dtypes, str):
         return dtypes
-    if seen.edges is None:
-        return _assemble(function, seen, like, walk, dtypes)
+    step = _assemble(function, seen, like, walk, dtypes)
+    return step if seen.edges is None else _with_edges(step, seen, x, state, walk)
+
+
+def _with_edges(step: Step, seen: Seen, x: Any, state: Any, walk: Walk) -> Step:
+    function: Any = step.function
     if walk.steps == 0 or walk.batch == 0:  # the edges have nothing to map over
         return plain_step(for_walk(function, x, state, walk), x, state, "it has no tokens")
     fixed = [seen.values[i] for i in seen.edges.fixed]
-    outer = Around(seen.edges, fixed, walk, functools.partial(_whole, function, x, state, walk))
-    return _assemble(function, seen, like, walk, dtypes)._replace(outer=outer)
+    whole = functools.partial(_whole, function, x, state, walk)
+    return step._replace(outer=Around(seen.edges, fixed, walk, whole))
 
 
 def output_like(function: StepCallable, x: Any, state: Any) -> Any:

@@ -58,9 +58,10 @@ def choose(probed: Probed, trace: Tracing, aim: str, is_eager: bool) -> tuple[Re
     if any(map(_is_huge, probed.examples()[0])) and (found := cuts.without_huge_layer()):
         return found
     whole = _attempt(trace, probed, everything)
-    found = cuts.better_than(_grade(whole))
-    if found or isinstance(whole, Recipe):
-        return found or (whole, None)  # type: ignore[return-value]
+    if found := cuts.better_than(_grade(whole)):
+        return found
+    if isinstance(whole, Recipe):
+        return whole, None
     raise cuts.refusal() or whole
 
 
@@ -85,7 +86,7 @@ class _Cuts:
             for option in self._options():
                 if _grade(self._recipe(option)) != wanted:
                     continue
-                # A flat graph is not worth a Python loop, nor matrices that go through memory.
+                # A flat graph is not worth matrices that go through memory, nor a Python loop.
                 if wanted == _FLAT and not self._is_light(option) and self._fuses_shaped(grade):
                     continue
                 if found := self._chosen(option, self._is_eager and grade < _SHAPED):

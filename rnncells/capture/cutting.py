@@ -69,8 +69,12 @@ class Cutter:
         after, shared, results = self._after(ends, known, loop) if moves_late else ([], [], outputs)
         starts = [*given, *shared, *(x for x in checks if x in early)]
         before, _ = self._part(starts, self._inputs.__contains__)
-        if not all(map(self._is_movable, after)) or (loop and not (results or self._states)):
+        if not all(map(self._is_movable, after)):
             return None
+        if ((after or outputs) and not (shared or results)) or (
+            loop and not (results or self._states)
+        ):
+            return None  # a part would have nothing to walk along, or nothing to give
         reads = {y for x in (*before, *after) for y in x.all_input_nodes}.union(outputs)
         fixed = [x for x in self._frontier if x in reads]
         return Cut(

@@ -16,7 +16,7 @@ from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.loops.raw_blocks import Blocks, Progress
 from rnncells.runtime.plain import stacked
-from rnncells.runtime.rows import Resting, repeated
+from rnncells.runtime.rows import Resting, repeated, sources_for
 from rnncells.runtime.states import conform, describe, settled
 
 
@@ -47,7 +47,7 @@ def _run(cell: Cell, loop_fn: Callable[..., Any]) -> tuple[Any, Any, Any]:
     emits, at = _plainly(cell, loop_fn, at, 1 if blocks.may_fuse else None)
     if at.finished.all():
         return emits, at.state, at.loop_state
-    parts, at = blocks.run(at._replace(x=repeated(at.x, _running(at.finished)[1])), emits)
+    parts, at = blocks.run(at._replace(x=repeated(at.x, sources_for(at.finished))), emits)
     if not at.finished.all():
         rest, at = _plainly(cell, loop_fn, at, None)
         parts.append(rest)
@@ -64,7 +64,7 @@ def _plainly(
     resting, ended, masks = Resting(), 0, []  # the masks of the last steps, once a row has ended
     while len(emits) != most and (count := int(finished.count_nonzero())) < batch:
         if count != ended:
-            ended, (running, sources) = count, _running(finished)
+            ended, running, sources = count, ~finished.unsqueeze(1), sources_for(finished)
             state = resting.change(state, running, sources)
         elif ended and torch.is_grad_enabled():  # or the copies might diverge, to infinity
             state = repeated(state, sources)
@@ -100,13 +100,6 @@ def _as_flags(finished: Any, batch: int, device: torch.device | None = None) -> 
     if finished.shape != (batch,):
         raise ValueError(f"finished must have shape ({batch},), got {tuple(finished.shape)}")
     return finished
-
-
-def _running(finished: Tensor) -> tuple[Tensor, Tensor]:
-    """``(B, 1)`` marks of the rows that go on, and the row that each is computed from."""
-    rows = torch.arange(len(finished), device=finished.device)
-    donor = finished.to(torch.uint8).argmin()
-    return ~finished.unsqueeze(1), torch.where(finished, donor, rows)
 
 
 def _no_emits(cell: Cell, x: Any, state: Any, template: Any) -> Any:

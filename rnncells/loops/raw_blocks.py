@@ -23,6 +23,7 @@ from rnncells.compat import dispatch, effects
 from rnncells.compat.modes import is_eager
 from rnncells.compat.trees import map_leaves, tree_leaves
 from rnncells.compiler.ir.graph import Unfusable
+from rnncells.runtime.rows import repeated, sources_for
 from rnncells.runtime.states import conform, map_pairs
 
 _FIRST_BLOCK = 16  # steps; later blocks add half of the steps so far, which bounds those wasted
@@ -66,65 +67,109 @@ class Blocks:
             return "an input, a state or an emit has no batch axis"
         if not any(h.is_floating_point() for h in carried):
             return "it has no floating-point tensor"
-        return None if at.loop_state is self._start.loop_state else "its loop state changes"
+        is_constant = at.loop_state is self._start.loop_state
+        if not (is_constant or all(isinstance(h, Tensor) for h in tree_leaves(at.loop_state))):
+            return "its loop state changes, and is not made of tensors"
+        return None
 
     def _block(self, at: Progress, steps: int) -> tuple[Any, Progress] | None:
         """At most so many steps; None if the plain loop has to go on."""
         like = next(h for h in tree_leaves((at.state, at.x)) if h.is_floating_point())
-        walk, state = Walk(steps, len(like)), (at.finished.to(like)[:, None], at.x, at.state)
+        is_constant, walk = at.loop_state is self._start.loop_state, Walk(steps, len(like))
+        kept = () if is_constant else (map_leaves(_in_row, at.loop_state),)
+        state = (at.finished.to(like)[:, None], at.x, at.state, kept)
         times = torch.arange(at.time + 1, at.time + 1 + steps, device="cpu")[:, None]
         inputs = like.new_zeros(()).expand(steps, len(like), 1), times.expand(steps, len(like))
-        function = functools.partial(_step, self._cell, self._loop_fn, at.loop_state)
+        function = functools.partial(
+            _step, self._cell, self._loop_fn, self._start.loop_state if is_constant else None
+        )
         step = self._record.note(capture.attempt(function, [x[0] for x in inputs], state, walk))
         if isinstance(step, str) or step.refusal:
             return None
         seed, step = torch.get_rng_state(), step._replace(function=None)  # a failed check raises
         try:
-            (emits, running), (finished, x, state) = step.run(inputs, state, walk, None, None)
+            (emits, running), (finished, x, state, kept) = step.run(inputs, state, walk, None, None)
         except Exception as error:  # perhaps in a step past the end, which the loop never takes
             torch.set_rng_state(seed)
             good = getattr(error, "good_steps", 0)
             return self._block(at, good) if good else None
         if (taken := int(running.any(1).sum())) < steps:
             _draw_again(step, seed, walk._replace(steps=taken))
-        after = Progress(at.time + taken, finished[:, 0] > 0, x, state, at.loop_state)
+        loop_state = map_leaves(_out_of_row, kept[0]) if kept else at.loop_state
+        after = Progress(at.time + taken, finished[:, 0] > 0, x, state, loop_state)
         return map_leaves(lambda y: y[:taken], emits), after
 
 
 def _draw_again(step: Step, seed: Tensor, walk: Walk) -> None:
     """Leaves the generator where the plain loop does, which draws for no step past the end."""
     torch.set_rng_state(seed)
-    noise.settle(step.extras, walk, True)
+    noise.settle(step.extras, step.coding.walk(walk) if step.coding else walk, True)
 
 
-def _step(cell: Any, loop_fn: Callable[..., Any], loop_state: Any, inputs: Any, old: Any) -> Any:
-    """A row that has finished repeats its last input, whatever ``loop_fn`` would feed it."""
-    (flags, x, state), time = old, inputs[1][0].item()
+def _step(cell: Any, loop_fn: Callable[..., Any], constant: Any, inputs: Any, old: Any) -> Any:
+    """A row that has finished repeats its last input, whatever ``loop_fn`` would feed it.
+
+    The loop state is the ``constant``, unless it is ``kept`` among the states. Then it shows what
+    such rows compute, so they repeat a running row as in the plain loop, and the batch is one row.
+    """
+    (flags, x, state, kept), time = old, inputs[1][0].item()
     dispatch.assume(time >= 2)  # so that `if time == 0` is no branch
-    output, stepped = cell(x, state)
-    with _TruthAsTensor():
-        done, next_x, new, emit, next_loop_state = loop_fn(time, output, stepped, loop_state)
+    running, loop_state = flags == 0, map_leaves(_out_of_row, kept[0]) if kept else constant
+    given = repeated((x, state), sources_for(~running[:, 0])) if kept else (x, state)
+    output, stepped = cell(*given)
+    with _ForUnknownTime():
+        done, next_x, new, emit, left = loop_fn(time, output, stepped, loop_state)
     effects.forget_modes()
     done = torch.as_tensor(done, dtype=torch.bool, device=flags.device)
-    if done.shape != flags.shape[:1] or not (
-        next_loop_state is None or next_loop_state is loop_state
-    ):
+    is_changed = not (left is None or left is loop_state)
+    if done.shape != flags.shape[:1] or (is_changed and not kept):
         raise Unfusable("the plain loop has to deal with what loop_fn returns")
-    running = flags == 0
+    if is_changed:
+        kept = _where(running.any().view(1), (map_leaves(_in_row, left),), kept)
     goes_on = running & ~done[:, None]
-    new = stepped if new is None else conform(new, stepped, "next_state")
+    new = _where(running, stepped if new is None else conform(new, stepped, "next_state"), state)
     emit = map_leaves(lambda y: select(running, y, None), output if emit is None else emit)
-    new = (~goes_on).to(flags.dtype), _where(goes_on, next_x, x), _where(running, new, state)
-    return (emit, running.to(flags.dtype)), new
+    flags = (~goes_on).to(flags.dtype)
+    return (emit, running.to(flags.dtype)), (flags, _where(goes_on, next_x, x), new, kept)
 
 
-class _TruthAsTensor(TorchFunctionMode):
-    """To trace ``flags | (time > 9)``, torch would need to know the comparison's value."""
+def _in_row(h: Tensor) -> Tensor:
+    return h.unsqueeze(0)
+
+
+def _out_of_row(h: Tensor) -> Tensor:
+    return h.squeeze(0)
+
+
+class _ForUnknownTime(TorchFunctionMode):
+    """Respells ``flags | (time > 9)`` and ``x[:, time]``, which torch traces only for an int."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _BITWISE and isinstance(args[1], bool):
+        name = getattr(func, "__name__", "")
+        if name in _BITWISE and isinstance(args[1], bool):
             args = args[0], torch.scalar_tensor(torch.sym_ite(args[1], 1, 0), device="cpu").bool()
+        if name == "__getitem__" and isinstance(args[1], tuple):
+            args = _with_numbers_selected(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _with_numbers_selected(x: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """The same elements as ``x[index]``, by an index that holds no whole number."""
+    if not all(i is None or i is ... or type(i) in (int, slice) or _is_long(i) for i in index):
+        return x, index
+    rest: list[Any] = []
+    for place, i in enumerate(index):
+        if type(i) is not int:
+            rest.append(i)
+        elif any(j is ... for j in rest):
+            x = x.select(-len([j for j in index[place:] if j is not None]), i)
+        else:
+            x = x.select(len([j for j in rest if j is not None]), i)
+    return x, tuple(rest)
+
+
+def _is_long(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.int64
 
 
 def _where(rows: Tensor, new: Any, old: Any) -> Any:

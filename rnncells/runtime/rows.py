@@ -29,6 +29,12 @@ def repeated(tree: Any, sources: Tensor) -> Any:
     return map_leaves(pick, tree)
 
 
+def sources_for(finished: Tensor) -> Tensor:
+    """For ``repeated``: a row that has finished is computed from the first that has not."""
+    rows = torch.arange(finished.shape[0], device=finished.device)
+    return torch.where(finished, finished.to(torch.uint8).argmin(), rows)
+
+
 def advanced(running: Tensor, state: Any, new: Any) -> Any:
     """The new state in the ``running`` rows, and the old one in the others."""
 

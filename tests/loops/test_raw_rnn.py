@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import rnncells
 from helpers.support import assert_close
@@ -72,7 +73,7 @@ def decoders(xs, lengths, head, embed):
 
     def forced(time, output, state, _):
         emit = None if output is None else head(output).sort(1).values
-        return time >= lengths, xs[min(time, len(xs) - 1)], state, emit, None
+        return time >= lengths, xs.transpose(0, 1)[:, min(time, len(xs) - 1)], state, emit, None
 
     def up_to_the_last_input(time, output, state, memory):
         return (
@@ -86,13 +87,25 @@ def decoders(xs, lengths, head, embed):
     def fed_back(time, output, state, _):
         if time == 0:
             return lengths == 0, xs[0], None, None, None
-        x = torch.nn.functional.dropout(head(output), 0.2).tanh() + embed.weight[time % 4]
+        x = (
+            torch.nn.functional.dropout(head(output), 0.2).tanh()
+            + embed.weight[None, ..., time % 4]
+        )
         return (x[:, 0] > 2.5) | (time > 20), x / time, (state.h, state.c / 2), {"x": x}, None
 
-    return {f.__name__: f for f in (forced, up_to_the_last_input, fed_back)}
+    def sampled(time, output, state, score):
+        if output is None:
+            return lengths == 0, xs[0], None, None, xs.new_zeros(4)
+        chances = head(output).softmax(1)
+        token = torch.multinomial(chances, 1)
+        score = score + chances.gather(1, token).log().squeeze(1)
+        finished = (token[:, 0] == 0) & (time > 3)
+        return finished, embed(token[:, 0]), state, token.double(), score
+
+    return {f.__name__: f for f in (forced, up_to_the_last_input, fed_back, sampled)}
 
 
-@pytest.mark.parametrize("name", ["forced", "up_to_the_last_input", "fed_back"])
+@pytest.mark.parametrize("name", ["forced", "up_to_the_last_input", "fed_back", "sampled"])
 def test_fused_raw_rnn_gives_the_plain_loop_s_results_and_draws(name):
     torch.manual_seed(0)
     parts = torch.nn.ModuleList(
@@ -103,7 +116,8 @@ def test_fused_raw_rnn_gives_the_plain_loop_s_results_and_draws(name):
     for backend in ("cpu", "reference"):
         torch.manual_seed(1)
         with rnncells.use_backend(backend):
-            results = rnncells.raw_rnn(parts[0], loop_fn)[:2]
+            results = rnncells.raw_rnn(parts[0], loop_fn)
+        results = [y for y in tree_leaves(results) if y is not None]
         found.append((gradients(results, list(parts[0].parameters())), torch.rand(3)))
     assert_close(*found)
     assert "back end: cpu" in rnncells.explain(lambda: rnncells.raw_rnn(parts[0], loop_fn))
