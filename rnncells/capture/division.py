@@ -8,13 +8,14 @@ the step graph.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from rnncells.capture import reasons
+from rnncells.capture.functions import is_function_call
 from rnncells.compat import dispatch, dynamo
 from rnncells.compat.trees import tree_leaves
 
@@ -52,10 +53,21 @@ def divide(
             fixed[x] = None
         elif x.target is dispatch.set_grad_enabled:
             step[x] = fixed[x] = None
+        elif is_function_call(x) and _is_fixed_call(module, x, fixed):
+            fixed |= dict.fromkeys((*x.all_input_nodes[:2], x))
         elif x is not begin:
             varies = any(arg not in fixed for arg in x.all_input_nodes)
             (step if varies or not _is_pure(module, x, assigned) else fixed)[x] = None
     return list(step), fixed
+
+
+def _is_fixed_call(module: fx.GraphModule, x: fx.Node, fixed: Collection[fx.Node]) -> bool:
+    """Whether an ``autograd.Function`` is of weights alone, as one that rounds them is."""
+    forward, _, *args = x.all_input_nodes
+    body = getattr(module, str(forward.target))
+    calls = [y for y in body.graph.nodes if y.op.startswith("call")]
+    is_plain = not (reasons.for_node(x) or x.kwargs.get("dirty_idx"))
+    return is_plain and all(y in fixed for y in args) and all(is_repeatable(body, y) for y in calls)
 
 
 def _is_pure(module: fx.GraphModule, x: fx.Node, assigned: set[int]) -> bool:

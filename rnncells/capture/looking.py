@@ -20,7 +20,12 @@ from rnncells.capture.export import exported
 from rnncells.capture.probe import Probed, Recipe, Seen, probe
 from rnncells.compat import dynamo, guarded, hooks
 from rnncells.compat.probes import constant
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_structure, tree_unflatten
+from rnncells.compat.trees import (
+    arranged_like,
+    outline,
+    tree_leaves,
+    tree_structure,
+)
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime import recording
 from rnncells.runtime.plain import StepCallable
@@ -52,18 +57,15 @@ def _sampled(x: Any, state: Any) -> tuple[Any, Any]:
 
     Dynamo would make a new graph for the real ones whenever their strides or aliases changed.
     """
-    leaves, spec = tree_flatten((x, state))
-    batch = leaves[0].shape[0]
+    leaves = tree_leaves((x, state))
     examples = tuple([(h.shape[1:], h.dtype, h.device) for h in leaves])
-    signature = (spec, examples, is_autocast(leaves[0]))
-    return signature, _samples(
-        signature, tuple([h.shape[0] or (0 if batch else 2) for h in leaves])
-    )
+    signature = (outline((x, state)), examples, is_autocast(leaves[0]))
+    batches = tuple([h.shape[0] or (0 if leaves[0].shape[0] else 2) for h in leaves])
+    return signature, arranged_like((x, state), _samples(examples, batches))
 
 
 @functools.lru_cache(32)
-def _samples(signature: Any, batches: tuple[int, ...]) -> Any:
-    spec, examples, _ = signature
+def _samples(examples: Any, batches: tuple[int, ...]) -> list[Tensor]:
     with torch.inference_mode(False):
         leaves = [
             torch.empty(batch, *shape, dtype=dtype, device=device)
@@ -71,7 +73,7 @@ def _samples(signature: Any, batches: tuple[int, ...]) -> Any:
         ]
     for leaf in leaves:
         guarded.may_vary(leaf, 0)
-    return tree_unflatten(leaves, spec)
+    return leaves
 
 
 def _eagerly(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:

@@ -22,11 +22,15 @@ from rnncells.capture.step import Step
 from rnncells.compat import dispatch, effects
 from rnncells.compat.modes import is_eager
 from rnncells.compat.trees import map_leaves, tree_leaves
+from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable
+from rnncells.compiler.tracing.trace import stored_step
 from rnncells.runtime.rows import repeated, sources_for
 from rnncells.runtime.states import conform, map_pairs
 
-_FIRST_BLOCK = 16  # steps; later blocks add half of the steps so far, which bounds those wasted
+# In steps. Later blocks add half of the steps so far, which bounds those that training wastes. In
+# inference the engine stops at the end, and blocks are longer.
+_FIRST_BLOCK, _LONGER = 16, 2
 _BITWISE = tuple(f"__{side}{name}__" for side in ("", "r", "i") for name in ("and", "or", "xor"))
 
 
@@ -55,7 +59,8 @@ class Blocks:
             self._record.note(refusal)
             return blocks, at
         while not at.finished.all():
-            if (found := self._block(at, max(_FIRST_BLOCK, at.time // 2))) is None:
+            steps = max(_FIRST_BLOCK, at.time // 2) * (1 if torch.is_grad_enabled() else _LONGER)
+            if (found := self._block(at, steps)) is None:
                 break
             emits, at = found
             blocks.append(emits)
@@ -87,6 +92,9 @@ class Blocks:
         if isinstance(step, str) or step.refusal:
             return None
         seed, step = torch.get_rng_state(), step._replace(function=None)  # a failed check raises
+        if step.equations[0] is stored_step and not torch.is_grad_enabled():
+            _, text, shapes = step.equations
+            step = step._replace(equations=(stored_step, stored.ending_early(text), shapes))
         try:
             (emits, running), (finished, x, state, kept) = step.run(inputs, state, walk, None, None)
         except Exception as error:  # perhaps in a step past the end, which the loop never takes

@@ -184,3 +184,29 @@ def test_many_instances_do_not_use_up_each_others_graphs():
             layer = rnncells.Recurrent(Changeable())
             layer.cell.alpha = alpha
             compare(layer, layer)
+
+
+def test_a_function_of_weights_alone_runs_once_before_the_loop():
+    class Rounded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w):
+            ctx.save_for_backward(w)
+            return (w * 8).round() / 8
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * (ctx.saved_tensors[0].abs() < 0.1)
+
+    weight, xs = torch.randn(16, 16).div(4).requires_grad_(), torch.randn(5, 3, 16)
+
+    def step(x, h):
+        return ((x + h @ Rounded.apply(weight)).tanh(),) * 2
+
+    found = []
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend):
+            ys = rnncells.scan(step, xs, xs[0])[0]
+        found.append((ys, torch.autograd.grad(ys.sum(), weight)))
+    assert_close(*found)
+    program = str(rnncells.explain(lambda: rnncells.scan(step, xs, xs[0])))
+    assert "tanh" in program and "floor" not in program

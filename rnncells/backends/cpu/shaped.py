@@ -36,6 +36,9 @@ def attempt(
     way = walk.steps, walk.batch, walk.batch_first, walk.reverse[0] != program.is_backward
     lengths = None if walk.lengths is None else walk.lengths.tolist()
     params = [p.contiguous() for p in params]  # gradients are so already
+    for x, array in zip(arrays, program.arrays, strict=True) if program.ends_early else ():
+        if array.kind == "output":
+            x.zero_()
     lowered = program.compiled["cpu", in_lanes]
     return engine.run_shaped(lowered, way, lengths, arrays, params, division, threads)
 
@@ -89,7 +92,13 @@ def _tables(
 
     roles = typing.get_args(Role)
     return (
-        *(len(program.arrays), len(program.params), program.is_backward, in_lanes),
+        *(
+            len(program.arrays),
+            len(program.params),
+            program.is_backward,
+            program.ends_early,
+            in_lanes,
+        ),
         [(roles.index(role), *rest) for role, *rest in found.buffers],
         *(list(map(kernel, found.phases[name])) for name in PHASES),
     )

@@ -132,6 +132,9 @@ class Graph:
     is_layer: bool = False  # its float32 products follow cuDNN's TF32 flag, and not that of matmul
     float_outputs: bool = False  # its outputs stay float32 when its products are 16-bit
     is_shaped: bool = False
+    # Its maker promises that once a row's first state has no zero, that row's outputs are zeros and
+    # its states stay as they are. A back end may then skip the rest of its steps.
+    ends_early: bool = False
 
 
 _nodes: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakValueDictionary()

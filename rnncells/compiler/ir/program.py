@@ -65,6 +65,7 @@ class Program:
     large: tuple[int, ...] = ()  # the arrays of those states' initial values
     replay: tuple[Stage, ...] = ()
     checks: bool = False
+    ends_early: bool = False  # copied from the graph, in inference
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # each back end's cache
 
     def stages(self) -> Iterator[tuple[str, Stage]]:

@@ -2,7 +2,7 @@
 
 The text is JSON: ``version``, the widths of ``inputs`` and ``states``, the shapes of ``params``,
 a list of ``nodes`` (each ``[op, width, arguments, blocks, value]``, arguments by position), and
-the positions of ``outputs`` and ``updates``. ``is_layer``, ``float_outputs`` and ``is_shaped``
+the positions of ``outputs`` and ``updates``. The flags of a ``Graph``
 stand there only if they are true. Reading checks everything that the planner relies on.
 
 Version 2 adds shaped graphs and custom gradients. A node's nests are its sixth item, each as
@@ -11,6 +11,7 @@ Version 2 adds shaped graphs and custom gradients. A node's nests are its sixth 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import math
@@ -34,7 +35,7 @@ from rnncells.version import __version__
 
 VERSION = 2
 MAX_WIDTH = 2**30
-_FLAGS = ("is_layer", "float_outputs", "is_shaped")
+_FLAGS = ("is_layer", "float_outputs", "is_shaped", "ends_early")
 _MOST_AXES = 26
 _FREE_WIDTH = 2**16  # a value may be this wide even if the step's tensors are tiny
 
@@ -84,6 +85,12 @@ def loads(text: str) -> Graph:
         ) from error
 
 
+@functools.lru_cache(CACHE_SIZE)
+def ending_early(text: str) -> str:
+    """The same graph, with the promise of ``Graph.ends_early``."""
+    return dumps(dataclasses.replace(loads(text), is_shaped=True, ends_early=True))
+
+
 def _whole(value: Any, least: int = 1) -> int:
     if type(value) is not int or not least <= value <= MAX_WIDTH:
         raise ValueError(f"expected a whole number from {least} to {MAX_WIDTH}, got {value!r}")
@@ -94,6 +101,8 @@ def _read(fields: dict[str, Any]) -> Graph:
     inputs, states = (tuple(map(_whole, fields[key])) for key in ("inputs", "states"))
     flags = {name: fields.get(name) is True for name in _FLAGS}
     params = tuple(_shape(shape, flags["is_shaped"]) for shape in fields["params"])
+    if flags["ends_early"] and not states:
+        raise ValueError("it cannot end early with no state")
     if not inputs or any(len(shape) not in (1, 2) for shape in params):
         raise ValueError("it needs an input, and parameters of one or two axes")
     header = Graph(inputs, states, params, (), (), **flags)

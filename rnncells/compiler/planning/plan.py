@@ -87,7 +87,8 @@ def inference(graph: Graph, hoist: bool = True, scaled: bool = False) -> Program
         scales = {array: len(params) + i for i, array in enumerate(weights)}
         params += tuple(params[array][:1] for array in weights)
         effects = _with_scales(effects, scales)
-    return _program(graph, arrays, params, effects, hoist)
+    program = _program(graph, arrays, params, effects, hoist)
+    return dataclasses.replace(program, ends_early=graph.ends_early)
 
 
 def _program(

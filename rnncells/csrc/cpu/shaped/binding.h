@@ -16,7 +16,7 @@ class Reader : public Words<Reader> {
   using Words::read;
 
   void read(Program& x) {
-    each(x.arrays, x.params, x.is_backward, x.rows_in_lanes, x.buffers);
+    each(x.arrays, x.params, x.is_backward, x.ends_early, x.rows_in_lanes, x.buffers);
     for (std::vector<Kernel>& phase : x.phases) {
       read(phase);
       for (const Kernel& kernel : phase) check(x, kernel);

@@ -44,6 +44,7 @@ struct Kernel {
 struct Program {
   Index arrays, params;
   bool is_backward;
+  bool ends_early;     // a pass stops once its rows' first state has no zero
   bool rows_in_lanes;  // in the engine's own buffers, the rows of one number are adjacent
   std::vector<Buffer> buffers;
   std::vector<Kernel> phases[kPhases];

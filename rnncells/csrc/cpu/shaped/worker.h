@@ -177,8 +177,7 @@ class Worker {
       Index end = std::min(step + call_.chunk_steps, length(pass_ + rows - 1));
       if (keeps) end = std::min(end, (step / kReplayedSteps + 1) * kReplayedSteps);
       if (keeps && step % kReplayedSteps == 0) point(step, step, 0), run(kKeep, 1, rows);
-      run_chunk({step, end}, rows);
-      const Index left = running(step = end, rows);
+      const Index left = run_chunk({step, end}, rows) ? running(step = end, rows) : 0;
       move_states(kFinish, {left, rows});
       rows = left;
     }
@@ -206,20 +205,36 @@ class Worker {
     for (Index step = steps.begin; step + 1 < steps.end; ++step) point(step, step, 0), run(kReplay, 1, running(step + 1, all));
   }
 
-  void run_chunk(Range steps, Index rows) {
+  // Every member reads the flags that the step has written, so all stop together.
+  bool has_ended(Index rows) {
+    member_.meet();
+    const Index buffer = states_[0];
+    const Memory& memory = context_.memory[buffer];
+    for (Index row = 0; row < rows; ++row)
+      for (Index i = 0; i < program_.buffers[buffer].width; ++i)
+        if (context_.current[buffer][row * memory.row + i * memory.column] == 0) return false;
+    return true;
+  }
+
+  // False if the rows have ended early.
+  bool run_chunk(Range steps, Index rows) {
     point(steps.begin, steps.begin, 0);
     run(kBefore, steps.size(), rows);
     const Index direction = program_.is_backward ? -1 : 1;
     if (program_.is_backward) point(steps.end - 1, steps.begin, 0);
     const Bound& loop = bound(kLoop, 1, rows);
-    for (Index left = steps.size(); left > 0; --left) {
+    Index taken = 0;
+    bool goes_on = true;
+    for (; goes_on && taken < steps.size(); ++taken) {
       run(loop);
       swap_states();
       for (Index i : moving_) context_.current[i] += direction * context_.memory[i].step;
+      goes_on = !(program_.ends_early && has_ended(rows));
     }
-    is_swapped_ ^= steps.size() % 2;
+    is_swapped_ ^= taken % 2;
     point(steps.begin, steps.begin, 0);
-    run(kAfter, steps.size(), rows);
+    run(kAfter, taken, rows);
+    return goes_on;
   }
 
   const Call& call_;
