@@ -24,6 +24,7 @@ SWITCHED_OFF = "switched off"
 
 _ADVICE = "Dynamo does not know how to trace"  # we give a warning of our own
 _SETTINGS = {
+    "record_runtime_overhead": False,  # its marks for the profiler cost each call 10 µs
     "allow_rnn": True,
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,

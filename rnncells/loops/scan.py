@@ -56,7 +56,8 @@ def scan(
         return step.unroll(
             inputs, state, lengths=lengths, mask=mask, reverse=reverse, batch_first=batch_first
         )
-    like = next((x for x in (*xs, *tree_leaves(state)) if isinstance(x, Tensor)), torch.empty(0))
+    tensors = xs or [h for h in tree_leaves(state) if isinstance(h, Tensor)]
+    like = tensors[0] if tensors else torch.empty(0)
     state = map_leaves(lambda h: _state_leaf(h, like), state)
     lengths = None if lengths is None else as_tensor("lengths", lengths)
     resets = None if resets is None else as_tensor("resets", resets)
