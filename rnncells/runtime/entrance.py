@@ -146,7 +146,9 @@ def _decide(call: Call, operands: Tensors, may_use_torch: bool) -> Route:
     if refusal is None:  # a layer has compared its tensors with its input
         others = () if is_layer else operands[len(call.inputs) :]
         refusal = mismatch(call.inputs, others, call.dtypes is not None)
-    is_offered = may_use_torch and not (call.refusal or call.fresh or call.equations[0] is stored_step)
+    is_offered = may_use_torch and not (
+        call.refusal or call.fresh or call.equations[0] is stored_step
+    )
     return routing.decide(
         operands,
         (lambda: _as_stock(call, operands)) if is_offered else None,

@@ -140,7 +140,8 @@ class _Layout:
         if self._in_lanes:
             turned = sum(role in ("sequence", "tape", "fixed") for role in roles) * (nest.count > 1)
             vectors = count / rows * _ceil_div(rows, self.lanes)
-            return 20 + len(kernel.lines) * (6 + 1.5 * vectors) + 1.2 * turned * count
+            each = 1.2 if nest.count < self.lanes else 0.6  # a wide value turns in registers
+            return 20 + len(kernel.lines) * (6 + 1.5 * vectors) + each * turned * count
         axes = nest.axes
         if len(axes) < 2 and all(role in _OWN for role in roles):  # its rows run on as one
             axes = (Axis(count, axes[0].strides if axes else (1,) * len(roles)),)

@@ -82,6 +82,21 @@ inline void read_repeated(const Instruction& x, const Tile& tile) {
   for (Index r = 0; r < rows; ++r) store(to + r * kLanes, splat(from[r * step]));
 }
 
+// `move` for memory whose rows are adjacent, in squares. The last square overlaps the one before.
+template <bool Reads>
+RNNCELLS_INLINE void turn(Real* near, Index near_row, Real* far, Index far_column, Index rows, Index columns) {
+  for (Index next = 0; next < rows; next += kLanes)
+    for (Index j = 0, r = std::min(next, rows - kLanes); j < columns; j += kLanes) {
+      Vec square[kLanes];
+      auto outside = [&](Index i) { return far + r + std::min(j + i, columns - 1) * far_column; };
+      RNNCELLS_UNROLL
+      for (Index i = 0; i < kLanes; ++i) square[i] = load(Reads ? outside(i) : near + (r + i) * near_row + j);
+      transpose(square);
+      RNNCELLS_UNROLL
+      for (Index i = kLanes - 1; i >= 0; --i) store(Reads ? near + (r + i) * near_row + j : outside(i), square[i]);  // a real column is last
+    }
+}
+
 // Moves numbers between a register and memory of any strides, and touches no others in memory.
 template <bool Reads>
 void move(const Instruction& x, const Tile& tile) {
@@ -100,21 +115,8 @@ void move(const Instruction& x, const Tile& tile) {
     }
     return;
   }
-  Index r = 0;
-  for (; outside.row == 1 && inside.column && r + kLanes <= rows; r += kLanes)
-    for (Index j = 0; j < columns; j += kLanes) {
-      Vec square[kLanes];
-      Real* corner = far + r + j * outside.column;
-      RNNCELLS_UNROLL
-      for (Index i = 0; i < kLanes; ++i)
-        square[i] = !Reads ? load(near + (r + i) * inside.row + j) : j + i < columns ? load(corner + i * outside.column) : Vec{};
-      transpose(square);
-      RNNCELLS_UNROLL
-      for (Index i = 0; i < kLanes; ++i)
-        if (Reads) store(near + (r + i) * inside.row + j, square[i]);
-        else if (j + i < columns) store(corner + i * outside.column, square[i]);
-    }
-  for (const Index step = inside.column != 0; r < rows; ++r) {
+  if (outside.row == 1 && inside.column && rows >= kLanes) return turn<Reads>(near, inside.row, far, outside.column, rows, columns);
+  for (Index r = 0, step = inside.column != 0; r < rows; ++r) {
     Real *a = near + r * inside.row, *b = far + r * outside.row;
     for (Index j = 0; j < columns; ++j, a += step, b += outside.column) Reads ? *a = *b : *b = *a;
   }
