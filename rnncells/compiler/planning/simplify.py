@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from rnncells.compiler.ir import shaped
+from rnncells.compiler.ir.checks import ERRORS
 from rnncells.compiler.ir.graph import (
     Block,
     Node,
@@ -161,9 +162,8 @@ def values_only(effects: Sequence[Node], failures: Block | None = None) -> list[
         new[x] = args[0] if x.op in ("custom", "copy", "check") else shaped.with_args(x, args)
         if x.op == "check" and failures is not None:
             nest = Nest.over([args[1].width], [0], [1], offsets=(int(x.value), 0)).merged()
-            counts.append(
-                node("scatter_total", 1, [apply("eq", args[1], 0)], [failures], nests=[nest])
-            )
+            failed = apply("eq", args[1], 0)
+            counts.append(node("scatter_total", len(ERRORS), [failed], [failures], nests=[nest]))
     return [new[x] for x in effects] + list(dict.fromkeys(counts))
 
 
