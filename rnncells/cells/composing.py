@@ -29,7 +29,8 @@ Link = tuple[Equations, tuple[Places, ...]]  # and where each of their operands 
 
 _PARAMS, _INPUTS, _EXTRAS, _STATES, _FIRST_LINK = range(5)  # the groups that are there at the start
 _CODED = (
-    "inside a wrapper, a step with integer or complex tensors or one that mixes rows does not fuse"
+    "inside a wrapper that draws masks, a step does not fuse if it mixes rows or has integer or "
+    "complex tensors"
 )
 
 
@@ -64,7 +65,7 @@ def compose(cell: Any, x: Any, state: Any, walk: Walk, inputs: Any) -> Step:
     """``Cell._step`` for a cell that is made of others."""
     composer = Composer(walk)
     y, new = cell._connect(composer, _values(_INPUTS, x), _values(_STATES, state))
-    return composer.finish(x, state, inputs, y, new)
+    return composer.finish(cell, x, state, inputs, y, new)
 
 
 class Composer(OverWalk):
@@ -109,7 +110,7 @@ class Composer(OverWalk):
         self._planned.append(_Planned(what, tuple([_places(tree) for tree in trees])))
         return _FIRST_LINK + 2 * (len(self._planned) - 1)
 
-    def finish(self, x: Any, state: Any, inputs: Any, y: Any, new: Any) -> Step:
+    def finish(self, cell: Any, x: Any, state: Any, inputs: Any, y: Any, new: Any) -> Step:
         """The step from ``x`` and ``state`` to the values ``y`` and ``new``.
 
         The parts' steps are made last, since making one may warn or draw random numbers.
@@ -124,6 +125,8 @@ class Composer(OverWalk):
             is_same = not steps[0].refusal or tree_structure(part.state) == tree_structure(state)
             if is_same and isinstance(y, _Value):
                 return steps[0]
+        if not self._masks and any([step.coding is not None for step in steps]):  # noqa: C419
+            return capture.capture(cell, x, state, self.walk)  # which codes all of the tree alike
         steps = self._as_parts(own_input, inputs, new)
         refusals = self._refusals + [step.refusal for step in steps if step.refusal]
         refusal = refusals[0] if refusals else None
