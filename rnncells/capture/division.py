@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from rnncells.capture import reasons
-from rnncells.capture.functions import is_function_call
+from rnncells.capture.functions import bodies_of, is_function_call
 from rnncells.compat import dispatch, dynamo
 from rnncells.compat.trees import tree_leaves
 
@@ -123,11 +123,15 @@ def find_batch_sized(
     def involves(size: Any) -> bool:
         return type(size) in SYMBOLS and bool(size.node.expr.free_symbols & symbols)
 
-    for x in (*frontier, *step):
+    # An ``autograd.Function`` is handed B, and what counts is how its two passes use that.
+    calls = [x for x in step if is_function_call(x)]
+    inner = [y for x in calls for body in bodies_of(x) for y in body.graph.nodes]
+    working = {*step, *(y for y in inner if y.op != "output")} - {*calls}
+    for x in (*frontier, *step, *inner):
         value = dynamo.example(x)
         is_size = isinstance(value, tuple) and any(map(involves, value))
         allowed = (*_SIZED, operator.getitem) if is_size else _SIZED
-        readers = [user.target for user in x.users if user in step and _has_effect(user)]
+        readers = [user.target for user in x.users if user in working and _has_effect(user)]
         if (is_size or involves(value)) and any(op not in allowed for op in readers):
             return None
     found = set()

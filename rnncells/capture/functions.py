@@ -8,12 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from rnncells.compat import dispatch
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing import inserts
 
 
 def is_function_call(x: fx.Node) -> bool:
     return getattr(x.target, "__name__", "") == "autograd_function_apply"
+
+
+def bodies_of(call: fx.Node) -> list[fx.GraphModule]:
+    """Its forward and its backward pass."""
+    return [getattr(call.graph.owning_module, str(x.target)) for x in call.all_input_nodes[:2]]
+
+
+class _Differentiable(fx.Interpreter):
+    """Runs a backward pass as ``create_graph=True`` does; Dynamo has turned gradients off in it."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False  # it would add the whole graph to the reason of a refusal
+
+    def run_node(self, n: fx.Node) -> Any:
+        return None if n.target is dispatch.set_grad_enabled else super().run_node(n)
 
 
 def traced_call(
@@ -37,13 +54,20 @@ def traced_call(
         and i not in non_differentiable_idx
     ]
 
-    def gradients(incoming: Sequence[Tensor]) -> Any:
-        given = dict(zip(live, incoming, strict=True))
-        with torch.no_grad():
+    def with_rule(saved: Sequence[Any]) -> list[Any]:
+        def gradients(incoming: Sequence[Tensor]) -> Any:
+            given = dict(zip(live, incoming, strict=True))
             zeros = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
-            return backward(*(given.get(i, zero) for i, zero in enumerate(zeros)), *saved)
+            grads = [given.get(i, zero) for i, zero in enumerate(zeros)]
+            return _Differentiable(backward).run(*grads, *saved)
 
-    found = inserts.custom(args, [outputs[i] for i in live], gradients) if live else []
-    new = dict(zip(live, found, strict=True))
-    outputs = [new.get(i, y) for i, y in enumerate(outputs)]
-    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
+        found = inserts.custom(args, [outputs[i] for i in live], gradients) if live else []
+        new = dict(zip(live, found, strict=True))
+        return [new.get(i, y) for i, y in enumerate(outputs)]
+
+    results = with_rule(saved)
+    # A second derivative passes through a saved result by the function's own rule.
+    own = {id(outputs[i]): results[i] for i in live if not any(outputs[i] is x for x in args)}
+    if any(id(x) in own for x in saved):
+        results = with_rule([own.get(id(x), x) for x in saved])
+    return results[0] if isinstance(result, Tensor) else tuple(results)

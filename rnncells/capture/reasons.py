@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from rnncells.backends.precision import go_together, is_autocast
-from rnncells.capture.functions import is_function_call
+from rnncells.capture.functions import bodies_of, is_function_call
 from rnncells.compat import dispatch, hooks
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Change
 from rnncells.compat.probes import constant
@@ -159,10 +159,8 @@ def for_node(x: fx.Node) -> str | None:
     """Why the node can be neither traced nor computed once for all steps."""
     name, reason = name_of(x), _REFUSED.get(name_of(x))
     if is_function_call(x):
-        bodies = [
-            getattr(x.graph.owning_module, str(body.target)) for body in x.all_input_nodes[:2]
-        ]
-        return next(filter(None, (for_node(y) for body in bodies for y in body.graph.nodes)), None)
+        found = (for_node(y) for body in bodies_of(x) for y in body.graph.nodes)
+        return next(filter(None, found), None)
     if dispatch.is_higher_order(x.target):
         reason = f"it calls {name}, which has rules of its own"
     elif x.op == "call_function" and _is_opaque(x.target):
