@@ -6,12 +6,14 @@ One call of the step is recorded instead, and only its prologue enters the expor
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import fx
 
 from rnncells.capture import choice
+from rnncells.capture.function_recorder import FunctionRecorder
 from rnncells.capture.probe import Probed, Seen, marked_call
 from rnncells.compat import dispatch
 from rnncells.compat.trees import tree_leaves, tree_structure, tree_unflatten
@@ -21,8 +23,24 @@ from rnncells.runtime.plain import StepCallable
 
 
 def exported(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
+    recorder = FunctionRecorder()
+    try:
+        return _exported(recorder, function, x, state, aim)
+    except Unfusable as reason:
+        if recorder.saw_function and not recording.is_onnx():
+            warnings.warn(
+                "the exported program will not have the backward pass of this step's "
+                f"autograd.Function, so do not train it. The step does not fuse, because {reason}",
+                stacklevel=2,
+            )
+        raise
+
+
+def _exported(
+    recorder: FunctionRecorder, function: StepCallable, x: Any, state: Any, aim: str
+) -> Seen:
     call = functools.partial(marked_call, function, x, state)
-    module, args, (_, output) = recording.record(call, roots=[function])
+    module, args, (_, output) = recording.record(call, roots=[function], recorder=recorder)
     with dispatch.unseen():
         probed = Probed(module)
         if aim == choice.SHAPES:

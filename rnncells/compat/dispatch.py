@@ -103,6 +103,11 @@ def is_in_custom_function() -> bool:
     return not _is_forward_grad_enabled()
 
 
+def count_function_results(call: Any) -> int:
+    """Of the ``autograd.Function`` that has this ``grad_fn``; zero if torch does not say."""
+    return len(getattr(call, "_input_metadata", ()))
+
+
 def version_of(x: Tensor) -> int:
     """Counts the tensor's changes in place."""
     return x._version

@@ -27,6 +27,8 @@ from rnncells.compiler.ir.graph import Unfusable
 from rnncells.runtime.places import is_users, users_line
 from rnncells.runtime.reach import Snapshot
 
+CUSTOM_FUNCTION = "it calls an autograd.Function, whose backward pass is its own"
+
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 # A step is traced on stand-ins, whose answers to these are not those of the loop's own tensors.
@@ -79,13 +81,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def record(function: Callable[..., Any], *args: Tensor, roots: list[Any]) -> Recording:
+def record(
+    function: Callable[..., Any], *args: Tensor, roots: list[Any], recorder: Recorder | None = None
+) -> Recording:
     """The graph of ``function(*args)``, which leaves no mark on the export.
 
     Raises ``Unfusable`` if the graph would not stand for every call. ``roots`` lead to the
     objects that the call might change.
     """
-    recorder, seeds, objects = _Recorder(), _generators(), Snapshot(*roots, *global_hooks())
+    recorder = recorder or Recorder()
+    seeds, objects = _generators(), Snapshot(*roots, *global_hooks())
     was_recording, thread.is_recording = thread.is_recording, True
     try:
         with dispatch.unseen(), torch.enable_grad():
@@ -96,7 +101,7 @@ def record(function: Callable[..., Any], *args: Tensor, roots: list[Any]) -> Rec
             recorder.graph.output(fx.node.map_aggregate(result, recorder.node_of))
     finally:
         thread.is_recording = was_recording
-    found = Recording(fx.GraphModule({}, recorder.graph), recorder.args, result)
+    found = Recording(fx.GraphModule(recorder.modules, recorder.graph), recorder.args, result)
     if _generators() != seeds:
         reason = "it draws from Python's or NumPy's generator"
         raise SideEffects(reason, None if recorder.refusal else found)
@@ -139,25 +144,26 @@ def _check_len(func: Any, args: Any) -> None:
         )
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
+        self.modules: dict[str, Any] = {}  # that the graph's nodes name
         self.args: list[Any] = []
         self.versions: list[tuple[Tensor, int]] = []
         self.refusal: str | None = None
-        self._nodes: dict[int, fx.Node] = {}  # by id; the nodes keep the values alive
+        self.nodes: dict[int, fx.Node] = {}  # by id; the nodes keep the values alive
 
     def node_of(self, value: Any) -> Any:
         """A constant stands for itself, and a value that is new becomes a placeholder."""
         if not isinstance(value, (Tensor, *_SYMBOLS)):
             return value
-        if id(value) not in self._nodes:
-            self._define(self.graph.placeholder(f"given{len(self.args)}"), value)
+        if id(value) not in self.nodes:
+            self.define(self.graph.placeholder(f"given{len(self.args)}"), value)
             self.args.append(value)
             if isinstance(value, Tensor):
                 self.versions.append((value, dispatch.version_of(value)))
-        return self._nodes[id(value)]
+        return self.nodes[id(value)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -170,7 +176,7 @@ class _Recorder(TorchFunctionMode):
         if _holds_tensors(result) or name in ("__setitem__", "_set_grad_enabled"):
             node = self._call(func, name, given, named)
             node.stack_trace = _stack()
-            self._define(node, result)
+            self.define(node, result)
         return result
 
     def _refusal(self, func: Any, name: str) -> str | None:
@@ -184,9 +190,13 @@ class _Recorder(TorchFunctionMode):
             return f"it reads {asked}{users_line(_stack())}"
         if is_transform_active():
             return "it uses a torch.func transform"
-        if dispatch.is_in_custom_function():
-            return "it calls an autograd.Function, whose backward pass is its own"
+        if dispatch.is_in_custom_function() and self.refuses_function():
+            return CUSTOM_FUNCTION
         return None
+
+    def refuses_function(self) -> bool:
+        """It is asked for each call in the forward pass of an ``autograd.Function``."""
+        return True
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> fx.Node:
         if name == "__get__":  # a property, such as ``T``
@@ -195,13 +205,13 @@ class _Recorder(TorchFunctionMode):
             return self.graph.call_method(name, args, kwargs)
         return self.graph.call_function(_OPERATORS.get(name, func), args, kwargs)
 
-    def _define(self, node: fx.Node, value: Any) -> None:
+    def define(self, node: fx.Node, value: Any) -> None:
         node.meta["example_value"] = value
         if isinstance(value, tuple | list):
             for i, item in enumerate(value):
-                self._define(self.graph.call_function(operator.getitem, (node, i)), item)
+                self.define(self.graph.call_function(operator.getitem, (node, i)), item)
         else:
-            self._nodes.setdefault(id(value), node)
+            self.nodes.setdefault(id(value), node)
 
 
 def _holds_tensors(value: Any) -> bool:
