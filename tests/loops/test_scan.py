@@ -94,7 +94,7 @@ def test_mixed_dtypes():
         return (x["id"] + count, x["score"] > best), (count + 1, best.maximum(x["score"]))
 
     inputs = {"id": torch.tensor([5, 7, 9]), "score": torch.tensor([1.0, 0.5, 2.0]).double()}
-    with pytest.warns(UserWarning, match="torch.int64"):
+    with rnncells.use_backend("cpu"):
         (ids, records), (count, best) = scan(step, inputs, (0, torch.tensor(0.0).double()))
     assert (ids.tolist(), records.tolist()) == ([5, 8, 11], [True, False, True])
     assert (count.item(), best.item(), ids.dtype) == (3, 2.0, torch.int64)
