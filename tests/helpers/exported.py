@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import rnncells
+from bench.loops import Spike
 
 
 class Gated(rnncells.Cell):
@@ -30,6 +31,67 @@ class Unfused(Gated):
     def forward(self, x, state):
         h, _ = super().forward(x, state)
         return h.softmax(1), {"h": h + torch.special.i0e(h)}
+
+
+class Matrix(rnncells.Cell):
+    """Linear attention, with a state that is large enough to be replayed."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(4, 2 * 128 + 4)
+
+    def initial_state(self, x):
+        return x.new_zeros(x.shape[0], 128, 4)
+
+    def forward(self, x, memory):
+        query, key, value = self.project(x).split([128, 128, 4], 1)
+        memory = 0.9 * memory + key.softmax(1)[:, :, None] * value[:, None]
+        return torch.einsum("bk,bkv->bv", query, memory), memory
+
+
+class Decoding(rnncells.Cell):
+    """It feeds its likeliest token back."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(7, 4), nn.Linear(4, 7)
+
+    def initial_state(self, x):
+        return torch.zeros_like(x), x.new_zeros(x.shape[0], dtype=torch.int64)
+
+    def forward(self, x, state):
+        h = (x + state[0] + self.embed(state[1])).tanh()
+        return h, (h, self.head(h).argmax(1))
+
+
+class Rotating(rnncells.Cell):
+    """Its state is complex."""
+
+    def __init__(self):
+        super().__init__()
+        self.angle = nn.Parameter(torch.randn(4))
+
+    def initial_state(self, x):
+        return torch.complex(torch.zeros_like(x), torch.zeros_like(x))
+
+    def forward(self, x, h):
+        h = 0.9 * torch.complex(self.angle.cos(), self.angle.sin()) * h + x
+        return h.imag, h
+
+
+class Spiking(rnncells.Cell):
+    """All of its output's gradient comes from an ``autograd.Function``."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def initial_state(self, x):
+        return torch.zeros_like(x)
+
+    def forward(self, x, v):
+        spikes = Spike.apply(v := 0.9 * v + self.linear(x))
+        return spikes, v - spikes.detach()
 
 
 class Scanned(nn.Module):

@@ -8,7 +8,8 @@ import torch
 
 import rnncells
 from helpers.paths import DATA
-from helpers.support import assert_close
+from helpers.support import assert_close, on_target
+from rnncells.compiler.ir.operations import OPERATIONS
 
 STORED = DATA / "stored"
 MAKER = runpy.run_path(str(STORED / "make_modules.py"))
@@ -44,3 +45,25 @@ def test_a_program_with_every_operation(path):
     assert len({op for op, *_ in json.loads(loop.args[1])["nodes"]}) >= 35
     with rnncells.use_backend("cpu"):
         assert_close(program.module()(x), expected)
+
+
+GRAPHS = json.loads((STORED / "graphs-version2.json").read_text())
+
+
+@pytest.mark.parametrize("target_name", ["interpreter", "cpu"])
+@pytest.mark.parametrize("saved", GRAPHS, ids=lambda saved: saved["name"])
+def test_graphs_of_version_2(saved, target_name):
+    operands, expected = (
+        [torch.tensor(x, dtype=torch.float64) for x in saved[key]]
+        for key in ("operands", "expected")
+    )
+    with on_target(target_name):
+        actual = runpy.run_path(str(STORED / "make_graphs.py"))["run"](saved["graph"], operands)
+    assert_close(actual, expected)
+
+
+def test_every_shaped_operation_is_stored():
+    found = {op for saved in GRAPHS for op, *_ in json.loads(saved["graph"])["nodes"]}
+    new = {name for name, row in OPERATIONS.items() if "shaped" in row.traits}
+    wanted = {name for name in new if "program_only" not in OPERATIONS[name].traits}
+    assert found >= {*wanted, "custom", "incoming"}
