@@ -63,6 +63,8 @@ def divide(
 
 def _is_fixed_call(module: fx.GraphModule, x: fx.Node, fixed: Collection[fx.Node]) -> bool:
     """Whether an ``autograd.Function`` is of weights alone, as one that rounds them is."""
+    if torch.compiler.is_exporting():  # which would drop its backward pass outside the loop
+        return False
     forward, _, *args = x.all_input_nodes
     body = getattr(module, str(forward.target))
     calls = [y for y in body.graph.nodes if y.op.startswith("call")]

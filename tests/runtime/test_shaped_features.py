@@ -195,10 +195,12 @@ class Ruled(Spiking):
         return (self.rule(self, v + self.linear(x)),) * 2
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_export_keeps_the_backward_pass_of_a_function(name):
+@pytest.mark.parametrize(
+    ("name", "strict"), [*((n, False) for n in FUNCTIONS), ("of a weight", True)]
+)
+def test_export_keeps_the_backward_pass_of_a_function(name, strict):
     layer, x = Recurrent(Ruled(FUNCTIONS[name])), torch.randn(4, 3, 4)
-    module = torch.export.export(layer, (x,)).module()
+    module = torch.export.export(layer, (x,), strict=strict).module()
     wanted = real_gradients(python_loop(layer.cell, x), [*layer.parameters()])
     assert_same(real_gradients(module(x), [*module.parameters()]), wanted, torch.float32)
 
@@ -226,5 +228,5 @@ class Late(Spiking):
 def test_export_keeps_the_backward_pass_of_a_function_off_the_recurrent_path():
     layer, x = Recurrent(Late()), torch.randn(4, 3, 4)
     wanted = real_gradients(python_loop(layer.cell, x), [*layer.parameters()])
-    for module in (layer, torch.export.export(layer, (x,)).module()):
+    for module in (layer, torch.export.export(layer, (x,), strict=strict).module()):
         assert_same(real_gradients(module(x), [*module.parameters()]), wanted, torch.float32)
