@@ -16,6 +16,7 @@ SHORT_TESTS = [
     "tests/nn/test_layers.py",
     "tests/runtime/test_masks.py",
     "tests/runtime/test_skipped_steps.py",
+    "tests/runtime/test_stepping.py",
     "tests/backends/test_bfloat16_and_int8.py",
 ]
 OPTIONS = {

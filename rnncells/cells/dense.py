@@ -113,7 +113,9 @@ def _levels_of(cell: DenseCell, form: shortcut.Form, *layout: Any) -> shortcut.L
     except (RuntimeError, Unfusable):
         return None
     # Under autocast a step's output is its state rounded, and the engine gives only the state.
-    return shortcut.Levels([graph], cell._names, form, *layout, takes_autocast=form != "step")  # type: ignore[misc]
+    is_step = form == "step"
+    traits = {"takes_autocast": not is_step, "has_torch_cell": is_step and torch_step.takes(cell)}
+    return shortcut.Levels([graph], cell._names, form, *layout, **traits)  # type: ignore[arg-type]
 
 
 class RNNCell(DenseCell):

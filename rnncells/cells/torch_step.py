@@ -1,7 +1,7 @@
 """One step of a dense cell by torch's own cell, which is quicker to train than our equations.
 
-A step is too short to repay a fused backward pass. Each function gives None for a call that torch's
-cell does not compute exactly as ours does, or that has to be refused.
+It serves the calls that the shortcut does not take. Each function gives None for a call that
+torch's cell does not compute exactly as ours does, or that has to be refused.
 """
 
 from __future__ import annotations
@@ -25,6 +25,10 @@ _FUNCTIONS = {
     for mode in GATES
     for bias in (True, False)
 }
+
+
+def takes(cell: GatedCell) -> bool:
+    return cell._equations() in _FUNCTIONS
 
 
 def step(cell: GatedCell, x: Tensor, state: Any) -> Any:

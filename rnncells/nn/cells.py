@@ -1,8 +1,8 @@
 """``RNNCell``, ``GRUCell`` and ``LSTMCell`` as torch spells them: state in, state out.
 
-Inference on the CPU runs on the engine. One step is too short to repay a fused backward pass, so
-everything else is torch's own. Under autocast that would round the state, so it runs in float32, or
-gives way to our equations where 16-bit products repay their further operations.
+On the CPU they run on the engine, and everything else is torch's own. Under autocast that would
+round the state, so it runs in float32, or gives way to our equations where 16-bit products repay
+their further operations.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.nn.config import Config
 from rnncells.nn.dropin import DropIn
 from rnncells.nn.forward import graphs_of
-from rnncells.runtime import shortcut
+from rnncells.runtime import routing, shortcut
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _RNN_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
@@ -34,7 +34,26 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     if mode is None:
         return None
     new = shortcut.run(cell, _options, _levels_of, (mode,), x, state)
+    if new is None and _is_vector(x) and x.is_cpu and routing.is_plain_cpu_call():
+        new = _unbatched(cell, mode, x, state)
     return _under_autocast(cell, mode, x, state) if new is None else new
+
+
+def _is_vector(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dim() == 1
+
+
+def _unbatched(cell: torch.nn.RNNCellBase, mode: str, x: Tensor, state: Any) -> Any:
+    if _is_vector(state):
+        state = state.unsqueeze(0)
+    elif isinstance(state, tuple) and all(map(_is_vector, state)):
+        state = tuple([h.unsqueeze(0) for h in state])
+    elif state is not None:
+        return None
+    new = shortcut.run(cell, _options, _levels_of, (mode,), x.unsqueeze(0), state)
+    if new is None:
+        return None
+    return tuple([h.squeeze(0) for h in new]) if mode == "LSTM" else new.squeeze(0)
 
 
 def _options(own: dict[str, Any]) -> tuple[int, int, bool]:
@@ -49,7 +68,7 @@ def _levels_of(cell: torch.nn.RNNCellBase, mode: str) -> shortcut.Levels | None:
     if not (input_size and hidden_size):
         return None
     graphs = graphs_of(Config(mode, input_size, hidden_size, 1, bias, False, 0), False)
-    return shortcut.Levels(graphs, _NAMES if bias else _NAMES[:2], "step")
+    return shortcut.Levels(graphs, _NAMES if bias else _NAMES[:2], "step", has_torch_cell=True)
 
 
 def _under_autocast(cell: Any, mode: str, x: Any, state: Any) -> Any:
@@ -93,7 +112,7 @@ def _in_float32(mode: str, x: Tensor, states: Tensors, weights: Tensors) -> Tens
 
 
 class RNNCell(DropIn, torch.nn.RNNCell):
-    """``torch.nn.RNNCell``, faster in inference on the CPU."""
+    """``torch.nn.RNNCell``, faster on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         new = _fused(self, _RNN_MODES.get(self.nonlinearity), input, hx)
@@ -101,7 +120,7 @@ class RNNCell(DropIn, torch.nn.RNNCell):
 
 
 class GRUCell(DropIn, torch.nn.GRUCell):
-    """``torch.nn.GRUCell``, faster in inference on the CPU."""
+    """``torch.nn.GRUCell``, faster on the CPU."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         new = _fused(self, "GRU", input, hx)
@@ -109,7 +128,7 @@ class GRUCell(DropIn, torch.nn.GRUCell):
 
 
 class LSTMCell(DropIn, torch.nn.LSTMCell):
-    """``torch.nn.LSTMCell``, faster in inference on the CPU."""
+    """``torch.nn.LSTMCell``, faster on the CPU."""
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None

@@ -81,7 +81,7 @@ def plain_gradients(
     """
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad(), without_autocast(operands[0]):
-        operands = [_tied(x, leaf) for x, leaf in zip(operands, leaves, strict=True)]
+        operands = [tied(x, leaf) for x, leaf in zip(operands, leaves, strict=True)]
         pairs = [
             (y, g)
             for y, g in zip(results_of(operands), grads, strict=True)
@@ -103,7 +103,7 @@ def plain_gradients(
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
-def _tied(x: Tensor, leaf: Tensor | None) -> Tensor:
+def tied(x: Tensor, leaf: Tensor | None) -> Tensor:
     """The values of ``x``, whose gradient goes to the leaf if there is one.
 
     It is a new tensor, so that one that was passed twice gets each of its gradients once.
@@ -112,6 +112,6 @@ def _tied(x: Tensor, leaf: Tensor | None) -> Tensor:
         return x[...]
     if type(x) is Tensor and x.is_cpu and leaf.is_cpu and leaf.is_set_to(x):
         return leaf[...]
-    tied = leaf.clone()
-    tied.detach().copy_(x)
-    return tied
+    copy = leaf.clone()
+    copy.detach().copy_(x)
+    return copy

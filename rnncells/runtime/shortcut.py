@@ -8,7 +8,10 @@ general entrance, which repairs it or says what is wrong.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, Literal, get_args
 
 import torch
@@ -16,13 +19,13 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
-from rnncells.compat import checkpoints
+from rnncells.compat import autograd, checkpoints
 from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
-from rnncells.compiler.planning import plan
+from rnncells.compiler.planning import plan, single
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import derivatives, fused, routing
+from rnncells.runtime import derivatives, fused, routing, stepping
 from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
 
@@ -31,6 +34,9 @@ Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths or mask, b
 State = Any  # None for zeros, a tensor, or a tuple of two
 
 _READABLE = (Tensor, torch.nn.Parameter)  # the classes that the engine reads
+
+# Measured: from these sizes on, a step is all products, and torch's cell trains as fast or faster.
+_MANY_WEIGHTS, _MANY_ROWS = 2**17, 256
 
 
 class _Programs(dict[int, tuple[object, ...]]):
@@ -63,6 +69,7 @@ class Levels:
         reverse: tuple[bool, ...] = (False,),
         batch_first: bool = False,
         takes_autocast: bool = True,
+        has_torch_cell: bool = False,
     ) -> None:
         if form == "step":  # the output is the first state, so it need not be stored again
             graphs = [dataclasses.replace(graph, outputs=()) for graph in graphs]
@@ -75,6 +82,20 @@ class Levels:
         self.training = [
             (_Programs(graphs, (wants_x, *others)), *layout) for wants_x in (False, True)
         ]
+        self.step = functools.cache(self._step)
+        is_wide = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
+        self.step_limit = (
+            _MANY_ROWS * self.lowest.inputs[0] if is_wide else math.inf
+        )  # of x.numel()
+
+    def _step(self) -> stepping.Step:
+        """One step of all levels: from x and the states, to any output, the new ones and a tape."""
+        graphs = (self.lowest, *self.above)
+        states = (len(graphs) if self.form == "layer" else stepping.MATRIX,) * len(graphs[0].states)
+        if self.form == "step":
+            return stepping.Step(single.stacked(graphs), (stepping.MATRIX, *states), states).taped()
+        layouts = (stepping.BATCH_FIRST if self.batch_first else 1, *states)
+        return stepping.Step(single.stacked(graphs), layouts, layouts).taped()
 
 
 _known: dict[Any, Levels] = {}
@@ -142,22 +163,57 @@ def _train(
     masks: Masks | None,
     may_mix: bool,
 ) -> Any:
-    """For batched layers with no frozen weight; the general entrance spares a frozen one's work."""
+    """For single steps, and for batched layers with no frozen weight.
+
+    The general entrance spares a frozen weight's work.
+    """
+    # A checkpoint must save the same tensors when it recomputes, and a dispatch mode may close this
+    # entrance for just one of its two passes. So both take the general one.
+    if type(x) not in _READABLE or checkpoints.innermost() is not None:
+        return None
+    if not may_mix and (found := _one_step(levels, x, state, states, weights, masks)) is not None:
+        return found
     is_packed = masks is not None and masks[1] is not None
-    if levels.form != "layer" or type(x) not in _READABLE or x.dim() != 3 - is_packed:
+    if levels.form != "layer" or x.dim() != 3 - is_packed:
         return None
     for weight in weights:
         if not getattr(weight, "requires_grad", False):
             return None
-    # A checkpoint must save the same tensors when it recomputes, and a dispatch mode may close this
-    # entrance for just one of its two passes. So both take the general one.
-    if checkpoints.innermost() is not None:
-        return None
     arguments = (levels.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     inputs = (x,) if masks is None or masks[2] is None else (x, masks[2])
     operands = derivatives.steady((*inputs, *states, *weights))
     found = fused.Recorded.apply(_start, (levels, arguments), *operands)
     return found and (found[0], found[1] if len(found) == 2 else found[1:])
+
+
+def _one_step(
+    levels: Levels,
+    x: Tensor,
+    state: State,
+    states: Sequence[Any],
+    weights: list[Any],
+    masks: Masks | None,
+) -> Any:
+    """A call of one step, as in a user's own loop; None for any other."""
+    is_step = levels.form == "step" or _has_one_step(levels, x, masks)
+    if not (is_step and autograd.CAN_TELL_PASSES) or x.numel() >= levels.step_limit:
+        return None
+    count = len(levels.lowest.states)
+    if state is None:
+        states = (None,) * count
+    elif isinstance(state, tuple) != (count > 1) or NoneType in map(type, states):
+        return None  # the engine would take a missing part for zeros
+    if (found := stepping.run(levels.step(), (x, *states), weights)) is None:
+        return None
+    state = found[-2] if count == 1 else found[-1 - count : -1]
+    return state if levels.form == "step" else (found[0], state)
+
+
+def _has_one_step(levels: Levels, x: Tensor, masks: Masks | None) -> bool:
+    """In one direction, and with no mask."""
+    if x.dim() != 3 or x.shape[levels.batch_first] != 1 or len(levels.reverse) != 1:
+        return False
+    return masks is None or all(mask is None for mask in masks)
 
 
 def _start(

@@ -26,6 +26,11 @@ def shortcut_calls():
     return _watching("run_stack", lambda args, result: result is not None)
 
 
+def step_calls():
+    """Gives a list that says, for each single step in either pass, whether the engine took it."""
+    return _watching("run_step", lambda args, result: result is not None)
+
+
 def operand_types():
     """Gives a list with the input's dtype and the first weight's, for each single program."""
 

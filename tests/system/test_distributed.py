@@ -20,13 +20,17 @@ class Model(nn.Module):
         self.padded = rnncells.GRU(4, 4)
         self.own = rnncells.Recurrent(Gated())
         self.built_in = rnncells.Recurrent(rnncells.LSTMCell(6, 3, peepholes=True))
+        self.stepped = rnncells.nn.GRUCell(3, 3)
 
     def forward(self, x, lengths):
         y, _ = self.packed(pack_padded_sequence(x, lengths, enforce_sorted=False))
         y, _ = pad_packed_sequence(y, total_length=len(x))
         for layer in (self.padded, self.own, self.built_in):
             y, _ = layer(y, lengths=lengths)
-        return y
+        states = [None]
+        for step in y:
+            states.append(self.stepped(step, states[-1]))
+        return torch.stack(states[1:])
 
 
 def train(model, rows):

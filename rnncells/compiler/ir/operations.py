@@ -167,8 +167,18 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "erf": _E(1, torch.erf, lambda g, y, a: [g * apply("exp", -(a * a)) * (2 / math.pi**0.5)]),
     "sigmoid": _E(1, torch.sigmoid, lambda g, y, a: [apply("sigmoid_grad", g, y)], _GATE),
     "tanh": _E(1, torch.tanh, lambda g, y, a: [apply("tanh_grad", g, y)], _GATE),
-    "sigmoid_grad": _E(2, lambda g, y: g * (1 - y) * y, None, {"smooth", "program_only"}),
-    "tanh_grad": _E(2, lambda g, y: g * (1 - y * y), None, {"smooth", "program_only"}),
+    "sigmoid_grad": _E(
+        2,
+        lambda g, y: g * (1 - y) * y,
+        lambda g, y, a, b: [apply("sigmoid_grad", g, b), g * a * (1 - (b + b))],
+        {"smooth", "program_only"},
+    ),
+    "tanh_grad": _E(
+        2,
+        lambda g, y: g * (1 - y * y),
+        lambda g, y, a, b: [apply("tanh_grad", g, b), -(g * a * (b + b))],
+        {"smooth", "program_only"},
+    ),
 }
 
 
