@@ -89,8 +89,8 @@ def attempt(function: StepCallable, x: Any, state: Any, walk: Walk, aim: str = B
         if isinstance(seen, str):
             return seen
         dtypes = _dtypes(function, x, state, seen.recipe, walk, aim) if is_autocast(like) else None
-    except graphs.NotReady as reason:
-        return plain_step(for_walk(function, x, state, walk), x, state, str(reason))
+    except graphs.NotReady as delay:
+        return plain_step(for_walk(function, x, state, walk), x, state, str(delay))
     except recording.SideEffects as effects:
         return plain_step(Resumed(function, effects), x, state, warn(function, str(effects)))
     if reason := _no_kernel_for(seen.recipe, like):

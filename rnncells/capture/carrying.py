@@ -43,6 +43,11 @@ class _Slot(NamedTuple):
     def table(self) -> dict[str, Any]:
         return self.owner if isinstance(self.owner, dict) else self.owner.__dict__
 
+    def is_weight(self) -> bool:
+        """Whether it is shaped like a parameter of its module, as the one that pruning makes is."""
+        own = () if isinstance(self.owner, dict) else self.owner.parameters(recurse=False)
+        return any(p.dim() and p.shape == self.table()[self.key].shape for p in own)
+
 
 class Carrier:
     """The ``Step.outer`` of a step that was refused for changing something, for this ``reason``.
@@ -106,8 +111,8 @@ class Carrier:
         """A tuple of the outputs, or why the steps do not fuse."""
         slots, x = tuple(first.slots), map_leaves(operator.itemgetter(0), inputs)
         held = [slot.table()[slot.key] for slot in slots]
-        if any(h.dim() > 1 and walk.batch not in h.shape for h in held):
-            return self._reason  # a weight, as from pruning, which the loop would copy at each step
+        if any(slot.is_weight() for slot in slots):  # the loop would copy it at each step
+            return self._reason
         function, state = functools.partial(_carrying, first.step, slots), _as_states(held)
         if isinstance(step := self._attempt(function, x, state, walk), str):
             return step
@@ -172,7 +177,8 @@ class _FirstSteps:
 
     def take(self, x: Any) -> bool:
         """Runs one step. True if the next will start from tensors like those that this one did."""
-        before, is_steady, changed = self._held, True, []
+        before, is_steady = self._held, True
+        changed: list[Tensor] = []  # in place
         self.outputs.append(self.step(x, ())[0])
         self._held, self.slots, others = self._look(), [], [*tree_leaves(self.outputs[-1])]
         for place, new in self._held.items():
@@ -189,7 +195,7 @@ class _FirstSteps:
         return is_steady
 
     def _look(self) -> dict[tuple[int, str], _Held]:
-        tables = [(module, vars(module)) for module in self._modules]
+        tables: list[tuple[Any, Any]] = [(module, vars(module)) for module in self._modules]
         tables += [(x, x) for _, own in tables for x in own.values() if type(x) is dict and x]
         return {
             (id(owner), key): _Held(owner, x, _version(x), _kind(x))

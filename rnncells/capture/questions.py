@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import re
 from collections.abc import Sequence
+from types import CodeType
 
 from rnncells.compat import dynamo
 from rnncells.compat.probes import constant
@@ -29,11 +30,18 @@ def asks_how_it_runs(start: int) -> str:
             positions = getattr(step, "positions", None)  # from Python 3.11 on
             line = (positions.lineno if positions else step.starts_line) or line
             reason = _reading(steps[:end], "getattr" in code.co_names)
+            if reason == "it reads requires_grad" and _saves_for_backward(code):
+                continue
             if reason is None and is_own_project(code.co_filename):
                 reason = _identifying(steps[:end])
             if reason:
                 return f"{reason} ({code.co_filename}:{line})"
     return ""
+
+
+def _saves_for_backward(code: CodeType) -> bool:
+    """An ``autograd.Function``'s forward pass often asks, to save nothing when it need not."""
+    return code.co_name == "forward" and "save_for_backward" in code.co_names
 
 
 def _reading(steps: Sequence[dis.Instruction], has_getattr: bool) -> str | None:

@@ -24,7 +24,8 @@ def with_rows(
 ) -> Division:
     """A copy of the graph with such values added. The ``late`` nodes depend on the state."""
     module, begin, end, step, frontier = division
-    graph, copies, own = fx.Graph(), {}, set(step)
+    graph, own = fx.Graph(), set(step)
+    copies: dict[fx.Node, fx.Node] = {}
     first = next(x for x in begin.users if x.args[1] == 0)
     is_one_row = str(dynamo.example(first).shape[0]) == "1"
     for x in (x for x in module.graph.nodes if x.op != "output" and x <= end):
@@ -63,8 +64,8 @@ def _spread(shared: Any, rows: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
 
 
 def _add(graph: fx.Graph, function: Callable[..., Tensor], *args: Any) -> fx.Node:
-    x, examples = graph.call_function(function, args), fx.map_arg(args, dynamo.example)
-    examples = [_of_its_type(y) if type(y) in SYMBOLS else y for y in examples]
+    x, given = graph.call_function(function, args), fx.map_arg(args, dynamo.example)
+    examples = [_of_its_type(y) if type(y) in SYMBOLS else y for y in given]
     with dispatch.on_fakes(examples):
         dynamo.set_example(x, function(*examples))
     return x

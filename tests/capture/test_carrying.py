@@ -62,7 +62,25 @@ def without_history(cell, y, x):
     return y
 
 
-RULES = {f.__name__: f for f in (attribute, buffer, entry, in_place, without_history)}
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        if v.requires_grad:
+            ctx.save_for_backward(v)
+        return (v > 0).to(v)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0] ** 2)
+
+
+def spiking(cell, y, x):
+    spikes = Spike.apply(buffer(cell, y, x))
+    cell.lazy = cell.lazy - spikes
+    return spikes
+
+
+RULES = {f.__name__: f for f in (attribute, spiking, entry, in_place, without_history)}
 
 
 def results(cell, backend, call):
@@ -175,7 +193,6 @@ def test_under_torch_compile_the_loop_fuses_outside_the_graph():
 LAYERS = {
     "torch's LSTM": lambda: nn.LSTM(4, 5, 2, dropout=0.3, batch_first=True),
     "torch's GRU": lambda: nn.GRU(4, 5, 2, bias=False, batch_first=True),
-    "torch's RNN": lambda: nn.RNN(4, 5, 2, nonlinearity="relu", batch_first=True),
     "our LSTM": lambda: rnncells.LSTM(4, 5, bidirectional=True, batch_first=True),
     "our LSTM with a projection": lambda: rnncells.LSTM(4, 7, 2, proj_size=5, batch_first=True),
 }

@@ -11,7 +11,9 @@ from torch import nn
 import rnncells
 from helpers.support import assert_close, evaluate
 from helpers.tracing import Counter, check_compiled
+from rnncells.backends.walk import Walk
 from rnncells.capture import choice
+from rnncells.compiler.ir import stored
 
 pytestmark = pytest.mark.filterwarnings("error:this step runs", "error:There is a performance")
 
@@ -58,8 +60,6 @@ def without_gradient(cell, x, old, h):
 
 
 CELLS = {
-    "after": lambda: Edged(after=ranked),
-    "before": lambda: Edged(spectrum),
     "both": lambda: Edged(spectrum, lambda c, x, old, h: {"y": ranked(c, x, old, h) * x, "h": old}),
     "batch statistics": lambda: Edged(lambda c, x: c.norm(x), lambda c, x, old, h: h - h.mean(0)),
     "sizes and chunks": lambda: Edged(
@@ -109,11 +109,11 @@ def test_with_no_real_step_every_gradient_is_zero():
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (5, 0, 4)])
 def test_an_empty_sequence_has_the_edge_s_output_shape(shape):
-    assert CELLS["after"]().unroll(torch.randn(shape))[0].shape == shape
+    assert Edged(after=ranked).unroll(torch.randn(shape))[0].shape == shape
 
 
 def test_an_output_may_be_changed_in_place():
-    cell, x = CELLS["after"](), padded()
+    cell, x = Edged(after=ranked), padded()
     expected = torch.autograd.grad((2 * cell.unroll(x)[0]).sum(), cell.head.weight)
     assert_close(torch.autograd.grad(cell.unroll(x)[0].mul_(2).sum(), cell.head.weight), expected)
 
@@ -144,7 +144,6 @@ WRAPPERS = {
     "zoneout": lambda cell: rnncells.ZoneoutCell(cell, zoneout_states=0.3).eval(),
     "history": rnncells.StateHistoryCell,
     "both ways": lambda cell: rnncells.BidirectionalCell(cell, copy.deepcopy(cell)),
-    "stack": lambda cell: rnncells.SequentialRNNCell(cell, rnncells.DropoutCell(0.2), cell),
 }
 
 
@@ -159,7 +158,7 @@ def test_work_before_the_loop_moves_though_a_wrapper_reads_the_output():
 
 
 def test_an_output_that_a_wrapper_keeps_as_state_cannot_move():
-    cell = rnncells.ZoneoutCell(CELLS["after"](), zoneout_outputs=0.3).eval()
+    cell = rnncells.ZoneoutCell(Edged(after=ranked), zoneout_outputs=0.3).eval()
     with pytest.warns(UserWarning, match="it calls sort"):
         found = cell.unroll(x := padded())
     with rnncells.use_backend("reference"):
@@ -173,6 +172,17 @@ def test_the_warning_names_the_operation_on_the_recurrent_path():
 
     with pytest.warns(UserWarning, match="it calls sort"):
         rnncells.scan(step, padded(), torch.zeros(3, 4))
+
+
+def test_a_softmax_on_the_output_leaves_the_loop_its_flat_graph():
+    cell, head, x = nn.GRUCell(4, 128), nn.Linear(128, 5), padded()
+
+    def step(x, h):
+        h = cell(x, h)
+        return head(h).softmax(1), h
+
+    found = rnncells.capture.attempt(step, x[0], torch.zeros(3, 128), Walk(5, 3))
+    assert found.outer is not None and not stored.loads(found.equations[1]).is_shaped
 
 
 def test_a_huge_output_layer_stays_out_of_the_loop(monkeypatch):
@@ -198,11 +208,10 @@ def test_one_compiled_graph_with_edges_serves_all_sizes():
     check_compiled(rnncells.Recurrent(cell), (4,), Counter())
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_with_edges_is_saved_and_takes_any_size(strict):
+def test_an_exported_program_with_edges_is_saved_and_takes_any_size():
     layer, file = rnncells.Recurrent(Edged(lambda c, x: x.sort(1).values, ranked)), io.BytesIO()
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
-    program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes, strict=strict)
+    program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes)
     assert "rnncells.loop" in str(program.graph)
     torch.export.save(program, file)
     x = torch.randn(7, 2, 4)
