@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from rnncells.capture import reasons
-from rnncells.capture.functions import bodies_of, is_function_call
+from rnncells.capture.functions import allow_second_derivatives, bodies_of, is_function_call
 from rnncells.compat import dispatch, dynamo
 from rnncells.compat.trees import tree_leaves
 
@@ -46,6 +46,8 @@ def divide(
     # Unlike other changes in place, assignments leave a fake tensor's version as it was.
     assignments = module.graph.find_nodes(op="call_function", target=operator.setitem)
     assigned = {dispatch.memory_of(dynamo.example(x.args[0])) for x in assignments}
+    for call in filter(is_function_call, module.graph.nodes):
+        allow_second_derivatives(call)
     for x in module.graph.nodes:
         if x is end:
             break

@@ -22,15 +22,12 @@ def bodies_of(call: fx.Node) -> list[fx.GraphModule]:
     return [getattr(call.graph.owning_module, str(x.target)) for x in call.all_input_nodes[:2]]
 
 
-class _Differentiable(fx.Interpreter):
-    """Runs a backward pass as ``create_graph=True`` does; Dynamo has turned gradients off in it."""
-
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False  # it would add the whole graph to the reason of a refusal
-
-    def run_node(self, n: fx.Node) -> Any:
-        return None if n.target is dispatch.set_grad_enabled else super().run_node(n)
+def allow_second_derivatives(call: fx.Node) -> None:
+    """Dynamo turns gradients off in the backward pass, where ``create_graph=True`` needs them."""
+    backward = bodies_of(call)[1]
+    for switch in backward.graph.find_nodes(op="call_function", target=dispatch.set_grad_enabled):
+        backward.graph.erase_node(switch)
+    backward.recompile()
 
 
 def traced_call(
@@ -59,7 +56,7 @@ def traced_call(
             given = dict(zip(live, incoming, strict=True))
             zeros = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
             grads = [given.get(i, zero) for i, zero in enumerate(zeros)]
-            return _Differentiable(backward).run(*grads, *saved)
+            return backward(*grads, *saved)
 
         found = inserts.custom(args, [outputs[i] for i in live], gradients) if live else []
         new = dict(zip(live, found, strict=True))

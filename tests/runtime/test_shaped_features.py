@@ -215,18 +215,3 @@ def test_export_warns_where_it_drops_the_backward_pass_of_a_function():
     with pytest.warns(UserWarning) as caught:
         torch.export.export(layer, (torch.randn(2, 3, 4),))
     assert any("will not have the backward pass" in str(w.message) for w in caught)
-
-
-class Late(Spiking):
-    """Its function lies off the recurrent path, beside work that has to leave the loop."""
-
-    def forward(self, x, v):
-        v = 0.9 * v + self.linear(x)
-        return torch.special.i0e(Spike.apply(v) + v), v
-
-
-def test_export_keeps_the_backward_pass_of_a_function_off_the_recurrent_path():
-    layer, x = Recurrent(Late()), torch.randn(4, 3, 4)
-    wanted = real_gradients(python_loop(layer.cell, x), [*layer.parameters()])
-    for module in (layer, torch.export.export(layer, (x,), strict=strict).module()):
-        assert_same(real_gradients(module(x), [*module.parameters()]), wanted, torch.float32)

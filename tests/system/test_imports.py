@@ -66,7 +66,7 @@ def test_only_compat_reads_private_attributes_of_torchs_objects():
     objects = (torch.nn.LSTM(1, 1), torch.ones(1), torch.ones(1).untyped_storage())
     private = {name for x in objects for name in dir(x) if re.match("_[^_]", name)}
     private -= {"_apply", "_save_to_state_dict", "_load_from_state_dict"}  # made to be overridden
-    private -= {"_conj", "_neg_view"}  # the tracer's tables hold the operators of these names
+    private -= {"_conj", "_conj_physical", "_neg_view"}  # also operators, which the tracer lists
     found = []
     for file in PACKAGE.rglob("*.py"):
         text = file.read_text(encoding="utf-8")
