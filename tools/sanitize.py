@@ -18,6 +18,7 @@ SHORT_TESTS = [
     "tests/runtime/test_skipped_steps.py",
     "tests/runtime/test_stepping.py",
     "tests/backends/test_bfloat16_and_int8.py",
+    "tests/backends/test_shaped_engine.py",
 ]
 OPTIONS = {
     "detect_leaks": 0,  # Python and torch leave much behind at exit

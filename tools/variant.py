@@ -14,11 +14,13 @@ ROOT = Path(__file__).parents[1]
 ENGINE_TESTS = [
     "tests/backends/test_bfloat16_and_int8.py",
     "tests/backends/test_cpu_engine.py",
+    "tests/backends/test_shaped_engine.py",
     "tests/cells/test_dense.py",
     "tests/compiler/test_operations.py",
     "tests/nn/test_layers.py",
     "tests/nn/test_torch_cells.py",
     "tests/properties/test_random_programs.py",
+    "tests/properties/test_random_steps.py",
     "tests/runtime/test_masks.py",
     "tests/runtime/test_resized_storage.py",
     "tests/runtime/test_shortcut.py",

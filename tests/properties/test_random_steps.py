@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_map
 
 import rnncells
 from helpers.expressions import ELEMENTWISE, expressions
+from helpers.literature import divided
 from helpers.properties import HOST_TARGETS, Call, cases, compare, plain_loop, values
-from helpers.support import EMULATED_TARGETS, GPU_TARGETS, run_step
+from helpers.support import CPU_TARGETS, EMULATED_TARGETS, GPU_TARGETS, run_step
 from rnncells.backends.walk import Walk
 from rnncells.runtime.setting import Refused
 
@@ -38,6 +39,23 @@ x[:, :k].repeat(1, g); x + F.pad(x[:, k:], (0, k), value=0.5); (x.t() * v[:, Non
 x.unsqueeze(1).mul(v).squeeze(1); torch.stack([x, x * v], 1).mean(1); x * v[0] + u.mean()
 (x[:, :g, None] * x[:, None, :k]).flatten(1); assigned(x, k, x[:, -k:] * 2); x * (x @ v)[:, None]
 """
+# These need a shaped graph. ``m`` is x as a matrix for each row.
+WITH_AXES = """
+x.softmax(1); x.log_softmax(1) / n; m.softmax(1).flatten(1); x - x.logsumexp(1, keepdim=True) / n
+(m - m.amax(2, True)).flatten(1); (m * m.amin(1, True)).flatten(1); x.cumsum(1) / n; x.flip(1)
+m.transpose(1, 2).flatten(1); m.cumsum(1).flatten(1); m.roll(1, 2).flatten(1); m.tril().flatten(1)
+(m @ m.transpose(1, 2) @ m).flatten(1) / n; (m.transpose(1, 2) @ m).sum(1).repeat(1, g) / n
+torch.einsum('bij,bl->bjl', m, y[:, :g]).flatten(1) / g
+(m @ v[:k])[..., None].mul(m).flatten(1) / k
+(x[:, :, None] * y[:, None] + v).tanh().mean(1); x * F.cosine_similarity(x + v, y + u)[:, None]
+x.masked_fill(v > 0, 0.5); x + y.gather(1, (x + v).argmax(1, True))
+x * u[(y + v).argmin(1)][:, None]
+x * F.one_hot((y + v).argmax(1), n); x.scatter_add(1, (x + v).argmax(1, True), y[:, :1])
+F.conv1d(x[:, None], v[:1].expand(1, 1, 3) * u[0], padding=1)[:, 0]; F.pad(m, (1, -1)).flatten(1)
+F.conv1d(F.pad(m, (0, k - 1)), v.reshape(g, 1, k), groups=g).flatten(1) / k
+(torch.complex(x, y) * torch.complex(v, u)).imag; torch.complex(x, y).exp().real / 9
+"""
+WITH_AXES = re.sub(r"\bm\b", "x.reshape(-1, g, k)", WITH_AXES)
 # With weights that PyTorch computes before the loop, and with chance; only Dynamo takes these.
 CAPTURED = """
 x * v.softmax(0); x + v.cumsum(0) / n; x @ torch.outer(v, u).tanh() / n; x + torch.zeros(len(x), n)
@@ -199,15 +217,27 @@ def check_step(rng, target, writer, cell, call, route, dtype=torch.float64):
 
 @cases()
 def test_random_steps(rng):
-    writer, dtype = Writer(rng), rng.choice([torch.float32, torch.float64, torch.float64])
+    writer = Writer(rng, WITH_AXES * (rng.random() < 0.3))
+    dtype = rng.choice([torch.float32, torch.float64, torch.float64])
     target = rng.choice(HOST_TARGETS)
     check_step(rng, target, writer, Written(writer), Call.random(rng), traced, dtype)
+
+
+@cases(0.7)
+def test_random_shaped_steps_in_any_division(rng):
+    writer, in_lanes = Writer(rng, WITH_AXES), rng.random() < 0.4
+    parts, members = rng.choice([(1, 1), (1, 1), (2, 1), (1, 1 if in_lanes else 3)])
+    with divided(in_lanes, parts, members, rng.choice([1, 2, 5, 19]), rng.choice([1, 2, 4])):
+        check_step(rng, rng.choice(CPU_TARGETS), writer, Written(writer), Call.random(rng), traced)
 
 
 @cases(0.035)
 def test_random_steps_captured(rng):
     draws = rng.random() < 0.4
-    writer, route = Writer(rng, CAPTURED, CHANCE * draws), rng.choice([unrolled, scanned])
+    writer, route = (
+        Writer(rng, CAPTURED, WITH_AXES, CHANCE * draws),
+        rng.choice([unrolled, scanned]),
+    )
     cell = Written(writer)
     torch.compiler.reset()
     rnncells.capture.graphs._shared.cache_clear()
