@@ -96,7 +96,8 @@ def pairs(steps: int, batch: int, units: int) -> Iterator[tuple[str, nn.Module, 
     def loop_fn(time: int, output: Any, state: Any, _: Any) -> Any:
         return (
             time >= lengths,
-            xs[0] if output is None else embed(output.argmax(1)),
+            # The branch on time keeps it from fusing.
+            xs[0] if output is None or time > 10**6 else embed(output.argmax(1)),
             state,
             None,
             None,

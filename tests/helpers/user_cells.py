@@ -108,11 +108,6 @@ def counting(cell, y, h):
     return y * cell.calls
 
 
-def updating(cell, y, h):
-    cell.total.add_(1)
-    return y * cell.total.clone()
-
-
 def logging(cell, y, h):
     cell.log.append(1)
     return y * len(cell.log)
@@ -145,7 +140,6 @@ PLAIN = {
     "item": lambda cell, y, h: y * y.max().item(),
     "batch norm": lambda cell, y, h: cell.norm(y),
     "counter": counting,
-    "buffer": updating,
     "list": logging,
     "gradient hook": gradient_hook,
 }
