@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 
+from bench.gpu_loops import LOOPS
 from bench.gpu_report import Report, write
 from bench.gpu_rows import GPU
 from bench.workloads import CPU
@@ -27,6 +28,7 @@ from rnncells.backends import cpu
 from rnncells.runtime.admission import standings, store
 
 ROOT = Path(__file__).parents[1]
+ROWS = [*(workload.name for workload in GPU), *LOOPS]
 CHECKING_SHARE = 0.45  # of the first stage's time
 TIMING_LIMIT, AUTO_LIMIT = 40, 120  # seconds for one row; "auto" has trials to wait for
 
@@ -39,6 +41,7 @@ PARITY = {
         ("backends/test_cuda", "cooperative"),
         ("backends/test_cuda", "not (single or cluster or cooperative or long_runs)"),
         ("backends/test_cuda", "long_runs"),
+        ("backends/test_gpu_shaped", "cuda"),
         *((name, "cuda") for name in ("nn/test_layers", *CELL_TESTS)),
     ],
     "triton": [
@@ -46,6 +49,7 @@ PARITY = {
         ("backends/test_triton", "stepped"),
         ("backends/test_triton", "not (resident or stepped)"),
         ("backends/test_triton_flags", ""),
+        ("backends/test_gpu_shaped", "not cuda"),
         ("nn/test_layers", "triton and matches_torch"),
         ("nn/test_layers", "triton and not matches_torch"),
         *((name, "triton") for name in CELL_TESTS),
@@ -127,11 +131,12 @@ def machine(is_dry: bool) -> str:
 
 def on_row(args: argparse.Namespace, runner: Runner, action: str, row: str) -> Part:
     given = [action, row, str(runner.results), *["--dry-run"] * args.dry_run]
-    return Part(f"{action} {row}", ["-m", "bench.gpu_rows", *given])
+    module = "bench.gpu_loops" if row in LOOPS else "bench.gpu_rows"
+    return Part(f"{action} {row}", ["-m", module, *given])
 
 
 def forced(args: argparse.Namespace, runner: Runner, end: float) -> None:
-    rows = [w.name for w in GPU if w.name in args.rows]
+    rows = [name for name in ROWS if name in args.rows]
     parity = [] if args.no_parity else parity_parts(DRY_PARITY if args.dry_run else PARITY)
     deadline = end - (1 - CHECKING_SHARE) * args.seconds
     with ThreadPoolExecutor(args.jobs) as tests, ThreadPoolExecutor(-(-args.jobs // 2)) as checks:
@@ -146,7 +151,7 @@ def forced(args: argparse.Namespace, runner: Runner, end: float) -> None:
 
 
 def auto(args: argparse.Namespace, runner: Runner, end: float) -> None:
-    for row in [w.name for w in GPU if w.name in args.rows]:
+    for row in [name for name in ROWS if name in args.rows]:
         runner.run(on_row(args, runner, "auto", row), min(end, time.monotonic() + AUTO_LIMIT))
     if not args.dry_run:
         table = standings.table(store.read_all(torch.device("cuda", 0)))
@@ -166,7 +171,7 @@ STAGES = {"forced": forced, "auto": auto, "cpu": on_all_cores}
 
 
 def parse() -> argparse.Namespace:
-    names = list(dict.fromkeys(workload.name for workload in (*GPU, *CPU)))
+    names = list(dict.fromkeys([*ROWS, *(workload.name for workload in CPU)]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=os.environ.get("OUT") or "build/gpu-check")
     parser.add_argument("--rows", nargs="*", choices=names, default=names, metavar="ROW")

@@ -132,7 +132,8 @@ def check(w: Workload, device: str, path: Path, backends: Sequence[str]) -> None
         for mode in MODES:
             key = {"kind": "check", "row": w.name, "dtype": dtype, "mode": mode, "backend": backend}
             with reporting(path, key) as record:
-                _compare(record, *prepare())
+                contest, *yardsticks = prepare()
+                compare(record, functools.partial(results, contest, "ours", mode), *yardsticks)
 
 
 def _prepare(w: Workload, device: str, dtype: str) -> tuple[Contest, list[Tensor], Tensor]:
@@ -141,10 +142,13 @@ def _prepare(w: Workload, device: str, dtype: str) -> tuple[Contest, list[Tensor
     return contest, exact, errors(results(contest, "theirs", "training"), exact)
 
 
-def _compare(record: Record, contest: Contest, exact: list[Tensor], theirs: Tensor) -> None:
+def compare(
+    record: Record, call: Callable[[], list[Tensor]], exact: list[Tensor], theirs: Tensor
+) -> None:
+    """Makes the call on the record's back end. ``theirs`` are torch's own errors."""
     start = time.perf_counter()
     with rnncells.use_backend(record["backend"]), regimes.collect_used() as used:
-        ours = errors(results(contest, "ours", record["mode"]), exact)
+        ours = errors(call(), exact)
     record["error"], record["torch's error"] = ours.max().item(), theirs.max().item()
     record["first call, s"] = round(time.perf_counter() - start, 2)
     record["ran"] = sorted({f"{regime.backend} {regime.name}" for regime in used})
@@ -154,13 +158,6 @@ def _compare(record: Record, contest: Contest, exact: list[Tensor], theirs: Tens
 
 
 def measure(w: Workload, device: str, path: Path, backends: Sequence[str], seconds: float) -> None:
-    """Times torch, and each back end whose results were right."""
-    right = {
-        (r["dtype"], r["mode"], r["backend"])
-        for r in read(path, "check")
-        if r["row"] == w.name and "failed" not in r and "refused" not in r
-    }
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     for dtype, mode in itertools.product(DTYPES, MODES):
         key = {"kind": "time", "row": w.name, "shape": str(w), "dtype": dtype, "mode": mode}
         key["against cuDNN"] = w.is_stock and w.mask != "resets"
@@ -168,13 +165,30 @@ def measure(w: Workload, device: str, path: Path, backends: Sequence[str], secon
             contest = contest_of(w, device, dtype)
             is_training = mode == "training"
             ours, theirs = contest.training() if is_training else (contest.ours(), contest.theirs())
-            calls = {"torch": theirs} | {
-                name: functools.partial(_forced, name, ours)
-                for name in backends
-                if (dtype, mode, name) in right
-            }
-            record["ms"] = race(calls, seconds, wait)
-            record["host ms"] = {name: _host_time(call, wait) for name, call in calls.items()}
+            record |= times(key, ours, theirs, backends, path, device, seconds)
+
+
+def times(
+    key: Record,
+    ours: Callable[[], Any],
+    theirs: Callable[[], Any],
+    backends: Sequence[str],
+    path: Path,
+    device: str,
+    seconds: float,
+) -> Record:
+    """Of torch, and of each back end whose results for this row, dtype and mode were right."""
+    right = {
+        r["backend"]
+        for r in read(path, "check")
+        if all(r[name] == key[name] for name in ("row", "dtype", "mode"))
+        and not {"failed", "refused"}.intersection(r)
+    }
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    calls = {"torch": theirs}
+    calls |= {name: functools.partial(_forced, name, ours) for name in backends if name in right}
+    found = {"ms": race(calls, seconds, wait)}
+    return found | {"host ms": {name: _host_time(call, wait) for name, call in calls.items()}}
 
 
 def _forced(backend: str, call: Callable[[], Any]) -> None:
@@ -191,16 +205,23 @@ def _host_time(call: Callable[[], Any], wait: Callable[[], Any]) -> float:
     return float(f"{elapsed * 1e3:.3g}")
 
 
-def main() -> None:
-    rows = {workload.name: workload for workload in (*CPU, *GPU)}
+def parse(rows: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["check", "time", "auto", "cpu"])
     parser.add_argument("row", choices=rows)
     parser.add_argument("results", type=Path, help="the file of records to add to")
     parser.add_argument("--dry-run", action="store_true")
     args = parser.parse_args()
-    workload, device = (tiny(rows[args.row]), "cpu") if args.dry_run else (rows[args.row], "cuda")
-    backends, seconds = ["auto"] if args.action == "auto" else FORCED, 0 if args.dry_run else 0.05
+    args.backends = ["auto"] if args.action == "auto" else FORCED
+    args.device, args.seconds = ("cpu", 0) if args.dry_run else ("cuda", 0.05)
+    return args
+
+
+def main() -> None:
+    rows = {workload.name: workload for workload in (*CPU, *GPU)}
+    args = parse(list(rows))
+    workload = tiny(rows[args.row]) if args.dry_run else rows[args.row]
+    device, backends, seconds = args.device, args.backends, args.seconds
     if args.action in ("check", "auto"):
         check(workload, device, args.results, backends)
     if args.action in ("time", "auto"):

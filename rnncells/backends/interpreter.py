@@ -29,21 +29,29 @@ def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
     """
     count, params = len(program.params), widened(params)  # gradients are never 16-bit
     for d, reverse in enumerate(walk.reverse):
-        views = []
-        for array, tensor in zip(program.arrays, arrays, strict=True):
-            if array.kind == "saved" and program.is_shaped:
-                size = walk.steps * walk.batch * array.width
-                views.append(tensor[:size].view(walk.steps, walk.batch, array.width))
-            elif array.kind in ("initial", "final"):
-                views.append(tensor[d])
-            else:
-                shared = tensor.shape[-1] == array.width
-                views.append(tensor.narrow(-1, 0 if shared else d * array.width, array.width))
+        views = parts_for(d, program, walk, arrays)
         with without_autocast(arrays[0]):
-            _Direction(program, walk, views, params[d * count : (d + 1) * count]).run(reverse)
+            Direction(program, walk, views, params[d * count : (d + 1) * count]).run(reverse)
 
 
-class _Direction:
+def parts_for(d: int, program: Program, walk: Walk, arrays: Sequence[Tensor]) -> list[Tensor]:
+    """Each array's part for direction ``d``."""
+    views = []
+    for array, tensor in zip(program.arrays, arrays, strict=True):
+        if array.kind == "saved" and program.is_shaped:
+            size = walk.steps * walk.batch * array.width
+            views.append(tensor[:size].view(walk.steps, walk.batch, array.width))
+        elif array.kind in ("initial", "final"):
+            views.append(tensor[d])
+        else:
+            shared = tensor.shape[-1] == array.width
+            views.append(tensor.narrow(-1, 0 if shared else d * array.width, array.width))
+    return views
+
+
+class Direction:
+    """One direction of one call. A GPU back end replaces ``_through_time`` for a shaped program."""
+
     def __init__(
         self, program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]
     ) -> None:
@@ -58,17 +66,26 @@ class _Direction:
         replayed = [x for stage in program.replay for x in stage.nodes]
         for x in (x for x in program.nodes() + replayed if x.op == "load"):
             self.values[x] = self._layout(x).time_major(self._columns(x)).to(self.like.dtype)
-        self._at_once(program.once + program.before)
-        self._replay(not reverse)
-        self._step_by_step(program.loop, reverse)
-        self._at_once(program.after)
+        self._at_once(program.once, self.like[0, 0])  # or a constant would repeat a weight by token
+        self._at_once(program.before, self.like)
+        self._through_time(reverse)
+        self._at_once(program.after, self.like)
         for x in program.nodes():
             if has(x, "effect") and not has(x, "state"):
-                args = [select(self.valid, self._whole(arg), None) for arg in x.args]
+                args = [self._without_padding(arg) for arg in x.args]
                 if has(x, "param"):
                     compute(x, args, self.params, self.like)
                 else:
                     self._columns(x).copy_(self._layout(x).restore(args[0]))
+
+    def _through_time(self, reverse: bool) -> None:
+        """Finds the values of the ``loop`` section, and writes the final states."""
+        self._replay(not reverse)
+        self._step_by_step(self.program.loop, reverse)
+
+    def _without_padding(self, x: Node) -> Tensor:
+        is_full = self.walk.lengths is None and self.walk.batch_sizes is None
+        return self._whole(x) if is_full else select(self.valid, self._whole(x), None)
 
     def _whole(self, x: Node) -> Tensor:
         return self.values[x].expand(*self.like.shape[:2], x.width)
@@ -104,10 +121,9 @@ class _Direction:
         nodes = (x for stage in stages for x in stage.nodes)
         return [x for x in nodes if not has(x, "array") and not has(x, "effect")]
 
-    def _at_once(self, stages: Sequence[Stage]) -> None:
+    def _at_once(self, stages: Sequence[Stage], like: Tensor) -> None:
         for x in self._computed(stages):
-            args = [self.values[arg] for arg in x.args]
-            self.values[x] = compute(x, args, self.params, self.like)
+            self.values[x] = compute(x, [self.values[arg] for arg in x.args], self.params, like)
 
     def _step_by_step(self, stages: Sequence[Stage], reverse: bool) -> None:
         carried, computed = self.program.nodes("next"), self._computed(stages)

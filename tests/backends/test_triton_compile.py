@@ -14,10 +14,11 @@ from torch.torch_version import TorchVersion
 
 from helpers import graphs as steps
 from helpers.gpu_checks import template_of
-from helpers.kernel_limits import MAX_SPILL, SHARED_MEMORY, usage, usual_variant
+from helpers.kernel_limits import DTYPES, MAX_SPILL, SHARED_MEMORY, usage, usual_variant
 from helpers.support import IS_FULL
 from rnncells.backends.gpu.call import FULL, LENGTHS, PACKED
-from rnncells.backends.triton import for_task, launch
+from rnncells.backends.gpu.shaped import recurrence_of
+from rnncells.backends.triton import for_task, launch, shaped
 from rnncells.compiler.ir.graph import add_all, node
 from rnncells.compiler.ir.operations import ELEMENTWISE
 from rnncells.compiler.planning import plan
@@ -31,8 +32,22 @@ INSTRUCTIONS = {
 LARGEST_RESIDENT = {"fp16": 128, "bf16": 100, "tf32": 64, "fp32": 64, "fp64": 32}
 # Every dtype, template and way for rows to end. The third card's test adds two stepped kernels.
 SAMPLE = {
-    80: ["lstm 100 bf16", "lstm 32 fp64", "gru 128 tf32", "weightless fp16", "operations fp32"],
-    90: ["lstm 128 fp16", "lstm 64 fp32", "gru 128 tf32", "large layer norm", "small narrow"],
+    80: [
+        "lstm 100 bf16",
+        "lstm 32 fp64",
+        "gru 128 tf32",
+        "weightless fp16",
+        "operations fp32",
+        "odd heads fp64",
+    ],
+    90: [
+        "lstm 128 fp16",
+        "lstm 64 fp32",
+        "gru 128 tf32",
+        "large layer norm",
+        "small narrow",
+        "heads fp32",
+    ],
 }
 
 
@@ -66,6 +81,8 @@ def cases(architecture):
         "small narrow": (steps.narrow(19), "tf32", 1, FULL, "all_steps"),
         "large narrow": (steps.narrow(300), "fp16", 1, FULL, "stepped"),
         "no parameter": (steps.no_parameter(7), "fp32", 1, FULL, "all_steps"),
+        "heads fp32": (steps.delta_rule(4, 64, 64), "fp32", 1, FULL, "one_row"),
+        "odd heads fp64": (steps.delta_rule(3, 30, 20), "fp64", 1, FULL, "one_row"),
         "operations fp32": (every_operation(), "fp32", 1, FULL, "all_tokens"),
         "operations fp64": (every_operation(), "fp64", 1, FULL, "all_tokens"),
     }
@@ -91,6 +108,9 @@ def compile_case(case, architecture):
     with mock.patch.object(launch, "_loaded", loaded):
         wanted = (True,) * (len(graph.inputs) + len(graph.params))
         for program in plan.training(graph, wanted):
+            if program.is_shaped:
+                loaded(shaped.source_for(recurrence_of(program), DTYPES[dtype][0]).source, None)
+                continue
             shared = tuple(i == 0 and directions == 2 for i in range(len(program.arrays)))
             variant = usual_variant(program, dtype, directions, ends, shared)
             tasks = variant.list_tasks(program)

@@ -100,3 +100,18 @@ def stock(mode, hidden, projection=0):
     config = Config(mode, hidden, hidden, 1, True, False, projection)
     states = tuple((width,) for width in config.state_widths())
     return trace(config.equations(), ((hidden,),), states, config.weight_shapes(0)).graph
+
+
+def delta_rule(heads, keys, values):
+    """A shaped step with a matrix for each head. The heads share their query and their decay."""
+    inputs = (keys,), (heads, keys), (heads, values)
+    graph = trace((_delta_rule,), inputs, ((heads, keys, values),), ((keys, values),)).graph
+    assert graph.is_shaped
+    return graph
+
+
+def _delta_rule(params, inputs, states):
+    (q, k, v), matrix = inputs, params[0] * states[0]
+    k = k.softmax(2)[..., None]
+    matrix = matrix + k * (v - (matrix * k).sum(2))[:, :, None]
+    return [(matrix * q[:, None, :, None]).sum(2).tanh()], [matrix]

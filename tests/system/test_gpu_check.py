@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from bench import gpu, gpu_rows
+from bench import gpu, gpu_loops, gpu_rows
 from bench.gpu_report import BACKENDS, Report, read, write
 
 pytest.importorskip("triton")
@@ -35,6 +35,15 @@ def test_rows_are_checked_against_torch(tmp_path, monkeypatch, name):
     records = read(tmp_path / "results", "check")
     assert [0 < r.get("error", 1) < 5e-3 for r in records] == [True] * 4 + [False] * 2
     assert not any("failed" in record for record in records)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_a_shaped_row_is_checked_and_timed(tmp_path):
+    case, path = gpu_loops.case_of("crf_forward", "cpu", is_tiny=True), tmp_path / "results"
+    gpu_loops.check("crf_forward", case, path, gpu_rows.FORCED)
+    gpu_loops.measure("crf_forward", case, path, gpu_rows.FORCED, 0)
+    rows = [line for line in Report(path).table() if line.startswith("| crf_forward")]
+    assert len(rows) == 2 and all("x triton per-row" in row and "refused" in row for row in rows)
 
 
 @pytest.mark.parametrize("factor", [1.1, torch.nan])

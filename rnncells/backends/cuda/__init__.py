@@ -1,6 +1,7 @@
 """The CUDA back end: one persistent kernel for the time loop, from ``csrc/cuda``.
 
-What runs before and after the loop is the Triton back end's.
+What runs before and after the loop is the Triton back end's. A shaped program has no such kernel,
+and ``graphs.py`` replays its step instead.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from rnncells.backends import triton
-from rnncells.backends.gpu import call, regimes, timeouts
+from rnncells.backends.cuda import graphs
+from rnncells.backends.gpu import call, regimes, shaped, timeouts
 from rnncells.backends.gpu.tasks import LoopTask, Task, TaskList
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
@@ -23,10 +25,10 @@ has_timed_out = timeouts.has_timed_out
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
-    if graph.is_shaped:
-        return "it has no kernel for a step whose values have axes of their own"
     if has_timed_out(device):
         return timeouts.REASON
+    if graph.is_shaped:
+        return _obstacle(device) or shaped.refusal(graph)
     precision = regimes.precision_of(dtype, graph.is_layer)
     found = _obstacle(device) or _regimes(graph, device, dtype, precision)
     return found if isinstance(found, str) else None
@@ -68,7 +70,10 @@ def _regimes(
 
 
 def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]) -> None:
-    call.run(_for_task, program, walk, arrays, params)
+    if program.is_shaped:
+        shaped.run(graphs.through_time, program, walk, arrays, params)
+    else:
+        call.run(_for_task, program, walk, arrays, params)
 
 
 def _for_task(

@@ -161,13 +161,13 @@ class GpuCall:
         self.tokens = arrays[0].shape[:-1].numel()
         strides = (1, walk.steps) if walk.batch_first else (walk.batch, 1)  # of time, and of rows
         reverse = sum(flag << d for d, flag in enumerate(walk.reverse))
-        self.clock = (_longest(walk), walk.batch, *strides, reverse)
-        self.bounds = _bounds(walk, variant.device)
-        self.buffers = [_dense(x) for x in arrays]
+        self.clock = (longest_row(walk), walk.batch, *strides, reverse)
+        self.bounds = bounds_on(walk, variant.device)
+        self.buffers = [aligned(x) for x in arrays]
         self.buffers += self.allocate_each(self.tokens, work.buffers[len(arrays) :])
         count = len(params) // variant.directions
         self.params = [
-            [_dense(p) for p in params[d * count : (d + 1) * count]]
+            [aligned(p) for p in params[d * count : (d + 1) * count]]
             for d in range(variant.directions)
         ]
         for own, i in itertools.product(self.params, variant.precise_params):
@@ -249,21 +249,22 @@ class GpuCall:
             target.addmm_(left.to(precise), right.to(precise))
 
 
-def _dense(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """Contiguous and aligned. A program's results already are, so they are never copied."""
     if x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg():
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _longest(walk: Walk) -> int:
+def longest_row(walk: Walk) -> int:
     """The steps of the longest row, if that is known without waiting for the device."""
     if walk.lengths is None or not walk.lengths.is_cpu:
         return walk.steps
     return min(max(1, *walk.lengths.tolist()), walk.steps)
 
 
-def _bounds(walk: Walk, device: torch.device) -> Tensor | None:
+def bounds_on(walk: Walk, device: torch.device) -> Tensor | None:
+    """The lengths, or where each packed step starts, with no wait for the device."""
     values = walk.lengths
     if walk.batch_sizes is not None:
         values = torch.nn.functional.pad(walk.batch_sizes.cumsum(0), (1, 0))
@@ -273,4 +274,4 @@ def _bounds(walk: Walk, device: torch.device) -> Tensor | None:
         if torch.cuda.is_current_stream_capturing():  # a CUDA graph must not point into host memory
             return torch.cat([torch.full((1,), n, device=device) for n in values.tolist()])
         values = values.pin_memory()
-    return _dense(values.to(device, torch.int64, non_blocking=device.type == "cuda"))
+    return aligned(values.to(device, torch.int64, non_blocking=device.type == "cuda"))

@@ -99,6 +99,11 @@ REGIMES = (
 )
 
 
+# A shaped program's loop. The first has its limits in ``triton/nest_source.py``.
+PER_ROW = Regime("triton", "per-row", {})
+REPLAYED = Regime("cuda", "graph", {})
+
+
 def fitting(need: Footprint, precision: Precision, backend: str | None = None) -> list[Regime]:
     """The regimes that can take the loop, best first: those of one back end, or of all."""
     return [

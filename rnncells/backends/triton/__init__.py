@@ -10,15 +10,16 @@ from torch import Tensor
 
 from rnncells.backends.gpu import call, timeouts
 from rnncells.backends.gpu.tasks import GradientTask, ProductTask, Task, TaskList
+from rnncells.backends.triton import shaped
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
 
 
 def refusal(graph: Graph, device: torch.device, dtype: torch.dtype) -> str | None:
-    if graph.is_shaped:
-        return "it has no kernel for a step whose values have axes of their own"
-    return timeouts.REASON if timeouts.has_timed_out(device) else obstacle(device)
+    if reason := timeouts.REASON if timeouts.has_timed_out(device) else obstacle(device):
+        return reason
+    return shaped.refusal(graph, dtype) if graph.is_shaped else None
 
 
 @functools.cache
@@ -39,7 +40,10 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def run(program: Program, walk: Walk, arrays: list[Tensor], params: list[Tensor]) -> None:
-    call.run(for_task, program, walk, arrays, params)
+    if program.is_shaped:
+        shaped.run(program, walk, arrays, params)
+    else:
+        call.run(for_task, program, walk, arrays, params)
 
 
 def for_task(

@@ -157,3 +157,21 @@ def product(a: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexp
     if INTERPRETED:  # its bfloat16 product is wrong
         a, w = a.to(total.dtype), w.to(total.dtype)
     return tl.dot(a, w, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@device_function
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """``tl.max`` would skip a NaN."""
+    return tl.reduce(x, AXIS, _larger)
+
+
+@device_function
+def take(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """The numbers at these places of a tile, which is counted through in order."""
+    found = tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(places, (places.numel,)), 0)
+    return tl.reshape(found, places.shape)

@@ -98,7 +98,11 @@ class Kernel:
             grid = (min(at_once, max(map(math.prod, tiles))), 1, directions)
             size = directions * COUNTER_STRIDE.value
             tensors.append(torch.zeros(size, dtype=torch.int64, device=call.variant.device))
-        sizes = (call.tokens, *call.clock, number)
+        self.start(grid, tensors, (call.tokens, *call.clock, number))
+
+    def start(self, grid: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
+        """With the arguments of the source's signature."""
+        source = self.source
         if self.function is not None:
             arguments = [*[x.data_ptr() for x in tensors], *sizes, *internals.HIDDEN_ARGUMENTS]
             self.function.launch(grid, arguments, source.is_cooperative)

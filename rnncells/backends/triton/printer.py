@@ -75,8 +75,12 @@ def _range(size: int) -> str:
     return f"tl.arange(0, {size})"
 
 
-def _literal(value: float) -> str:
-    return repr(value) if math.isfinite(value) else f'float("{value}")'
+def filled(shape: tuple[int, ...], value: float, real: str) -> str:
+    """A tile of one number."""
+    if str(value) == "-0.0":  # some releases' tl.full drops the sign
+        return f"tl.full({shape}, -1, {real}) * 0"
+    literal = repr(value) if math.isfinite(value) else f'float("{value}")'
+    return f"tl.full({shape}, {literal}, {real})"
 
 
 class Body:
@@ -179,9 +183,7 @@ class Body:
     def _leaf(self, x: Node) -> str:
         real = self.scope.real
         if x.op == "const":
-            if str(x.value) == "-0.0":  # some releases' tl.full drops the sign
-                return f"tl.full((1, 1), -1, {real}) * 0"
-            return f"tl.full((1, 1), {_literal(x.value)}, {real})"
+            return filled((1, 1), x.value, real)
         if x.op != "vector":
             return f"{self.load(x.blocks[0], x.width)}.to({real})"
         columns = self._columns(x.width) if x.width > 1 else f"{_range(1)}[None, :]"

@@ -15,20 +15,20 @@ from rnncells.backends.gpu.tasks import Span
 from rnncells.backends.triton.printer import Body, Scope, Tile
 from rnncells.compiler.ir.graph import Block, Node
 
-_TYPES = {
+POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
 }
 _SIZES = ("tokens", "steps", "batch", "time_stride", "row_stride", "reverse")
-_HEADER = """\
+HEADER = """\
 import triton
 import triton.language as tl
 
 from rnncells.backends.triton.functions import (
-    device_function, divide, libdevice, load_pairs, product, sigmoid, store_pairs, tanh, to_tf32,
-    weights,
+    device_function, divide, largest, libdevice, load_pairs, product, sigmoid, store_pairs, take,
+    tanh, to_tf32, weights,
 )
 from rnncells.backends.triton.templates import {template}, meet, own_tiles
 """
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 # Never launched. If it compiles and loads, this Triton works on this card.
 SMOKE_TEST = Source(
-    _HEADER.format(template="own_rows")
+    HEADER.format(template="own_rows")
     + "@triton.jit\ndef kernel(x):\n    tl.store(x + own_rows(16), libdevice.exp(tl.load(x)))\n",
     (("x", "*fp32"),),
     (),
@@ -102,7 +102,7 @@ def for_stages(scope: Scope, start: Stage, stages: Sequence[Stage], finish: Stag
         "finish": [on_tiles(finish, None)],
     }
     arguments = ("memory", "clock", "team", "i")
-    texts = [_define("device_function", name, arguments, lines) for name, lines in callers.items()]
+    texts = [define("device_function", name, arguments, lines) for name, lines in callers.items()]
     given = ["counters", "number", len(stages[0].phases) - 1, *callers]
     return _assemble(scope, "stepped", functions, tilings, given, texts)
 
@@ -122,8 +122,8 @@ def for_gradient(scope: Scope, left: Span, right: Span) -> Source:
 def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
     """The whole loop, with the state and the weights on chip."""
     nodes, fixed, terms, loads, nexts = parts_of(effects)
-    fixed_names = _tuple([*map(scope.name, fixed), *(scope.name(term, "w") for term in terms)])
-    load_names, state_names = _tuple(map(scope.name, loads)), _tuple(map(scope.name, nexts))
+    fixed_names = as_tuple([*map(scope.name, fixed), *(scope.name(term, "w") for term in terms)])
+    load_names, state_names = as_tuple(map(scope.name, loads)), as_tuple(map(scope.name, nexts))
 
     start = Body(scope)
     start.compute([*fixed, *nexts])
@@ -143,7 +143,7 @@ def for_loop(scope: Scope, effects: Sequence[Node]) -> Source:
     stores = sorted((x for x in effects if x.op == "store"), key=lambda x: nodes.index(x.args[0]))
     step.compute([*stores, *(x.args[0] for x in nexts.values())])
     new = [f"tl.where(valid, {scope.name(x.args[0])}, {scope.name(h)})" for h, x in nexts.items()]
-    step.lines.append(f"return {_tuple(new)}")
+    step.lines.append(f"return {as_tuple(new)}")
 
     finish = Body(scope)
     finish.lines.append(f"{state_names} = state")
@@ -164,12 +164,12 @@ def _blocks(tile: Tile, effects: Iterable[Node]) -> int:
     return divide_up(max(x.width for x in effects), tile.columns) if tile.columns else 1
 
 
-def _tuple(items: Iterable[str]) -> str:
+def as_tuple(items: Iterable[str]) -> str:
     found = list(items)
     return f"({', '.join(found)}{',' * (len(found) == 1)})"
 
 
-def _define(decorator: str, name: str, arguments: Iterable[str], lines: Iterable[str]) -> str:
+def define(decorator: str, name: str, arguments: Iterable[str], lines: Iterable[str]) -> str:
     body = "".join(f"    {line}\n" for line in lines)
     return f"@{decorator}\ndef {name}({', '.join(arguments)}):\n{body}"
 
@@ -191,30 +191,34 @@ def _assemble(
     texts: Sequence[str] = (),
 ) -> Source:
     """``given`` are the template's arguments after the clock; ``texts`` are further functions."""
-    memory = _tuple([*scope.arrays.values(), *scope.params.values()])
-    parts, is_cooperative = [_HEADER.format(template=template)], template == "stepped"
+    memory = as_tuple([*scope.arrays.values(), *scope.params.values()])
+    parts, is_cooperative = [HEADER.format(template=template)], template == "stepped"
     for name, arguments, body in functions:
         lines = [f"{memory} = memory", "token, exists, valid = at"]
         lines += [_IN_RINGS if is_cooperative else _IN_GRID, *body.statements()]
-        parts.append(_define("device_function", name, ("memory", *arguments), lines))
+        parts.append(define("device_function", name, ("memory", *arguments), lines))
     signature = _signature(scope, is_cooperative)
     bounds = "tokens" if scope.variant.ends == FULL else "bounds"  # FULL has no bounds
     lines = [
         *_select_direction(scope),
-        f"clock = {_tuple([bounds, *_SIZES])}",
+        f"clock = {as_tuple([bounds, *_SIZES])}",
         f"{template}({', '.join(map(str, [memory, 'clock', *given]))})",
     ]
-    text = "\n\n".join([*parts, *texts, _define("triton.jit", "kernel", dict(signature), lines)])
+    text = "\n\n".join([*parts, *texts, define("triton.jit", "kernel", dict(signature), lines)])
     used = tuple(scope.arrays), tuple(scope.params)
     return Source(text, signature, *used, scope.tile, tuple(tilings), is_cooperative)
 
 
 def _signature(scope: Scope, has_counters: bool) -> tuple[tuple[str, str], ...]:
     variant = scope.variant
-    found = [(name, _TYPES[variant.dtype_of(scope.buffers[i])]) for i, name in scope.arrays.items()]
+    found = [
+        (name, POINTER_TYPES[variant.dtype_of(scope.buffers[i])])
+        for i, name in scope.arrays.items()
+    ]
     for suffix in ("", "_second")[: variant.directions]:
         found += [
-            (name + suffix, _TYPES[variant.dtype_of_param(i)]) for i, name in scope.params.items()
+            (name + suffix, POINTER_TYPES[variant.dtype_of_param(i)])
+            for i, name in scope.params.items()
         ]
     if variant.ends != FULL:
         found.append(("bounds", "*i64"))

@@ -1,7 +1,7 @@
 """The loops. Each takes generated functions, and hands them the kernel's pointers as ``memory``.
 
 The grid is (blocks of rows, blocks of columns, directions), and no block waits for another, except
-in ``stepped``.
+in ``stepped``. ``one_row``, for shaped programs, has a grid and a clock of its own.
 ``clock`` is ``(bounds, tokens, steps, batch, time_stride, row_stride, reverse)``: see ``GpuCall``.
 A generated function is told where it is by ``at``, which is ``(token, exists, valid)``, each
 ``[rows, 1]``: a token that exists has memory, and one that is valid is not padding.
@@ -11,9 +11,11 @@ import triton.language as tl
 
 from rnncells.backends.gpu import call
 from rnncells.backends.triton.functions import device_function, product, to_tf32
+from rnncells.compiler.ir.program import REPLAYED_STEPS
 
 LENGTHS = tl.constexpr(call.LENGTHS)
 PACKED = tl.constexpr(call.PACKED)
+RUN = tl.constexpr(REPLAYED_STEPS)
 
 # The steps that a ring holds. A stage may close step i - 1 and open step i, so that one block
 # sets the state of step i + 1 while another still reads that of step i - 1.
@@ -231,3 +233,57 @@ def one_tile(
     slot, next_slot = i % SLOTS * batch + rows, (i + 1) % SLOTS * batch + rows
     ring = (slot, next_slot, inside, tl.cast(column_block, tl.int32), blank)
     phase(memory, (token, exists, valid & inside), ring)
+
+
+@device_function
+def _token(clock: tl.tuple, i: tl.tensor) -> tl.tensor:
+    """Of the row's step ``i`` in the forward pass. Outside the row it is the nearest one."""
+    row, length, batch, reverse = clock
+    t = tl.where(reverse != 0, length - 1 - i, i)
+    return tl.maximum(tl.minimum(t, length - 1), 0) * batch + row
+
+
+@device_function
+def one_row(
+    memory: tl.tuple,
+    clock: tl.tuple,  # the row, its length, B, and whether the forward pass goes in reverse
+    start: tl.constexpr,
+    fetch: tl.constexpr,
+    step: tl.constexpr,
+    finish: tl.constexpr,
+    keep: tl.constexpr,  # None, or it copies the large states at the start of a run of steps
+    restore: tl.constexpr,  # None, or it reads that copy
+    fetch_again: tl.constexpr,  # with ``replay``, steps the copy through the run
+    replay: tl.constexpr,
+    IS_BACKWARD: tl.constexpr,
+) -> None:
+    """Takes one part of one row through its own steps, with the state in registers.
+
+    The backward pass first writes a run's large states to the row's slots, and then reads them.
+    """
+    row, length, batch, _ = clock
+    fixed, state = start(memory)
+    inputs = fetch(memory, _token(clock, length - 1 if IS_BACKWARD else length * 0))
+    runs = (length + RUN - 1) // RUN
+    for k in range(runs):
+        run = runs - 1 - k if IS_BACKWARD else k
+        first = run * RUN
+        count = tl.minimum(length - first, RUN)
+        if keep is not None:
+            keep(memory, run * batch + row, state)
+        if restore is not None:
+            large = restore(memory, run * batch + row)
+            again = fetch_again(memory, _token(clock, first))
+            tl.debug_barrier()  # the thread that reads a slot need not be the one that writes it
+            for n in range(count):
+                upcoming = fetch_again(memory, _token(clock, first + n + 1))
+                large = replay(memory, _token(clock, first + n), row * RUN + n, fixed, again, large)
+                again = upcoming
+            tl.debug_barrier()
+        for n in range(count):
+            j = count - 1 - n if IS_BACKWARD else n
+            # The next step's inputs travel while this one computes.
+            next_inputs = fetch(memory, _token(clock, first + j + (-1 if IS_BACKWARD else 1)))
+            state = step(memory, _token(clock, first + j), row * RUN + j, fixed, inputs, state)
+            inputs = next_inputs
+    finish(memory, state)

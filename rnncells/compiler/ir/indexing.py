@@ -47,12 +47,27 @@ def _write(y: Tensor, nest: Nest, width: int) -> Tensor:
     leading, box = y.shape[:first], as_box(nest, 0, width)
     if box is None:
         flat, at = y.reshape(*leading, nest.written()), _addresses(nest, 0, y).flatten()
-        return y.new_zeros(*leading, width).scatter_add(-1, at.expand(flat.shape), flat)
+        return _added(flat, at.expand(flat.shape), width, any(nest.overlaps(0)))
     order = sorted(range(len(nest.axes)), key=lambda i: -nest.axes[i].strides[0])
     y = y.permute((*range(first), *(first + i for i in order))).reshape((*leading, *box.sizes))
     edges = zip(box.shape[::-1], box.start[::-1], box.sizes[::-1], strict=True)
     padding = [n for whole, start, size in edges for n in (start, whole - start - size)]
     return (F.pad(y, padding) if any(padding) else y).reshape(*leading, width)
+
+
+def _added(values: Tensor, at: Tensor, width: int, may_meet: bool) -> Tensor:
+    """Zeros, with each value added at its address along the last axis."""
+    if may_meet and values.is_cuda:  # where ``scatter_add`` sums in no fixed order
+        return added_in_order(values, at, width)
+    return values.new_zeros(*values.shape[:-1], width).scatter_add(-1, at, values)
+
+
+def added_in_order(values: Tensor, at: Tensor, width: int) -> Tensor:
+    """``_added``, by an operation that on a card sorts the addresses and uses no atomics."""
+    leading = values.shape[:-1]
+    starts = torch.arange(leading.numel(), device=at.device).view(*leading, 1) * width
+    zeros = values.new_zeros(leading.numel() * width)
+    return zeros.index_put(((starts + at).flatten(),), values.flatten(), True).view(*leading, width)
 
 
 def _repeated_axes(nest: Nest) -> list[int]:
@@ -122,4 +137,4 @@ def deposit(x: Node, args: Sequence[Tensor], kept: int | None = None) -> Tensor:
     values, at = (y.expand(*leading, nest.count) for y in (values, at))
     if kept is not None:
         values, at = (y.transpose(0, 1).flatten(kept) for y in (values, at))
-    return values.new_zeros(*values.shape[:-1], x.width).scatter_add(-1, at, values)
+    return _added(values, at, x.width, True)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from rnncells.compiler.ir import stored
+from rnncells.compiler.planning import plan
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import floor, fused
 from rnncells.runtime.admission import probes
@@ -40,10 +42,22 @@ def steps_for_race(case: Case) -> int:
 
 def for_race(name: str, case: Case, device: torch.device) -> Callable[[], object]:
     """One call of a contender, at the sizes that stand for the case."""
-    probe = probes.draw(case, device, "signed", steps_for_race(case), case.batch, 0)
+    has_checks = plan.inference(stored.loads(case.graph)).checks  # which a negative index fails
+    style: probes.Style = "positive" if has_checks else "signed"
+    probe = probes.draw(case, device, style, steps_for_race(case), case.batch, 0)
     if name != FLOOR:
         return functools.partial(by_kernel, name, probe)
     return functools.partial(by_reference, probe) if case.mode is None else _by_torch(case, probe)
+
+
+def floor_overhead(case: Case, backends: Sequence[str]) -> float:
+    """How many times slower the race's floor is taken to be than the one that would serve.
+
+    For a shaped step that is the user's function, which no other process has. A loop over its graph
+    makes 1.6 to 9 times as many torch calls, on ``bench/loops.py``, and launches 1.1 to 3.9 times
+    as many kernels. A CUDA graph competes on the calls, and a fused loop on the kernels.
+    """
+    return 1 if not stored.loads(case.graph).is_shaped else 6 if "cuda" in backends else 2
 
 
 def _with_gradients(run: Callable[[Tensors], Tensors], probe: Probe) -> list[Tensor]:

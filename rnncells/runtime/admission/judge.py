@@ -6,6 +6,7 @@ precision. Where that is large, or the reference is not finite, a probe shows no
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnncells.compiler.ir.checks import CheckFailed
 from rnncells.runtime.admission import cases, contenders, probes
 from rnncells.runtime.admission.cases import Case
 from rnncells.runtime.admission.probes import Probe, Style
@@ -55,7 +57,8 @@ def _passes(
     misses = []
     for probe, expected in _useful_probes(case, device, style, steps, rows):
         # Memory is reused, so this keeps right values from lying where a kernel writes none.
-        kernels(probe._replace(operands=[x.flip(-1) * 0.5 for x in probe.operands]))
+        with contextlib.suppress(CheckFailed):
+            kernels(probe._replace(operands=[x.flip(-1) * 0.5 for x in probe.operands]))
         found = kernels(probe)
         excess = (_errors(found, expected.results) / expected.limits).nan_to_num(torch.inf).max()
         if excess <= 1:
@@ -83,7 +86,10 @@ def _prepared(
     case: Case, device: torch.device, style: Style, steps: int, rows: int, seed: int
 ) -> tuple[Probe, _Expected] | None:
     probe = probes.draw(case, device, style, steps, rows, seed)
-    exact = contenders.by_reference(probe, torch.float64)
+    try:
+        exact = contenders.by_reference(probe, torch.float64)
+    except CheckFailed:  # such as a negative index
+        return None
     sizes = _errors([torch.zeros_like(y) for y in exact], exact)
     if not sizes.isfinite().all():
         return None
@@ -92,6 +98,8 @@ def _prepared(
     for dtype, unit, factor in _yardsticks(case):
         try:
             errors = _errors(contenders.by_reference(probe, dtype), exact)
+        except CheckFailed:
+            continue
         except RuntimeError as error:
             if "overflow" not in str(error):  # a constant that float16 cannot hold
                 raise

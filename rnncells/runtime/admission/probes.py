@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import Graph, ancestors
+from rnncells.compiler.ir.graph import PER_ROW, Graph, Node, ancestors, descendants
+from rnncells.compiler.ir.operations import has
 from rnncells.compiler.planning import plan
 from rnncells.runtime.admission.cases import DEVICE_LENGTHS, FULL, PACKED, Case
 from rnncells.runtime.fused import Loop
@@ -33,11 +34,11 @@ def draw(case: Case, device: torch.device, style: Style, steps: int, rows: int, 
     walk = _walk(case, device, steps, rows)
     loop, directions = Loop(graph, walk, "auto", None, case.wanted), len(case.reverse)
     inputs = [
-        source.flags(walk, width) if i in _flag_inputs(graph) else source.input(walk, width)
+        source.flags(walk, width) if i in _flags(graph, "load") else source.input(walk, width)
         for i, width in enumerate(case.input_widths)
     ]
     states = [source.values((directions, rows, width), 0.5, 0.05) for width in graph.states]
-    params = [p for _ in range(directions) for p in source.params(graph)]
+    params = [p for _ in range(directions) for p in source.params(graph, rows)]
     pairs = zip([*inputs, *states, *params], case.dtypes, strict=True)
     operands = [x.to(dtype) for x, dtype in pairs]
     shapes = [(*inputs[0].shape[:-1], directions * y.width) for y in graph.outputs]
@@ -49,9 +50,11 @@ def draw(case: Case, device: torch.device, style: Style, steps: int, rows: int, 
 
 
 def tokens_that_fit(case: Case, values: int) -> int:
-    """How many steps of rows have this many values in the graph's widest node."""
+    """How many steps of rows have this many values in the graph's widest node, weights aside."""
     graph = stored.loads(case.graph)
-    return values // max(x.width for x in ancestors(graph.outputs + graph.updates))
+    nodes = ancestors(graph.outputs + graph.updates)
+    varying = descendants(nodes, lambda x: has(x, "array")) if graph.is_shaped else nodes
+    return values // max((x.width for x in varying), default=1)
 
 
 def _walk(case: Case, device: torch.device, steps: int, rows: int) -> Walk:
@@ -66,11 +69,27 @@ def _walk(case: Case, device: torch.device, steps: int, rows: int) -> Walk:
     return walk._replace(lengths=lengths.to(device) if case.ends == DEVICE_LENGTHS else lengths)
 
 
-def _flag_inputs(graph: Graph) -> set[int]:
-    """The inputs that choose between values. Never being zero, they would test only one choice."""
-    tests = [x.args[0] for x in ancestors(graph.outputs + graph.updates) if x.op == "where"]
-    tests = [x.args[0] if x.op == "spread" else x for x in tests]
-    return {x.blocks[0].array for x in tests if x.op == "load"}
+def _flags(graph: Graph, *ops: str) -> set[int]:
+    """The arrays that choose between values. Never being zero, they would test only one choice."""
+    tests = [
+        _unmoved(x.args[0]) for x in ancestors(graph.outputs + graph.updates) if x.op == "where"
+    ]
+    return {x.blocks[0].array for x in tests if x.op in ops}
+
+
+def _unmoved(x: Node) -> Node:
+    return _unmoved(x.args[0]) if x.op in ("spread", "view") else x
+
+
+def _depths(graph: Graph) -> dict[int, int]:
+    """For each parameter that a shaped graph multiplies, the terms in each sum."""
+    return {
+        arg.blocks[0].array: x.nests[0].count // x.nests[0].written()
+        for x in ancestors(graph.outputs + graph.updates)
+        if x.op == "contract"
+        for arg in map(_unmoved, x.args)
+        if arg.op in ("param", "fixed")
+    }
 
 
 class _Source:
@@ -102,8 +121,14 @@ class _Source:
         flags[:, 3::4] = self.uniform(flags[:, 3::4].shape) < 0.8
         return walk.restore(flags)
 
-    def params(self, graph: Graph) -> list[Tensor]:
-        params = [self.values(shape, 0.5) for shape in graph.params]
+    def params(self, graph: Graph, rows: int) -> list[Tensor]:
+        shapes = [tuple(rows if n == PER_ROW else n for n in shape) for shape in graph.params]
+        params = [self.values(shape, 0.5) for shape in shapes]
+        for i, depth in _depths(graph).items():
+            params[i] = self.values(shapes[i], self._scale(depth))
+        for i in _flags(graph, "param", "fixed"):
+            params[i] = self.uniform(shapes[i]) < 0.5
+            params[i][..., :2] = torch.tensor([True, False])[: shapes[i][-1]]  # no mask hides all
         for dot in plan.inference(graph).nodes("dot"):
             total = sum(factor.width for factor in dot.factors)
             for factor, block in zip(dot.factors, dot.blocks, strict=True):
@@ -111,11 +136,13 @@ class _Source:
                 block.matrix(params, dot.width, factor.width).copy_(weight)
         return params
 
+    def _scale(self, summed: int) -> float:
+        """Of a weight, so that a sum of this many products is about as large as its operands."""
+        return 1 / summed ** (1 if self.style == "positive" else 0.5)
+
     def _weight(self, rows: int, columns: int, summed: int) -> Tensor:
         if self.style != "orthogonal":
-            return self.values(
-                (rows, columns), 1 / summed ** (0.5 if self.style == "signed" else 1)
-            )
+            return self.values((rows, columns), self._scale(summed))
         size = max(rows, columns)  # a cosine transform is dense and orthogonal, and needs no QR
         shuffled = self.uniform((size,)).argsort()[:rows, None].double() + 0.5
         angles = shuffled * (torch.arange(columns, device=self.device) + 0.5) * (math.pi / size)

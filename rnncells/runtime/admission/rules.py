@@ -39,14 +39,19 @@ def able(graph: Graph, device: torch.device, dtype: torch.dtype) -> tuple[list[s
     """The back ends that take the step, and why the last of the others does not."""
     refusals = {name: b.refusal(graph, device, dtype) for name, b in BACKENDS.items()}
     reasons = ["", *filter(None, refusals.values())]
-    return [name for name, reason in refusals.items() if reason is None], reasons[-1]
+    backends = [name for name, reason in refusals.items() if reason is None]
+    # For a shaped step, cuda replays a graph of torch's kernels, which is only for lack of ours.
+    return backends[-1:] if graph.is_shaped else backends, reasons[-1]
 
 
 def _untimed(device: torch.device, case: Case, why: str) -> Choice:
     """Torch's operation if it takes the step, and else the first kernels that are admitted."""
     if case.mode:
         return Choice(None, why)
-    backends, refusal = able(stored.loads(case.graph), device, case.dtypes[0])
+    graph = stored.loads(case.graph)
+    backends, refusal = able(graph, device, case.dtypes[0])
+    if graph.is_shaped and backends == ["cuda"]:
+        return Choice(None, f"a CUDA graph serves only where it has won a race, and {why}")
     for name in backends:
         if not verdicts.on(device, case, [name])[name].problem:
             return Choice(name, f"it is the first choice that is admitted, and {why}")

@@ -85,7 +85,8 @@ class _Trial:
         calls = {name: contenders.for_race(name, case, device) for name in (FLOOR, *backends)}
         # So that the levels of a layer can be added up, though they may be cut to other lengths.
         scale = case.steps / contenders.steps_for_race(case)
-        return {name: scale * seconds for name, seconds in self._race(calls).items()}
+        found = {name: scale * seconds for name, seconds in self._race(calls).items()}
+        return {**found, FLOOR: found[FLOOR] / contenders.floor_overhead(case, backends)}
 
     def _results(self, name: str, probe: contenders.Probe) -> list[torch.Tensor]:
         self._suspect(name)
