@@ -131,7 +131,7 @@ def _sections(
 
 
 def _columns_of(program: Program, states: list[Node]) -> dict[Node, int]:
-    columns, column = {}, 0
+    columns, column = dict[Node, int](), 0
     for array in program.large:
         columns |= {x: column for x in states if x.blocks[0].array == array}
         column += program.arrays[array].width
