@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rnncells import capture
 from rnncells.backends.walk import Walk
-from rnncells.capture import refusals
+from rnncells.capture import refusals, repeats
 from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
 from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
@@ -84,6 +84,11 @@ def scan(
     def run() -> tuple[Any, Any]:
         # If nothing says whether the first axis is a batch, it is one unless the rows mix.
         chosen = attempt(needs_batch or (has_batch and not is_masked))
+        key = (
+            repeats.key_of(*chosen.loop, chosen.walk) if chosen.batched and not is_masked else None
+        )
+        if results := repeats.run(key, *chosen.loop, chosen.walk):
+            return results
         record = refusals.on(step, like)
         if reason := record.recall():
             return chosen.run(reason)
@@ -92,6 +97,8 @@ def scan(
         if isinstance(found, str) and may_be_features:
             chosen = attempt(False)
             found = chosen.capture()
+        elif key is not None and not isinstance(found, str):
+            repeats.remember(key, found, first_step(chosen.loop[1], chosen.walk), state)
         return chosen.run(record.note(found))
 
     return recording.watching_len(run, like)()

@@ -1,0 +1,52 @@
+"""A repeated ``scan`` takes a short way to the engine, and still sees every change."""
+
+import pytest
+import torch
+
+import rnncells
+from bench import loops
+from helpers.support import assert_close
+from rnncells.capture import repeats
+from rnncells.runtime import entrance
+
+
+@pytest.fixture
+def long_ways(monkeypatch):
+    monkeypatch.setattr(repeats, "_known", {})
+    calls, run = [], entrance.run
+    monkeypatch.setattr(entrance, "run", lambda call: calls.append(call) or run(call))
+    return calls
+
+
+@pytest.mark.parametrize("name", ["biquad", "crf_forward", "neural_ode", "cfc"])
+def test_a_second_call_gives_the_same_bits(name, long_ways):
+    case = loops.CASES[name](T=5, B=7)
+    first, second = (loops.run(rnncells.scan, case, True, probe=True) for _ in range(2))
+    assert len(long_ways) == 1
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+def test_changes_between_calls_take_effect(long_ways):
+    gain, options = torch.tensor(0.5), {"function": torch.tanh}
+
+    def step(x, h):
+        return (options["function"](x + gain * h),) * 2
+
+    def check(xs, **way):
+        time_major = xs.transpose(0, 1) if way.get("batch_first") else xs
+        order = -1 if way.get("reverse") else 1
+        h, outputs = torch.ones(3, 2), []
+        for x in list(time_major)[::order]:
+            outputs.append(h := step(x, h)[0])
+        expected = torch.stack(outputs[::order], int("batch_first" in way)), h
+        assert_close(rnncells.scan(step, xs, torch.ones(3, 2), **way), expected)
+
+    check(torch.randn(4, 3, 2))
+    gain.mul_(3)
+    check(torch.randn(6, 3, 4)[..., ::2], reverse=True)
+    options["function"] = torch.sin
+    check(torch.randn(3, 5, 2), batch_first=True)
+    assert len(long_ways) == 1
+    options["function"] = torch.special.i0e
+    with pytest.warns(UserWarning, match="i0e"):
+        check(torch.randn(4, 3, 2))
