@@ -24,7 +24,9 @@ SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.Sym
 _SIZED = (
     *("view", "reshape", "unflatten", "expand", "new_empty", "new_zeros", "new_ones"),
     *(torch.reshape, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn),
+    *("repeat", "new_full", torch.full, torch.normal, torch.randint, torch.arange),
 )
+_SUBSCRIPTS = (operator.getitem, operator.setitem)
 
 
 class Division(NamedTuple):
@@ -59,6 +61,8 @@ def divide(
             fixed |= dict.fromkeys((*x.all_input_nodes[:2], x))
         elif x is not begin:
             varies = any(arg not in fixed for arg in x.all_input_nodes)
+            # The tracer must see what `rows` is in `x[rows, i]`, to tell that the rows stay apart.
+            varies = varies or (x.target is torch.arange and _is_only_an_index(x))
             (step if varies or not _is_pure(module, x, assigned) else fixed)[x] = None
     return list(step), fixed
 
@@ -72,6 +76,19 @@ def _is_fixed_call(module: fx.GraphModule, x: fx.Node, fixed: Collection[fx.Node
     calls = [y for y in body.graph.nodes if y.op.startswith("call")]
     is_plain = not (reasons.for_node(x) or x.kwargs.get("dirty_idx"))
     return is_plain and all(y in fixed for y in args) and all(is_repeatable(body, y) for y in calls)
+
+
+def _is_only_an_index(x: fx.Node) -> bool:
+    """Whether the tensor, or a view of it, only ever stands in a subscript with several axes."""
+
+    def is_index_in(user: fx.Node) -> bool:
+        if user.args and user.args[0] is x:
+            is_view = user.target in ("unsqueeze", "view", "reshape", "expand", operator.getitem)
+            return is_view and _is_only_an_index(user)
+        is_subscript = user.target in _SUBSCRIPTS and isinstance(user.args[1], tuple)
+        return is_subscript and x not in user.args[2:]
+
+    return bool(x.users) and all(map(is_index_in, x.users))
 
 
 def _is_pure(module: fx.GraphModule, x: fx.Node, assigned: set[int]) -> bool:

@@ -49,7 +49,7 @@ def settle(extras: Extras, walk: Walk, is_fused: bool) -> list[Tensor]:
         settled.append(x)
     for t in range(walk.steps if is_fused else 0)[:: -1 if walk.reverse[0] else 1]:
         for steps, draw in noise:
-            draw_into(steps[t], draw.method, draw.args)
+            draw_into(steps[t], draw)
     return settled
 
 
@@ -63,7 +63,6 @@ def on_time(
 
 
 def _drawn(draw: Draw, like: Tensor, *leading: int) -> Tensor:
-    method, args, shape = draw
-    numbers = like.new_empty(*leading, *shape)
-    draw_into(numbers, method, args)
+    numbers = like.new_empty(*leading, *draw.shape)
+    draw_into(numbers, draw)
     return numbers

@@ -17,6 +17,8 @@ from rnncells.compiler.ir import stored
 
 pytestmark = pytest.mark.filterwarnings("error:this step runs", "error:There is a performance")
 
+no_rule = torch.special.i0e  # an operation that the compiler does not take
+
 
 class Edged(rnncells.Cell):
     def __init__(self, before=lambda cell, x: x, after=lambda cell, x, old, h: h):
@@ -37,16 +39,16 @@ class Edged(rnncells.Cell):
         return self.after(self, x, old, h), h
 
 
-def ranked(cell, x, old, h):
-    return cell.head(h).sort(1).values.exp()
+def readout(cell, x, old, h):
+    return no_rule(cell.head(h)).exp()
 
 
-def spectrum(cell, x):
-    return torch.fft.fft(x * cell.norm.weight + cell.norm.bias).abs()
+def features(cell, x):
+    return no_rule(x * cell.norm.weight + cell.norm.bias)
 
 
 def written(cell, x, old, h):
-    y, z = torch.zeros(h.shape[0], 6, dtype=h.dtype), h.sort(1).values * 2
+    y, z = torch.zeros(h.shape[0], 6, dtype=h.dtype), no_rule(h) * 2
     early = z + 1
     z += old
     y[:, :3] = z[:, 3:]
@@ -55,19 +57,21 @@ def written(cell, x, old, h):
 
 def without_gradient(cell, x, old, h):
     with torch.no_grad():
-        scale = h.median(1, keepdim=True).values
+        scale = no_rule(h)[:, :1]
     return h * scale
 
 
 CELLS = {
-    "both": lambda: Edged(spectrum, lambda c, x, old, h: {"y": ranked(c, x, old, h) * x, "h": old}),
+    "both": lambda: Edged(
+        features, lambda c, x, old, h: {"y": readout(c, x, old, h) * x, "h": old}
+    ),
     "batch statistics": lambda: Edged(lambda c, x: c.norm(x), lambda c, x, old, h: h - h.mean(0)),
     "sizes and chunks": lambda: Edged(
-        after=lambda c, x, old, h: h.view(h.size(0), 2, 3).sort(2).values.chunk(2, 1)
+        after=lambda c, x, old, h: no_rule(h.view(h.size(0), 2, 3)).chunk(2, 1)
     ),
     "changes in place": lambda: Edged(after=written),
     "no_grad": lambda: Edged(after=without_gradient),
-    "dropout stays": lambda: Edged(after=lambda c, x, old, h: F.dropout(h, 0.5).sort(1).values),
+    "dropout stays": lambda: Edged(after=lambda c, x, old, h: no_rule(F.dropout(h, 0.5))),
     "sizes from data": lambda: Edged(after=lambda c, x, old, h: h * h[h > 0].sum()),
 }
 
@@ -109,11 +113,11 @@ def test_with_no_real_step_every_gradient_is_zero():
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (5, 0, 4)])
 def test_an_empty_sequence_has_the_edge_s_output_shape(shape):
-    assert Edged(after=ranked).unroll(torch.randn(shape))[0].shape == shape
+    assert Edged(after=readout).unroll(torch.randn(shape))[0].shape == shape
 
 
 def test_an_output_may_be_changed_in_place():
-    cell, x = Edged(after=ranked), padded()
+    cell, x = Edged(after=readout), padded()
     expected = torch.autograd.grad((2 * cell.unroll(x)[0]).sum(), cell.head.weight)
     assert_close(torch.autograd.grad(cell.unroll(x)[0].mul_(2).sum(), cell.head.weight), expected)
 
@@ -136,8 +140,8 @@ def test_a_loss_with_integer_targets_and_no_state_in_its_output():
 def test_a_step_with_no_state_is_all_edge():
     x = padded()
     with rnncells.use_backend("cpu"):
-        y, _ = rnncells.scan(lambda x, h: (x.sort(1).values, h), x, ())
-    assert_close(y, x.sort(2).values)
+        y, _ = rnncells.scan(lambda x, h: (no_rule(x), h), x, ())
+    assert_close(y, no_rule(x))
 
 
 WRAPPERS = {
@@ -150,16 +154,16 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_edges_inside_a_wrapper(name):
     options = masks("lengths")
-    compare(WRAPPERS[name](Edged(spectrum, ranked)), padded(**options), **options)
+    compare(WRAPPERS[name](Edged(features, readout)), padded(**options), **options)
 
 
 def test_work_before_the_loop_moves_though_a_wrapper_reads_the_output():
-    compare(rnncells.ZoneoutCell(Edged(spectrum), zoneout_outputs=0.3), padded())
+    compare(rnncells.ZoneoutCell(Edged(features), zoneout_outputs=0.3), padded())
 
 
 def test_an_output_that_a_wrapper_keeps_as_state_cannot_move():
-    cell = rnncells.ZoneoutCell(Edged(after=ranked), zoneout_outputs=0.3).eval()
-    with pytest.warns(UserWarning, match="it calls sort"):
+    cell = rnncells.ZoneoutCell(Edged(after=readout), zoneout_outputs=0.3).eval()
+    with pytest.warns(UserWarning, match="it calls special_i0e"):
         found = cell.unroll(x := padded())
     with rnncells.use_backend("reference"):
         assert_close(found, cell.unroll(x))
@@ -167,10 +171,10 @@ def test_an_output_that_a_wrapper_keeps_as_state_cannot_move():
 
 def test_the_warning_names_the_operation_on_the_recurrent_path():
     def step(x, h):
-        h = (torch.fft.fft(x).real + h).sort(1).values
+        h = no_rule(x.erfc() + h)
         return h.flip(0), h
 
-    with pytest.warns(UserWarning, match="it calls sort"):
+    with pytest.warns(UserWarning, match="it calls special_i0e"):
         rnncells.scan(step, padded(), torch.zeros(3, 4))
 
 
@@ -195,7 +199,7 @@ def test_a_huge_output_layer_stays_out_of_the_loop(monkeypatch):
 
 
 def test_edges_under_autocast_have_the_plain_loop_s_dtypes():
-    cell, found = Edged(lambda c, x: c.norm(x), ranked), []
+    cell, found = Edged(lambda c, x: c.norm(x), readout), []
     for backend in ("cpu", "reference"):
         with rnncells.use_backend(backend), torch.autocast("cpu", torch.bfloat16):
             found.append(cell.unroll(torch.linspace(-1, 1, 60).view(5, 3, 4)))
@@ -204,12 +208,14 @@ def test_edges_under_autocast_have_the_plain_loop_s_dtypes():
 
 
 def test_one_compiled_graph_with_edges_serves_all_sizes():
-    cell = Edged(spectrum, lambda c, x, old, h: ranked(c, x, old, h - h.mean(0)).view(len(h), 2, 2))
+    cell = Edged(
+        features, lambda c, x, old, h: readout(c, x, old, h - h.mean(0)).view(len(h), 2, 2)
+    )
     check_compiled(rnncells.Recurrent(cell), (4,), Counter())
 
 
 def test_an_exported_program_with_edges_is_saved_and_takes_any_size():
-    layer, file = rnncells.Recurrent(Edged(lambda c, x: x.sort(1).values, ranked)), io.BytesIO()
+    layer, file = rnncells.Recurrent(Edged(lambda c, x: no_rule(x), readout)), io.BytesIO()
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes)
     assert "rnncells.loop" in str(program.graph)

@@ -72,7 +72,7 @@ def decoders(xs, lengths, head, embed):
     """Each is a ``loop_fn``."""
 
     def forced(time, output, state, _):
-        emit = None if output is None else head(output).sort(1).values
+        emit = None if output is None else torch.special.i0e(head(output))
         return time >= lengths, xs.transpose(0, 1)[:, min(time, len(xs) - 1)], state, emit, None
 
     def up_to_the_last_input(time, output, state, memory):

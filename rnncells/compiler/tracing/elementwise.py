@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -36,16 +37,17 @@ def _scaled(x: Operand, factor: float) -> Operand:
     return x if factor == 1 else x * factor
 
 
-def _not(a: Node) -> Node:
-    return eq(a, 0)
+def _not(a: Operand) -> Any:
+    return eq(a, 0) if isinstance(a, Node) else a == 0
 
 
-def _truth(a: Node) -> Node:
-    return a if has(a, "truth") else _not(_not(a))
+def truth(a: Operand) -> Any:
+    """1 for any number but zero."""
+    return a if isinstance(a, Node) and has(a, "truth") else _not(_not(a))
 
 
 def _ne(a: Node, b: Operand) -> Node:
-    return _truth(a) if b == 0 else _not(eq(a, b))
+    return truth(a) if b == 0 else _not(eq(a, b))
 
 
 def _where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -63,7 +65,10 @@ def _sign(a: Node) -> Node:
     return lt(0, a) - lt(a, 0)
 
 
-def _round(a: Node) -> Node:
+def _round(a: Node, decimals: int = 0) -> Node:
+    if decimals:
+        scale = 10.0 ** abs(decimals)
+        return _round(a * scale) / scale if decimals > 0 else _round(a / scale) * scale
     low = floor(a)
     is_odd = low - floor(low * 0.5) * 2
     return where(where(eq(a - low, 0.5), is_odd, lt(0.5, a - low)), -(-1 - low), low)  # keeps -0
@@ -276,7 +281,16 @@ def _acos(a: Node) -> Node:
     return where(lt(a, 0), math.pi - angle, angle)
 
 
-def _nan_to_num(a: Node, nan: float, posinf: float, neginf: float) -> Node:
+def _times_log(a: Operand, b: Operand, logarithm: Rule) -> Node:
+    """Zero where ``a`` is, unless ``b`` is NaN."""
+    width = (a if isinstance(a, Node) else b).width  # type: ignore[union-attr]
+    a, b = (x if isinstance(x, Node) else const(x, width) for x in (a, b))
+    value = logarithm(b)
+    is_skipped = eq(a, 0) * eq(b, b) * _not(lt(magnitude(value), math.inf))
+    return a * where(is_skipped, 0, value)
+
+
+def _nan_to_num(a: Node, nan: float = 0, posinf: float = 0, neginf: float = 0) -> Node:
     finite = where(eq(a, math.inf), posinf, where(eq(a, -math.inf), neginf, a))
     return where(eq(a, a), finite, nan)
 
@@ -295,11 +309,14 @@ LOGICAL_RULES: dict[str, Rule] = {
     "ge": lambda a, b: le(b, a),
     "isnan": lambda a: _not(eq(a, a)),
     "isinf": _is_infinite,
+    "isposinf": lambda a: eq(a, math.inf),
+    "isneginf": lambda a: eq(a, -math.inf),
+    "signbit": lambda a: truth(_is_negative(a)),
     "where": _where,
     "mul": Node.__mul__,
     **dict.fromkeys(("logical_not", "bitwise_not"), _not),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: _truth(a) * _truth(b)),
-    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: lt(0, _truth(a) + _truth(b))),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: truth(a) * truth(b)),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: lt(0, truth(a) + truth(b))),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda a, b: _not(eq(_not(a), _not(b)))),
 }
 
@@ -332,6 +349,10 @@ ELEMENTWISE_RULES: dict[str, Rule] = {
     "log10": functools.partial(_logarithm, 10),
     "logit": _logit,
     "logaddexp": _logaddexp,
+    "xlogy": lambda a, b: _times_log(a, b, log),
+    "special_xlog1py": lambda a, b: _times_log(a, b, log1p),
+    "deg2rad": lambda a: a * (math.pi / 180),
+    "rad2deg": lambda a: a * (180 / math.pi),
     "tan": lambda a: apply("sin", a) / apply("cos", a),
     "asin": _asin,
     "acos": _acos,
@@ -366,4 +387,36 @@ ELEMENTWISE_RULES: dict[str, Rule] = {
     "mish": lambda a: a * tanh(_softplus(a, threshold=40)),
     "gelu": _gelu,
     "log_sigmoid_forward": _log_sigmoid,
+}
+
+
+def _whole_power(a: Operand, b: Operand) -> Any:
+    """``pow`` itself is exact only for a base of two."""
+    if isinstance(a, Node) and not isinstance(b, Node):
+        return functools.reduce(Node.__mul__, [a] * int(b)) if b else const(1, a.width)
+    if a != 2:
+        raise NotImplementedError("raises an integer other than 2 to a power that is not fixed")
+    return floor(apply("pow", 2, b)) if isinstance(b, Node) else 2**b
+
+
+def _low_bits(a: Node, mask: Operand) -> Node:
+    if isinstance(mask, Node) or mask < 0 or int(mask) & (int(mask) + 1):
+        raise NotImplementedError("its mask is not a number such as 1, 3 or 7")
+    return _remainder(a, mask + 1)
+
+
+def _no_rule(*args: Operand) -> Node:
+    raise NotImplementedError("combines the bits of integers")
+
+
+# These take the place of the above where the result is an integer.
+INTEGER_RULES: dict[str, Rule] = {
+    "pow": _whole_power,
+    "bitwise_not": lambda a: -1 - a,
+    "bitwise_and": _low_bits,
+    **dict.fromkeys(("bitwise_or", "bitwise_xor"), _no_rule),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), lambda a, b: a * _whole_power(2, b)),
+    **dict.fromkeys(
+        ("bitwise_right_shift", "__rshift__"), lambda a, b: floor(a / _whole_power(2, b))
+    ),
 }

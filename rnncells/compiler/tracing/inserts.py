@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from rnncells.compiler.ir import shaped
 from rnncells.compiler.ir.checks import ERRORS, BadArgument
@@ -21,7 +19,7 @@ from rnncells.compiler.ir.graph import Graph, Node, ancestors, apply, node
 from rnncells.compiler.ir.nests import Nest
 from rnncells.compiler.ir.operations import has
 from rnncells.compiler.tracing.memory import as_real
-from rnncells.compiler.tracing.selections import one_hot
+from rnncells.compiler.tracing.replacements import Replacing
 from rnncells.compiler.tracing.tracer import Tracer
 
 Tensors = Sequence[Tensor]
@@ -39,20 +37,10 @@ class _Current(threading.local):
 current = _Current()
 
 
-class _Functions(TorchFunctionMode):
-    """Replaces the functions that read their tensors' values before the dispatcher sees them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return (one_hot if func is F.one_hot else func)(*args, **(kwargs or {}))
-        except NotImplementedError as reason:
-            raise RuntimeError(f"it calls {func.__name__}, and {reason}") from None
-
-
 @contextlib.contextmanager
 def tracing(tracer: Tracer) -> Iterator[None]:
     current.tracer = tracer
-    with _Functions(), tracer:
+    with Replacing(), tracer:
         yield
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rnncells.compat.dispatch import memory_of
 from rnncells.compiler.ir import nests, shaped
-from rnncells.compiler.ir.graph import Node, Unfusable, apply, const
+from rnncells.compiler.ir.graph import Node, Unfusable, apply, const, node
 from rnncells.compiler.ir.nests import Nest, dense
 from rnncells.compiler.ir.operations import where
 
@@ -45,11 +45,16 @@ def _nest_of(x: Tensor) -> Nest:
     return Nest.reading(x.shape, x.stride(), int(x.storage_offset()))
 
 
+def redirected(value: Node, surrogate: Node) -> Node:
+    """``value``, whose gradient goes to ``surrogate``. A user's custom nodes count from 1."""
+    return node("custom", value.width, [value, surrogate, node("incoming", value.width)])
+
+
 class Memory:
     def __init__(self) -> None:
-        self._held: dict[
-            int, tuple[Any, Node]
-        ] = {}  # the storage is kept, so its key stays its own
+        # Each storage is kept along with its node, so that no other can get its key.
+        self._held: dict[int, tuple[Any, Node]] = {}
+        self._unwritten: set[int] = set()
         self._read_only: set[int] = set()
         self._without_gradient: set[int] = set()
         self.detached: set[Tensor] = set()  # views through which no gradient passes
@@ -64,11 +69,14 @@ class Memory:
     def protect(self, x: Tensor) -> None:
         self._read_only.add(memory_of(x))
 
+    def mark_unwritten(self, x: Tensor) -> None:
+        """Refuses a read before a write: a kernel may have filled it, unseen by the trace."""
+        self._unwritten.add(memory_of(x))
+
     def may_change(self, x: Tensor) -> bool:
-        """A change that autograd does not see would leave the tensor its old gradient."""
-        is_seen = torch.is_grad_enabled() and x not in self.detached
+        """A change through a detached view would also reach the values that autograd has saved."""
         is_free = not torch.is_grad_enabled() and memory_of(x) in self._without_gradient
-        return (is_seen or is_free) and memory_of(x) not in self._read_only
+        return (x not in self.detached or is_free) and memory_of(x) not in self._read_only
 
     def new(
         self, value: Node, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None
@@ -86,6 +94,8 @@ class Memory:
         y = as_real(x.permute(*order) if order else x)
         if not y.numel():
             raise Unfusable("a tensor is empty")
+        if memory_of(x) in self._unwritten:
+            raise Unfusable("it reads a tensor that nothing has filled")
         value = shaped.view(self._whole(y), _nest_of(y))
         return apply("copy", value) if x in self.detached and value.op != "const" else value
 
@@ -103,21 +113,18 @@ class Memory:
 
     def write(self, x: Tensor, source: Tensor) -> None:
         """``x.copy_(source)``, for tensors of one shape and dtype."""
-        order, y = order_of(x), as_real(x)
-        value, y = self.read(source, order), y.permute([*order, *range(x.dim(), y.dim())])
-        nest = _nest_of(y).places(1, 0).merged()
+        order = order_of(x)
+        nest = _nest_of(as_real(x.permute(list(order)))).places(1, 0).merged()
         if nest.repeats(0) or any(nest.overlaps(0)):
             raise Unfusable("it writes to one place twice")
-        old = self._whole(x)
-        self._without_gradient -= {memory_of(x)} if torch.is_grad_enabled() else set()
-        if box := nests.as_box(nest, 0, old.width):
-            rest = [(old, part) for part in nests.around(box)]
-            self.hold(x, shaped.scatter(old.width, [(value, nest), *rest]))
-        else:
-            marks, new = (
-                shaped.scatter(old.width, [(a, nest)]) for a in (const(1, y.numel()), value)
-            )
-            self.hold(x, where(marks, new, old))
+        old, key = self._whole(x), memory_of(x)
+        new = _overwritten(old, self.read(source, order), nest)
+        if torch.is_grad_enabled():
+            self._without_gradient.discard(key)
+        elif key not in self._without_gradient:  # autograd does not see the change
+            new = redirected(new, old)
+        self._unwritten.discard(key)
+        self.hold(x, new)
 
     def segments(self, x: Tensor, axis: int) -> list[int]:
         """The sizes of the tensors that were joined along this axis to make ``x``."""
@@ -136,6 +143,15 @@ class Memory:
             parts = [(const(n, 1), Nest((i, 0), ())) for i, n in enumerate(numbers)]
             self.hold(x, shaped.scatter(len(numbers), parts))
         return self._held[memory_of(x)][1]
+
+
+def _overwritten(old: Node, value: Node, nest: Nest) -> Node:
+    """``old``, with ``value`` where the nest writes."""
+    if box := nests.as_box(nest, 0, old.width):
+        rest = [(old, part) for part in nests.around(box)]
+        return shaped.scatter(old.width, [(value, nest), *rest])
+    is_written = shaped.scatter(old.width, [(const(1, value.width), nest)])
+    return where(is_written, shaped.scatter(old.width, [(value, nest)]), old)
 
 
 def without_repeats(x: Tensor, *others: Tensor) -> Tensor:

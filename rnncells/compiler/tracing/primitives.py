@@ -16,7 +16,7 @@ from torch import Tensor
 from rnncells.compiler.ir import shaped
 from rnncells.compiler.ir.graph import Node, Unfusable, add_all, const, node
 from rnncells.compiler.ir.nests import Nest, dense
-from rnncells.compiler.tracing.memory import Memory, order_of
+from rnncells.compiler.tracing.memory import Memory, order_of, redirected
 
 _MOST_SEGMENTS = 4  # of a concatenation, that each get a product of their own
 
@@ -163,22 +163,41 @@ def _check(memory: Memory, x: Tensor, ok: Tensor, kind: int) -> Tensor:
     return memory.new(value, x.shape, x.dtype, order)
 
 
+def _redirect(memory: Memory, x: Tensor, surrogate: Tensor) -> Tensor:
+    order = order_of(x)
+    value = redirected(memory.read(x, order), memory.read(surrogate, order))
+    return memory.new(value, x.shape, x.dtype, order)
+
+
+def _counting_axis(memory: Memory, index: Tensor) -> int:
+    """The axis along which it is 0, 1, 2 and so on, if it repeats along all others; or -1."""
+    value, strides = memory.compact(index)
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    return moving[0] if value.op == "count" and len(moving) == 1 else -1
+
+
 # Operators that only decompositions call, for the nodes that torch has no operation for.
 _library = torch.library.Library("rnncells_trace", "DEF")
+_GEOMETRY = "int[] stride, int[] dilation, int groups"
 for _schema in (
-    "count(int size)",
-    "check(Tensor x, Tensor ok, int kind)",
-    "pick(Tensor table, int dim, Tensor index)",
-    "deposit(Tensor like, int dim, Tensor index, Tensor values)",
-    "convolve(Tensor x, Tensor weight, int[] padding, int[] stride, int[] dilation, int groups)",
-    "convolve_back(Tensor x, Tensor weight, int[] extra, int[] stride, int[] dilation, int groups)",
+    "count(int size) -> Tensor",
+    "counting_axis(Tensor index) -> int",
+    "check(Tensor x, Tensor ok, int kind) -> Tensor",
+    "redirect(Tensor x, Tensor surrogate) -> Tensor",
+    "pick(Tensor table, int dim, Tensor index) -> Tensor",
+    "deposit(Tensor like, int dim, Tensor index, Tensor values) -> Tensor",
+    f"convolve(Tensor x, Tensor weight, int[] padding, {_GEOMETRY}) -> Tensor",
+    f"convolve_back(Tensor x, Tensor weight, int[] extra, {_GEOMETRY}) -> Tensor",
+    # The tracer itself takes these two.
+    "doubles(Tensor like) -> Tensor",  # uniform random numbers, drawn in float64
+    "reach(Tensor x, int dim, int bound) -> ()",  # the step counts this far along the axis
 ):
-    _library.define(f"{_schema} -> Tensor")
+    _library.define(_schema)
     _library.impl(_schema.partition("(")[0], torch.library.fallthrough_kernel, "Autograd")
 
 own = torch.ops.rnncells_trace
 
-PRIMITIVES: dict[str, Callable[..., Tensor]] = {
+PRIMITIVES: dict[str, Callable[..., Any]] = {
     "sum": functools.partial(_reduce, True),
     "amax": functools.partial(_reduce, False),
     "cat": _cat,
@@ -186,7 +205,9 @@ PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "mm": _product,
     "bmm": _product,
     "count": _count,
+    "counting_axis": _counting_axis,
     "check": _check,
+    "redirect": _redirect,
     "pick": lambda memory, table, dim, index: _lookup("gather", memory, table, dim, index, table),
     "deposit": functools.partial(_lookup, "deposit"),
     "convolve": lambda memory, x, w, pad, *geometry: _convolve(memory, x, w, pad, geometry),

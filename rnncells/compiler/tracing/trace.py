@@ -181,9 +181,7 @@ def _record(step: Callable[..., Results], examples: Any, given: Options | None) 
     roots = inserts.asserted([tracer.memory.read(y) for y in (*outputs, *updates)])
     roots, per_row = one_row(roots, batch, inserts.spliced)
     per_row = dict.fromkeys(options.per_row, 1) | per_row
-    draws = tuple(
-        Draw(method, args, _row_shape(shape, batch, first)) for method, args, shape in tracer.draws
-    )
+    draws = tuple(x._replace(shape=_row_shape(x.shape, batch, first)) for x in tracer.draws)
     shapes = [matrix_shape(_real_shape(p)) for p in params]
     fixed = {x.blocks[0].array: x.width for x in ancestors(roots) if x.op == "fixed"}
     for i in sorted({*per_row, *fixed}):
@@ -206,10 +204,11 @@ def _real_shape(x: Tensor) -> tuple[int, ...]:
     return (*x.shape, *[2] * x.is_complex())
 
 
-def _row_shape(shape: torch.Size, batch: int, first: int) -> tuple[int, ...]:
-    return (
-        tuple(shape[first:]) if shape[:first] in ((), (batch,)) else (shape.numel() // batch or 1,)
-    )
+def _row_shape(shape: Sequence[int], batch: int, first: int) -> tuple[int, ...]:
+    """Of one row's share of a draw. The batch may have been flattened with other axes."""
+    if tuple(shape[:first]) in ((), (batch,)):
+        return tuple(shape[first:])
+    return (math.prod(shape) // batch or 1,)
 
 
 def _check_results(tracer: Tracer, outputs: Tensors, updates: Tensors, states: Tensors) -> None:

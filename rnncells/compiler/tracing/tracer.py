@@ -6,57 +6,58 @@ Its nodes are for the whole batch; ``rows.py`` then finds what each row computes
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnncells.compat import dispatch
-from rnncells.compat.trees import tree_leaves, tree_map_only
-from rnncells.compiler.ir.checks import ERRORS, BadArgument, LargeInteger
-from rnncells.compiler.ir.graph import Block, Node, Unfusable, apply, const, node
-from rnncells.compiler.ir.operations import has, trunc
-from rnncells.compiler.tracing import complex as complex_numbers
+from rnncells.compat.trees import tree_leaves
+from rnncells.compiler.ir.graph import Block, Unfusable, apply, node
 from rnncells.compiler.tracing.decompositions import COMPOSITES
-from rnncells.compiler.tracing.draws import FILLS, SAMPLERS
-from rnncells.compiler.tracing.elementwise import ELEMENTWISE_RULES
-from rnncells.compiler.tracing.memory import Memory, order_of, without_repeats
+from rnncells.compiler.tracing.decompositions import complex as complex_numbers
+from rnncells.compiler.tracing.draws import FILLS, SAMPLERS, Draw
+from rnncells.compiler.tracing.memory import Memory, order_of
 from rnncells.compiler.tracing.primitives import PRIMITIVES
 from rnncells.compiler.tracing.rows import MixesRows
+from rnncells.compiler.tracing.values import Values, is_elementwise, is_integer
+
+Args = Sequence[Any]
+Keywords = dict[str, Any]
 
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _CONSTANTS = ("empty", "empty_strided", "zeros", "zero", "ones", "full", "scalar_tensor")
-# On integers, these can give a result that is larger than their arguments.
-_GROWING = ("add", "sub", "rsub", "mul", "pow", "addcmul", "sum", "mm", "bmm", "deposit")
+# These take a dtype, to which they convert their operand, and which their result has.
+_REDUCTIONS = ("sum", "nansum", "mean", "prod", "cumsum", "cumprod", "norm", "linalg_vector_norm")
+_NO_END = 2**62  # from here on, a slice's bound stands for none
 
 
 class UnknownOperation(Unfusable):
     """The step calls an operation that does not fuse at any size."""
 
 
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
-
-
 class Tracer(dispatch.DispatchMode):
-    """``dtype`` is that of the graph. ``narrow`` is autocast's, which is traced as float32."""
+    """``dtype`` is that of the graph. ``narrow`` is autocast's, which is traced as float32.
+
+    While one of its methods runs, torch's operations are not traced, except inside ``with self``.
+    """
 
     def __init__(self, batch: int, dtype: torch.dtype, narrow: torch.dtype | None) -> None:
         super().__init__()
         self.memory = Memory()
-        self.draws: list[tuple[str, tuple[float, ...], torch.Size]] = []  # draw i is array -1 - i
+        self.draws: list[Draw] = []  # for the whole batch; draw i is array -1 - i
         self.assertions: list[Tensor] = []  # each is true unless the loop is to raise
         self.batch, self.dtype, self._narrow = batch, dtype, narrow
-        self._made: set[Tensor] = set()
-        self._tested: dict[Tensor, Tensor] = {}  # by its ``all()``
+        self._values = Values(self.memory, dtype)
+        self._new_constants: set[Tensor] = set()
+        self._operands_of_all: dict[Tensor, Tensor] = {}  # ``x``, by ``x.all()``
 
     def declare(self, x: Tensor, op: str, array: int) -> None:
         """Makes ``x`` an input, a state or a parameter of the step."""
         value = node(op, x.numel() * (1 + x.is_complex()), blocks=[Block(array)])
         if is_integer(x.dtype) and x.dtype.itemsize > 2:
-            value = self._exact(apply("copy", value), torch.int64)
+            value = self._values.exact(apply("copy", value), torch.int64)
         self.memory.hold(x, value, is_read_only=True)
 
     @contextlib.contextmanager
@@ -69,7 +70,7 @@ class Tracer(dispatch.DispatchMode):
             self.__enter__()
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: Args = (), kwargs: Keywords | None = None
     ) -> Any:
         kwargs = {key: "cpu" if key == "device" else value for key, value in (kwargs or {}).items()}
         if self._narrow and kwargs.get("dtype") == self._narrow:
@@ -85,204 +86,157 @@ class Tracer(dispatch.DispatchMode):
             return self._record(func, func.overloadpacket.__name__, args, kwargs)
         except NotImplementedError as reason:
             raise UnknownOperation(f"it calls {func}, and {reason}") from None
+        except TypeError as error:  # a rule is found by name, and may not take every overload
+            raise UnknownOperation(f"it calls {func} with arguments that are not fused") from error
         except Unfusable as reason:
             if str(reason).startswith("it calls") or isinstance(reason, MixesRows):
                 raise
             raise Unfusable(f"it calls {func}, and {reason}") from None
 
-    def _record(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_view = func.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags
+    def _record(self, func: Any, name: str, args: Args, kwargs: Keywords) -> Any:
         is_in_place = dispatch.is_in_place(func) and name.endswith("_")
         if is_in_place and not self.memory.may_change(args[0]):
             raise Unfusable("changes a tensor that it does not own")
-        if is_view and name not in ("_conj", "_neg_view"):
-            return self._view(func, name, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and kwargs.pop("generator", None):
             raise NotImplementedError("has a generator of its own")
-        result = self._compute(func, name.removesuffix("_") if is_in_place else name, args, kwargs)
-        if is_view:  # it is a copy here, so a change to either would miss the other
-            self.memory.protect(result), self.memory.protect(args[0])  # type: ignore[func-returns-value]
+        if name == "_conj":  # torch only sets a flag on a view
+            return self._copy_for_view(args[0], self._compute(func, name, args, kwargs))
+        if func.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags:
+            return self._view(func, name, args, kwargs)
         if is_in_place:
-            self.memory.write(args[0], self._cast(result, args[0].dtype).expand(args[0].shape))
+            self._assign(args[0], self._compute(func, name.removesuffix("_"), args, kwargs))
             return args[0]
-        count = dispatch.count_results(func)  # the others are for torch's own backward pass
-        return (
-            (result, *[torch.empty(0)] * (count - 1))
-            if count > 1 and torch.is_tensor(result)
-            else result
-        )
+        result = self._compute(func, name, args, kwargs)
+        if isinstance(result, Tensor) and (others := dispatch.count_results(func) - 1):
+            return result, *[torch.empty(0)] * others  # only torch's own backward pass reads them
+        return result
 
-    def _view(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _assign(self, x: Tensor, source: Tensor) -> None:
+        if source.dtype != x.dtype:
+            source = self._converted(source, x.dtype)
+        self.memory.write(x, self.memory.like(source, source.expand(x.shape)))
+
+    def _copy_for_view(self, x: Tensor, copy: Tensor) -> Tensor:
+        """For a copy where torch has a view: a change to either would miss the other."""
+        self.memory.protect(x)
+        self.memory.protect(copy)
+        return copy
+
+    def _view(self, func: Any, name: str, args: Args, kwargs: Keywords) -> Any:
+        x = args[0]
         if dispatch.overload_of(func) == "dtype":
             raise Unfusable("it reads one dtype's bits as another's")
-        if name.startswith("as_strided") or name in ("set_", "resize_", "resize_as_"):
+        if name.startswith(("as_strided", "resize_")) or name in ("set_", "_neg_view"):
             raise NotImplementedError("depends on how a tensor lies in memory")
         named = dispatch.defaults_of(func)
         named |= dict(zip(named, args, strict=False)) | kwargs
-        # A bound past the end leaves no trace in the graph, but would cut a larger batch.
-        bounds = [abs(named.get(key) or 0) for key in ("start", "end", "split_size")]
-        if (
-            any(self.batch < n < 2**62 for n in bounds)
-            and args[0].shape[named["dim"]] == self.batch
-        ):
-            raise MixesRows("it picks among the rows of the batch")
-        result, x = func(*args, **kwargs), args[0]
-        is_cut = name == "detach" and x not in self._made  # torch detaches a factory's result
-        self._made.discard(x)
+        for bound in filter(None, map(named.get, ("start", "end", "split_size"))):
+            self._check_reach(x, named["dim"], abs(bound))
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            if name != "view" or x.is_contiguous():
+                raise
+            with self:  # a rule's result may lie otherwise in memory than torch's own
+                return self._copy_for_view(x, x.contiguous()).view(args[1])
+        is_cut = name == "detach" and x not in self._new_constants  # torch detaches those itself
+        self._new_constants.discard(x)
         if is_cut or x in self.memory.detached or not torch.is_grad_enabled():
             self.memory.detached.update(y for y in tree_leaves(result) if y is not x)
         return result
 
-    def _compute(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _check_reach(self, x: Tensor, dim: int, bound: int) -> None:
+        """A bound past the end of the batch leaves no trace in the graph, but cuts a larger one."""
+        if 1 < self.batch < bound < _NO_END and x.shape[dim] == self.batch:
+            raise MixesRows("it picks among the rows of the batch")
+
+    def _compute(self, func: Any, name: str, args: Args, kwargs: Keywords) -> Any:
         """The result of the operation, or of its twin that does not work in place."""
-        if name.removeprefix("new_").removesuffix("_like") in _CONSTANTS:
-            return self._constant(func, name, args, kwargs)
-        if name in ("_to_copy", "copy", "fill"):
-            is_cast = name == "_to_copy"
-            source = (
-                args[0] if is_cast else torch.as_tensor(args[1], dtype=_dtype_of(args[1], args[0]))
-            )
-            return self._cast(source, kwargs.get("dtype") or args[0].dtype, copies=is_cast)
-        if name in FILLS and dispatch.is_in_place(func) and not any(map(torch.is_tensor, args[1:])):
-            return self._draw(func, name, args)
-        if name == "_assert_async":
-            return self.assertions.append(self._tested.get(args[0], args[0]))
-        is_complex = any(map(_is_complex, tree_leaves(args)))
-        if is_complex and name in complex_numbers.BY_PARTS:
-            with self:
-                return complex_numbers.by_parts(func, args, kwargs)
-        rule = complex_numbers.COMPLEX_RULES.get(name) if is_complex else None
-        if rule := rule or COMPOSITES.get(name) or SAMPLERS.get(name):
-            if dispatch.overload_of(func).endswith("reduce"):
-                raise UnknownOperation(f"it calls {func}")
-            with self:
-                result = rule(*args, **kwargs)
-            self._tested |= {result: args[0]} if name == "all" and not result.dim() else {}
-            return result
-        if name in PRIMITIVES and not is_complex:
-            if dtype := kwargs.pop("dtype", None):
-                args = [self._cast(args[0], dtype), *args[1:]]
-            return self._fitted(name, PRIMITIVES[name](self.memory, *args, **kwargs))
-        if (
-            name in ELEMENTWISE_RULES
-            and not is_complex
-            and dispatch.overload_of(func) != "decimals"
-        ):
-            return self._fitted(name, self._elementwise(func, name, args, kwargs))
-        raise UnknownOperation(f"it calls {func}")
-
-    def _constant(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind = name.removeprefix("new_").removesuffix("_like")
-        value = {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(kind, 0)
-        like = args[0] if kind == "zero" else func(*args, **kwargs)
-        if like.is_complex():
-            parts = [const(n, 1) for n in (complex(value).real, complex(value).imag)]
-            real, imaginary = (self.memory.new(x, (), like.dtype.to_real()) for x in parts)
-            with self:
-                result = complex_numbers.join(real.expand(like.shape), imaginary)
-        else:
-            value = (
-                torch.tensor(value, dtype=like.dtype).item() if is_integer(like.dtype) else value
-            )
-            number = const(bool(value) if like.dtype == torch.bool else value, like.numel())
-            number = self._exact(number, like.dtype) if is_integer(like.dtype) else number
-            result = self.memory.new(number, like.shape, like.dtype, order_of(like))
-        self._made.add(result)
-        return self._fitted(name, result)
-
-    def _elementwise(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        small = tree_map_only(Tensor, lambda x: x.new_ones([1] * x.dim()), (args, kwargs))
-        dtype = tree_leaves(func(*small[0], **small[1]))[0].dtype
-        if name.startswith("bitwise") and dtype != torch.bool:
-            raise NotImplementedError(f"gives {dtype}")
-        if name == "nan_to_num":  # its defaults depend on the dtype
-            most, given = torch.finfo(dtype).max, [*args[1:], None, None, None]
-            defaults = zip((0, most, -most), given, strict=False)
-            args = [args[0], *(a if b is None else b for a, b in defaults)]
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        whole = torch.broadcast_tensors(*tensors)
-        order = order_of(max(whole, key=lambda x: without_repeats(x, x).numel()))
-        nodes = {}
-        for x, operand in zip(tensors, whole, strict=True):
-            shrunk = self.memory.like(x, without_repeats(operand, *whole))
-            nodes[x] = self.memory.read(shrunk, order)
-        args, kwargs = tree_map_only(Tensor, nodes.__getitem__, (args, kwargs))
-        value = ELEMENTWISE_RULES[name](*args, **kwargs)
-        if is_integer(dtype) and name in ("div", "floor_divide", "remainder", "fmod"):
-            value = _checked(value, apply("lt", apply("abs", value), math.inf), BadArgument)
-        value = _truth(value) if dtype == torch.bool and name == "add" else value
-        result = self.memory.new(value, shrunk.shape, dtype, order)
-        if shrunk.shape == whole[0].shape:
-            return result
-        value = self.memory.read(result.expand(whole[0].shape), order)
-        return self.memory.new(value, whole[0].shape, dtype, order)
-
-    def _fitted(self, name: str, result: Tensor) -> Tensor:
-        """The result, if the graph's one type can stand for its dtype."""
-        dtype = result.dtype
-        if dtype.to_real() == torch.float64 != self.dtype and result.dim():
-            raise Unfusable(f"it gives {dtype} from {self.dtype} inputs")
-        if is_integer(dtype) and (
-            name in _GROWING or (name in ("neg", "abs") and dtype.itemsize < 4)
-        ):
-            self.memory.hold(result, self._exact(self.memory.read(result, order_of(result)), dtype))
+        if kind in _CONSTANTS:
+            return self._constant(func, kind, args, kwargs)
+        if name in FILLS and dispatch.is_in_place(func) and not any(map(torch.is_tensor, args[1:])):
+            return self._draw(func, name, args[0], tuple(args[1:]))
+        if name in _REDUCTIONS and (dtype := kwargs.pop("dtype", None)):
+            result = self._by_rule(func, name, [self._converted(args[0], dtype), *args[1:]], kwargs)
+            return self._converted(result, dtype) if is_integer(dtype) else result
+        match name:
+            case "_to_copy":
+                return self._converted(args[0], kwargs.get("dtype") or args[0].dtype)
+            case "copy" | "fill":
+                return self._filled(*args[:2])
+            case "_assert_async":  # row by row, or the rows would seem to meet in ``all``
+                test: Tensor = args[0]
+                return self.assertions.append(self._operands_of_all.get(test, test))
+            case "doubles":  # torch draws these in float64, whatever its operand's dtype
+                return self._input(Draw("uniform_", (), args[0].shape, torch.float64), args[0])
+            case "reach":
+                return self._check_reach(*args)
+        result = self._by_rule(func, name, args, kwargs)
+        if name == "all" and not result.dim():
+            self._operands_of_all[result] = args[0]
         return result
 
-    def _exact(self, x: Node, dtype: torch.dtype) -> Node:
-        """An integer, checked to lie within its dtype and to be exact in the graph's."""
-        most, own = (
-            2 / torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps - 1,
-            torch.iinfo(dtype),
-        )
-        low, high = max(own.min, -most), min(own.max, most)
-        if x.op == "const" and low <= x.value <= high:
-            return x
-        if low == -high:
-            return _checked(x, apply("le", apply("abs", x), high), LargeInteger)
-        return _checked(x, apply("le", low, x) * apply("le", x, high), LargeInteger)
-
-    def _cast(self, x: Tensor, dtype: torch.dtype, copies: bool = False) -> Tensor:
-        """A graph computes in one precision: that of the step's input, or float32 if higher."""
-        if x.dtype == dtype and not copies:
-            return x
-        if dtype.is_complex or x.is_complex():
+    def _by_rule(self, func: Any, name: str, args: Args, kwargs: Keywords) -> Any:
+        is_complex = any(map(complex_numbers.is_complex, tree_leaves(args)))
+        rule: Callable[..., Any] | None = COMPOSITES.get(name) or SAMPLERS.get(name)
+        if is_complex:
+            rule = complex_numbers.RULES.get(name, rule)
+        if rule is not None:
             with self:
-                real, imaginary = (x.real, x.imag) if x.is_complex() else (x, torch.zeros_like(x))
-                parts = [part.to(dtype.to_real(), copy=True) for part in (real, imaginary)]
-                if dtype == torch.bool:
-                    return parts[0] | parts[1]
-                return complex_numbers.join(*parts) if dtype.is_complex else parts[0]
-        value = self.memory.read(x, order := order_of(x))
-        if dtype.is_floating_point:
-            if x.dtype not in (dtype, torch.bool) and dtype not in (self.dtype, torch.float32):
-                raise Unfusable(f"it converts to {dtype}")
-        elif x.dtype not in (dtype, torch.bool):
-            whole = trunc(value) + 0 if x.is_floating_point() else value  # the sum makes -0 into 0
-            value = _truth(value) if dtype == torch.bool else self._exact(whole, dtype)
-        return self.memory.new(value, x.shape, dtype, order)
+                return rule(*args, **kwargs)
+        if name in PRIMITIVES and not is_complex:
+            result = PRIMITIVES[name](self.memory, *args, **kwargs)
+            return self._values.fitted(name, result) if isinstance(result, Tensor) else result
+        if is_elementwise(name) and not is_complex:
+            return self._values.elementwise(func, name, args, kwargs)
+        raise UnknownOperation(f"it calls {func}" + " on complex numbers" * is_complex)
 
-    def _draw(self, func: Any, name: str, args: Sequence[Any]) -> Tensor:
-        x = args[0]
-        if x.is_complex() or (name == "random" and (len(args) < 2 or args[-1] is None)):
-            raise NotImplementedError(f"draws {x.dtype}")
-        numbers = tuple(args[1:]) or ((0.5,) if name == "bernoulli" else ())
+    def _constant(self, func: Any, kind: str, args: Args, kwargs: Keywords) -> Tensor:
+        number = {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(kind, 0)
+        result = self._full_like(args[0] if kind == "zero" else func(*args, **kwargs), number)
+        self._new_constants.add(result)
+        if kind.startswith("empty"):
+            self.memory.mark_unwritten(result)
+        return result
+
+    def _full_like(self, like: Tensor, number: Any) -> Tensor:
+        if not like.numel():  # nothing can read it
+            return like
+        if not like.is_complex():
+            return self._values.constant(number, like)
+        parts = [self._values.constant(n, like.real) for n in (number.real, number.imag)]
+        with self:
+            return complex_numbers.join(*parts)
+
+    def _filled(self, like: Tensor, source: Any) -> Tensor:
+        """A tensor of this shape and dtype, with the numbers of ``source``."""
+        if not isinstance(source, Tensor):
+            return self._full_like(like, source)
+        return self._converted(self.memory.like(source, source.expand(like.shape)), like.dtype)
+
+    def _converted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if not (dtype.is_complex or x.is_complex()):
+            return self._values.converted(x, dtype)
+        with self:
+            return complex_numbers.converted(x, dtype)
+
+    def _draw(self, func: Any, name: str, x: Tensor, numbers: tuple[Any, ...]) -> Tensor:
+        """The numbers that fill ``x``, as an input. torch draws them in the order of its memory."""
+        if x.is_complex() or (name == "normal" and not x.is_contiguous()):
+            raise NotImplementedError("fills a complex or transposed tensor")
+        if name == "random" and not _are_within(numbers, self._values.largest_integer):
+            raise NotImplementedError("may draw an integer that is too large for the loop's dtype")
         func(x.new_empty(0), *numbers)  # torch checks the numbers
-        self.draws.append((f"{name}_", numbers, x.shape))
-        value = node("load", x.numel(), blocks=[Block(-len(self.draws))])
-        return self.memory.new(value, x.shape, x.dtype)
+        own_dtype = x.dtype if x.is_floating_point() and x.dtype != self.dtype else None
+        shape = tuple(x.shape[axis] for axis in order_of(x))
+        return self._input(Draw(f"{name}_", numbers, shape, own_dtype), x)
+
+    def _input(self, draw: Draw, like: Tensor) -> Tensor:
+        self.draws.append(draw)
+        value = node("load", like.numel(), blocks=[Block(-len(self.draws))])
+        return self.memory.new(value, like.shape, like.dtype, order_of(like))
 
 
-def _is_complex(x: Any) -> bool:
-    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
-
-
-def _dtype_of(source: Any, target: Tensor) -> torch.dtype:
-    return source.dtype if isinstance(source, Tensor) else target.dtype
-
-
-def _truth(x: Node) -> Node:
-    return x if has(x, "truth") else apply("eq", apply("eq", x, 0), 0)
-
-
-def _checked(x: Node, ok: Node, error: type) -> Node:
-    return node("check", x.width, [x, ok], value=ERRORS.index(error))
+def _are_within(bounds: Sequence[int | None], limit: float) -> bool:
+    return bool(bounds) and all(n is not None and abs(n) <= limit for n in bounds)
