@@ -1,6 +1,6 @@
 """Trains a character language model with rnncells.LSTM, beside its torch.nn.LSTM twin.
 
-Both train on a CUDA card if the machine has one.
+Both train on a CUDA card if the machine has one. Ours then samples its text in one fused loop.
 """
 
 import argparse
@@ -59,17 +59,30 @@ class Trainer:
         return sum(self.losses[-50:]) / len(self.losses[-50:])
 
 
+def python_loop(step, inputs, state, steps):
+    """What ``rnncells.scan`` does, as one would write it."""
+    outputs = []
+    for _ in range(steps):
+        output, state = step(inputs, state)
+        outputs.append(output)
+    return torch.stack(outputs), state
+
+
 @torch.no_grad()
-def sample(model, first, length):
-    """The characters that the model writes after ``first``, and the time of each of its steps."""
+def sample(model, first, length, loop=rnncells.scan):
+    """The characters that the model writes after ``first``, and the seconds that each took."""
+
+    def step(_, state):
+        character, memory = state
+        logits, memory = model(character[None], memory)
+        character = torch.multinomial((logits[0] / 0.7).softmax(1), 1)[:, 0]
+        return character, (character, memory)
+
     torch.manual_seed(0)
-    written, seconds, state = [first], [], None
-    for _ in range(length):
-        start = clock(first.device)
-        logits, state = model(written[-1].view(1, 1), state)
-        seconds.append(clock(first.device) - start)
-        written.append(torch.multinomial((logits[0, 0] / 0.7).softmax(0), 1)[0])
-    return torch.stack(written[1:]).tolist(), seconds
+    zeros = torch.zeros(2, 1, HIDDEN, device=first.device)
+    start = clock(first.device)
+    written, _ = loop(step, None, (first.view(1), (zeros, zeros)), steps=length)
+    return written[:, 0].tolist(), (clock(first.device) - start) / length
 
 
 def read(path):
@@ -121,14 +134,16 @@ def main():
                 break
 
     first = data[0].to(device)
-    written, writing = sample(ours.model, first, 400)
+    written, _ = sample(ours.model, first, 400)  # this first call also traces the step
+    writing = [sample(ours.model, first, 400)[1] for _ in range(3)]
+    twin_writing = [sample(twin.model, first, 400, python_loop)[1] for _ in range(3)]
     if device.type == "cuda":
         print(f"device: {torch.cuda.get_device_name(device)}")
     print(rnncells.explain(ours.model, window).splitlines()[1].strip())
     print(f"loss: {ours.loss:.3f} with rnncells.LSTM, {twin.loss:.3f} with torch.nn.LSTM")
     for task, mine, theirs in (
         ("a training step of the whole model", ours.seconds, twin.seconds),
-        ("writing one character", writing, sample(twin.model, first, 400)[1]),
+        ("writing one character", writing, twin_writing),
     ):
         mine, theirs = median_ms(mine), median_ms(theirs)
         print(f"{task}: {mine:.3g} ms against {theirs:.3g} ms, {theirs / mine:.1f}x as fast")

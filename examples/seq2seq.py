@@ -1,4 +1,4 @@
-"""Sorts strings of digits with a GNMTEncoder and an attending decoder, which raw_rnn runs."""
+"""Sorts strings of digits with a GNMTEncoder and an attention decoder, which raw_rnn fuses."""
 
 import plotting
 import torch
@@ -28,9 +28,9 @@ class Sorter(nn.Module):
             if output is None:
                 start = self.embed(torch.full_like(lengths, START))
                 return lengths < 0, start, states[-1], None, None
-            scores = (memory * output[:, None]).sum(2).masked_fill(padding, -torch.inf)
+            scores = (memory @ output[..., None])[..., 0].masked_fill(padding, -torch.inf)
             weights = scores.softmax(1)
-            logits = self.head(torch.cat([output, (weights[..., None] * memory).sum(1)], 1))
+            logits = self.head(torch.cat([output, (weights[:, None] @ memory)[:, 0]], 1))
             token = logits.argmax(1) if answers is None else answers[:, time - 1]
             finished = (token == END) | (time > LONGEST)
             return finished, self.embed(token), state, (logits, weights), None

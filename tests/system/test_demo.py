@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+import rnncells
 from examples import language_model
 from helpers.paths import ROOT
 
@@ -27,6 +28,13 @@ def test_the_demo_trains_like_its_twin(tmp_path, device):
     assert ours == pytest.approx(twin, abs=0.01) and ours < 2
     place = "back end: cpu" if device == "cpu" else f"device: {torch.cuda.get_device_name()}"
     assert place in run.stdout and "x as fast" in run.stdout and "café" in run.stdout
+
+
+def test_the_demo_samples_in_one_fused_loop_what_a_python_loop_would():
+    model, first = language_model.Model(rnncells.LSTM, 9), torch.tensor(3)
+    with rnncells.use_backend("cpu"):  # this raises for a step that does not fuse
+        written, _ = language_model.sample(model, first, 30)
+    assert written == language_model.sample(model, first, 30, language_model.python_loop)[0]
 
 
 def test_the_demos_clock_waits_for_a_card(monkeypatch):
