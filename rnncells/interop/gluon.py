@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any
 
@@ -31,6 +32,9 @@ def load_gluon(module: torch.nn.Module, source: Any, *, name: Names = None) -> N
     found, arrays = places(module), files.read(source, "an MXNet .params file", allow_params=True)
     if name is None and not sources.is_file(source):
         return _load_all(module, found, files.tensors(arrays))
+    if name is None and len(arrays) <= sum(len(place.slot.shapes) for place in found):
+        with contextlib.suppress(ValueError, TypeError):  # if it is not the module alone, search it
+            return _load_all(module, found, files.tensors(arrays))
     contents = gluon_cells.contents(sources.label_of(source), arrays)
     fill(found, contents, gluon_cells.with_vectors_split(contents, name, found), name)
 

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from rnncells.interop.saved import Contents, Names, SavedCell, Weights, converted, in_model_order
+from rnncells.interop.saved import (
+    Contents,
+    Names,
+    SavedCell,
+    Weights,
+    converted,
+    in_model_order,
+    with_extras,
+)
 from rnncells.interop.tree import Place
 from rnncells.nn.config import Config
 from rnncells.weights.flat import flat_length, piece_prefix, split_for
@@ -31,17 +39,21 @@ def contents(label: str, arrays: Mapping[str, Any]) -> Contents:
             if found[2] in group:
                 raise ValueError(f"{label} has {key} twice")
             group[found[2]] = as_tensor(key, values)
-    cells = [cell for name, group in groups.items() for cell in _cells(name, group)]
+    others = [key for key in arrays if not _NAME.fullmatch(key)]
+    cells = [cell for name, group in groups.items() for cell in _cells(name, group, others)]
     paths = [tuple(_BETWEEN_SCOPES.split(cell.name)) for cell in cells]
     cells = [x._replace(aliases=(".".join(path),)) for x, path in zip(cells, paths, strict=True)]
     return Contents(label, in_model_order(cells, paths), separators=("/.", "/._"))
 
 
-def _cells(name: str, arrays: Weights) -> list[SavedCell]:
+def _cells(name: str, arrays: Weights, others: Sequence[str]) -> list[SavedCell]:
     """A cell, a flat vector, or nothing if the name only looks like a vector's."""
     vectors = {key: arrays.pop(key) for key in ("rnn_param", "parameters") if key in arrays}
     cells = [SavedCell(name or key, {"flat": x}) for key, x in vectors.items() if x.dim() == 1]
-    if arrays:
+    extras = [key for key in others if not name or key.startswith(f"{name}.")]
+    if arrays and extras:
+        cells.append(with_extras(name or "cell", extras))
+    elif arrays:
         cell = converted(name or "cell", arrays, lambda: _with_gates_joined(arrays))
         options = {"reset_after": True} if not cell.obstacle and cell.gates() == 3 else {}
         cells.append(cell._replace(options=options, is_backward=bool(_BACKWARD.search(name))))

@@ -286,3 +286,32 @@ def test_params_files_before_mxnet_0_12(magic):
     cell = rnncells.RNNCell(3, 2, bias=False)
     load_gluon(cell, file)
     assert np.array_equal(cell.i2h_weight.detach(), weights["i2h_weight"])
+
+
+def npz_of(tensors):
+    file = io.BytesIO()
+    np.savez(file, **tensors)
+    return io.BytesIO(file.getvalue())
+
+
+def pair_of_cells():
+    return rnncells.BidirectionalCell(rnncells.RNNCell(2, 2), rnncells.RNNCell(2, 2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: rnncells.LSTMCell(2, 2, peepholes=True, layer_norm=True),
+        lambda: rnncells.BidirectionalCell(pair_of_cells(), pair_of_cells()),
+    ],
+)
+def test_a_gluon_file_of_the_module_alone_goes_by_its_names(make):
+    saved, module = make(), make()
+    load_gluon(module, npz_of(dict(reversed(saved.state_dict().items()))))
+    torch.testing.assert_close(module.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block", ["", "encoder."])
+def test_a_gluon_cell_with_more_weights_is_refused(block):
+    tensors = rnncells.LSTMCell(2, 2).state_dict(prefix=block) | {f"{block}ln.gamma": draw(8)}
+    assert_refused(load_gluon, rnncells.LSTMCell(2, 2), npz_of(tensors), "ln.gamma is extra")
