@@ -96,6 +96,8 @@ class File:
         if dataset.external or dataset.is_virtual:
             raise ValueError(f"{path} lies in another file, and links are never followed")
         self.budget.claim(path, dataset.shape, dataset.dtype.itemsize)
+        if dataset.chunks:  # HDF5 unpacks a whole chunk, however little of it is in use
+            self.budget.claim(f"a chunk of {path}", dataset.chunks, dataset.dtype.itemsize)
         if not _is_stored(dataset):  # HDF5 would give zeros
             raise ValueError(f"{path} claims the shape {dataset.shape}, more than the file holds")
         if dataset.dtype.hasobject:

@@ -197,6 +197,12 @@ def outside(group, name, other):
         (lambda g, n, _: g.create_dataset(n, (2**32, 8), "f4", chunks=True), "claims the shape"),
         (lambda g, n, _: g.create_dataset(n, (2, 8), "f4", chunks=True), "claims the shape"),
         (lambda g, n, _: g.create_dataset(n, (2, 8), "f4"), "claims the shape"),
+        (
+            lambda g, n, _: g.create_dataset(
+                n, (2, 8), "f4", maxshape=(None, 8), chunks=(2**26, 8)
+            ),
+            "a chunk of .* claims the shape",
+        ),
         (lambda g, n, _: g.create_dataset(n, data="text"), "must hold numbers"),
         (lambda g, n, _: None, "kernel:0 is missing"),
     ],
