@@ -52,6 +52,13 @@ class Constants:
             raise NotConstant(f"its weights depend on the input {name}")
         return self.values[name]
 
+    def before_broadcast(self, name: str) -> Any:
+        """The value before it is repeated for each row, as the batch size is seldom constant."""
+        node = self.nodes.get(name)
+        if node is not None and node.op_type in ("Expand", "Tile", "Slice", "Unsqueeze"):
+            return self.before_broadcast(node.input[0])
+        return self.get(name)
+
     def _array(self, tensor: Any) -> Any:
         if not self.onnx.external_data_helper.uses_external_data(tensor):
             self.budget.claim(tensor.name, tensor.dims)

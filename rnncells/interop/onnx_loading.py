@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -85,32 +86,51 @@ def _inlined_size(model: Any) -> int:
 
 
 def _in_graph(graph: Any, constants: Constants) -> Iterator[SavedCell]:
+    known: dict[Any, list[SavedCell]] = {}  # an unrolled loop has the same weights in each step
     for node in graph.node:
+        name, aliases = _names(node)
         if node.op_type in _ORDER and node.domain in DOMAINS:
-            yield from _in_node(node, constants)
+            key = node.op_type, str(node.attribute), str(_weight_names(node))
+            if key not in known:
+                known[key] = _in_node(node, constants)
+            warning = _initial_state_warning(node, constants)
+            for cell in known[key]:
+                yield cell._replace(name=name + cell.name, aliases=aliases, warning=warning)
+        elif node.op_type == "DynamicQuantizeLSTM":
+            obstacle = "ONNX Runtime has quantized it; load the model that it came from"
+            yield SavedCell(name, {}, aliases=aliases, obstacle=obstacle)
         for subgraph in _subgraphs(node):
             yield from _in_graph(subgraph, constants.inside(subgraph))
 
 
+def _weight_names(node: Any) -> dict[str, str]:
+    return {_INPUTS[i]: x for i, x in enumerate(node.input) if x and i in _INPUTS}
+
+
+def _initial_state_warning(node: Any, constants: Constants) -> str:
+    for name in filter(None, node.input[5:7]):
+        with contextlib.suppress(NotConstant):
+            if constants.before_broadcast(name).any():
+                return "starts from a stored state, which is not loaded; pass it to the module"
+    return ""
+
+
 def _in_node(node: Any, constants: Constants) -> list[SavedCell]:
+    """A cell for each direction, with only that as its name."""
     attributes = {x.name: constants.onnx.helper.get_attribute_value(x) for x in node.attribute}
     direction = attributes.get("direction", b"forward").decode()
-    name, aliases = _names(node)
     try:
-        given = {_INPUTS[i]: x for i, x in enumerate(node.input) if x and i in _INPUTS}
-        arrays = {role: as_tensor(x, constants.get(x)) for role, x in given.items()}
+        arrays = {role: as_tensor(x, constants.get(x)) for role, x in _weight_names(node).items()}
     except NotConstant as error:
-        return [SavedCell(name, {}, aliases=aliases, obstacle=str(error))]
-    if any(x.shape[:1] != (len(_SIDES[direction]),) for x in arrays.values()):
-        raise ValueError(f"the weights of {name} are not those of a {direction} node")
+        return [SavedCell("", {}, obstacle=str(error))]
+    if any(x.shape[:1] != (len(_SIDES.get(direction, ())),) for x in arrays.values()):
+        raise ValueError(f"the weights of {_names(node)[0]} are not those of a {direction} node")
     cells, functions = [], _activations(node.op_type, attributes)
     for index, side in enumerate(_SIDES[direction]):
         own = {role: x[index] for role, x in arrays.items()}
-        cell = converted(name + side, own, functools.partial(_from_onnx, node.op_type, own))
+        cell = converted(side, own, functools.partial(_from_onnx, node.op_type, own))
         used = [next(functions) for _ in _DEFAULTS[node.op_type]]
-        cell = cell._replace(
-            aliases=aliases, is_backward=index == 1, runs_in_reverse=direction == "reverse"
-        )
+        cell = cell._replace(is_backward=index == 1, runs_in_reverse=direction == "reverse")
         cells.append(cell if cell.obstacle else _with_options(cell, attributes, used))
     return cells
 

@@ -12,7 +12,7 @@ from onnx.helper import make_node
 
 import rnncells
 from helpers.saved import SAVED, assert_refused, suggested
-from rnncells.interop import load_onnx
+from rnncells.interop import load_onnx, onnx_loading
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-2, 2, (5, 2, 3)).astype("float32")
@@ -167,3 +167,23 @@ def test_weights_in_a_second_file_must_lie_beside_the_model(tmp_path):
         assert_refused(
             load_onnx, layer, tmp_path / "inner/model.onnx", "cannot read", name="decoder"
         )
+
+
+def test_the_steps_of_an_unrolled_loop_convert_their_weights_once():
+    nodes = [recurrent(output=output) for output in ("first", "y")]
+    first, second = onnx_loading._read(as_file(model_of(nodes, weights()))).cells
+    assert (first.name, second.name) == ("first", "y") and first.weights is second.weights
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5])
+def test_a_stored_initial_state_gives_a_warning(value, recwarn):
+    nodes = [make_node("Expand", ["h", "x"], ["rows"]), recurrent(inputs=[*"WRB", "", "rows"])]
+    model = model_of(nodes, weights() | {"h": np.full((1, 1, 4), value, "f4")})
+    load_onnx(rnncells.LSTM(3, 4), as_file(model))
+    assert any("stored state" in str(x.message) for x in recwarn) == bool(value)
+
+
+def test_a_quantized_node_is_not_passed_over():
+    nodes = [recurrent("DynamicQuantizeLSTM", output="low", domain="com.microsoft"), recurrent()]
+    file = as_file(model_of(nodes, weights()))
+    assert_refused(load_onnx, rnncells.LSTM(3, 4), file, "low cannot be loaded.*quantized")
