@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from rnncells.interop import keras_config, sources
-from rnncells.interop.keras_cells import Variable, cells_among
+from rnncells.interop.keras_cells import Variable, cells_among, hard_by_default
 from rnncells.interop.saved import Contents, SavedCell, in_model_order
 from rnncells.weights.slots import as_tensor
 
@@ -89,16 +89,16 @@ def read(prefix: Path, other_cells: OtherCells = lambda variables: []) -> Conten
     with sources.reading(str(prefix)):
         checkpoint = _Checkpoint(tf, prefix)
         if _OBJECT_GRAPH not in checkpoint.shapes:
-            variables = checkpoint.named_variables()
-            return in_order_of_names(str(prefix), other_cells(variables) + cells_among(variables))
+            return of_tf1(str(prefix), checkpoint.named_variables(), other_cells)
         variables = list(checkpoint.object_variables())
-        cells = _configured(cells_among(variables), prefix)
+        cells = _configured(cells_among(variables), checkpoint, prefix)
         return Contents(str(prefix), other_cells(variables) + cells)
 
 
-def in_order_of_names(label: str, cells: Sequence[SavedCell]) -> Contents:
+def of_tf1(label: str, variables: Sequence[Variable], other_cells: OtherCells) -> Contents:
     """Such a checkpoint is sorted by name, so only the numbers in the names tell the order."""
-    cells = sorted(cells, key=lambda cell: (cell.is_backward, cell.name))
+    cells = other_cells(variables) + [*map(hard_by_default, cells_among(variables))]
+    cells.sort(key=lambda cell: (cell.is_backward, cell.name))
     ordered = in_model_order(cells, [cell.name.split("/") for cell in cells])
     return Contents(label, [cell._replace(is_in_order=False) for cell in ordered])
 
@@ -110,6 +110,8 @@ class _Checkpoint:
         self.dtypes = self.reader.get_variable_to_dtype_map()
         parts = prefix.parent.glob(f"{glob.escape(prefix.name)}*")
         self.budget = sources.Budget(sum(path.stat().st_size for path in parts if path.is_file()))
+        self.nodes: Sequence[Any] = []  # the objects of a checkpoint of TensorFlow 2
+        self.locations: dict[int, str] = {}  # of those that have been visited
 
     def named_variables(self) -> list[Variable]:
         """Of a checkpoint of TensorFlow 1, whose keys are the variables' names."""
@@ -121,21 +123,30 @@ class _Checkpoint:
         from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
         self.budget.claim(_OBJECT_GRAPH, self.shapes[_OBJECT_GRAPH], 32)
-        nodes = TrackableObjectGraph.FromString(self.reader.get_tensor(_OBJECT_GRAPH)).nodes
-        seen, pending = set(), [(0, "")]
+        self.nodes = TrackableObjectGraph.FromString(self.reader.get_tensor(_OBJECT_GRAPH)).nodes
+        pending = [(0, "")]
         while pending:
             index, location = pending.pop()
-            children = {child.local_name: child.node_id for child in nodes[index].children}
+            children = {child.local_name: child.node_id for child in self.nodes[index].children}
             is_optimizer = "iter" in children or "_iterations" in children
-            if index in seen or is_optimizer:
+            if index in self.locations or is_optimizer:
                 continue
-            seen.add(index)
-            for value in nodes[index].attributes:
+            self.locations[index] = location[1:]
+            for value in self.nodes[index].attributes:
                 key, name = value.checkpoint_key, value.full_name or location[1:]
                 if self._is_weight(key, name):
                     yield Variable(name, functools.partial(self._tensor, key), location[1:])
             layers_first = sorted(children, key=lambda x: not x.startswith("layer_with_weights"))
             pending += [(children[x], f"{location}/{x}") for x in reversed(layers_first)]
+
+    def locations_in(self, index: int) -> set[str]:
+        """Of the variables that an object holds, at any depth."""
+        seen, pending = set(), [index]
+        while pending:
+            if (index := pending.pop()) in self.locations and index not in seen:
+                seen.add(index)
+                pending += [child.node_id for child in self.nodes[index].children]
+        return {self.locations[index] for index in seen if self.nodes[index].attributes}
 
     def _is_weight(self, key: str, name: str) -> bool:
         is_state = re.fullmatch(r"(.*/)?Variable(_\d+)?", name)  # of a stateful layer
@@ -147,14 +158,26 @@ class _Checkpoint:
         return as_tensor(key, self.reader.get_tensor(key))
 
 
-def _configured(cells: list[SavedCell], prefix: Path) -> list[SavedCell]:
-    """Keras 2 puts the model's configuration into a SavedModel."""
+def _configured(cells: list[SavedCell], checkpoint: _Checkpoint, prefix: Path) -> list[SavedCell]:
+    """Keras 2 puts the configuration of each layer into a SavedModel, even a subclassed one."""
     metadata = prefix.parent.parent / "keras_metadata.pb"
     if prefix.parts[-2:] != ("variables", "variables") or not metadata.is_file():
         return cells
     from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-    nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
-    models = [json.loads(node.metadata) for node in nodes if node.node_path == "root"]
-    found = [(None, entry) for model in models for entry in keras_config.entries(model)]
-    return keras_config.with_entries([(None, cell) for cell in cells], found, "2")
+    cells, left = list(cells), list(range(len(cells)))
+    for node in SavedMetadata.FromString(metadata.read_bytes()).nodes:  # outer ones come first
+        found = [(None, entry) for entry in keras_config.entries(json.loads(node.metadata))]
+        locations = checkpoint.locations_in(node.node_id) if found and left else set()
+        inside = [i for i in left if locations.intersection(cells[i].aliases)]
+        if len(inside) != len(found):
+            continue
+        configured = keras_config.with_entries([(None, cells[i]) for i in inside], found, "2")
+        if len(inside) == len(cells) > 0 and node.node_path == "root":
+            return configured
+        for i, cell in zip(inside, configured, strict=True):  # a part has only the ends of names
+            cells[i] = cell._replace(
+                name=cells[i].name, aliases=cells[i].aliases, part=cells[i].part
+            )
+            left.remove(i)
+    return cells

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,7 +37,8 @@ def fill(found: Sequence[Place], contents: Contents, cells: list[SavedCell], nam
         reason = f"the weights do not fit the module: {'; '.join(problems)}."
         code = constructor(cells)
         raise contents.refusal(reason, f"This module fits: {code}" if code else "")
-    for warning in dict.fromkeys(text for pair in pairs for text in _warnings(*pair)):
+    texts = [text for pair in pairs for text in _warnings(*pair)] + _stack_warnings(cells)
+    for warning in dict.fromkeys(texts):
         warnings.warn(warning, stacklevel=3)
     assign([(place.slot, cell.weights) for place, cell in pairs])
 
@@ -97,6 +99,15 @@ def _warnings(place: Place, cell: SavedCell) -> list[str]:
             f"by default, but the module has {_option(place.slot, key)!r}; check the model's code"
         )
     return found
+
+
+def _stack_warnings(cells: Sequence[SavedCell]) -> list[str]:
+    return [
+        f"{lower.name} has go_backwards=True, so Keras hands its output to {upper.name} last step "
+        "first; unless the model turns it around, unroll them one by one and flip each output"
+        for lower, upper in itertools.pairwise(cell for cell in cells if cell.reversed_output)
+        if lower.name != upper.name  # the cells of one layer run in one loop
+    ]
 
 
 def _differences(slot: Slot, options: Mapping[str, Any]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.interop.activations import STOCK
+from rnncells.interop.activations import STOCK, named
 from rnncells.interop.kernels import our_kernel, reordered
-from rnncells.interop.saved import SavedCell, Weights, converted, with_extras
+from rnncells.interop.saved import SavedCell, Weights, converted, stem, with_extras
 
 ROLES = ("kernel", "recurrent_kernel", "bias")
 _PEEPHOLES = tuple(f"{gate}_gate_peephole_weights" for gate in ("input", "forget", "output"))
@@ -67,7 +67,8 @@ def _named_cell(scope: str, group: dict[str, Variable]) -> SavedCell:
     location = next(iter(group.values())).location
     cell = keras_cell(name or location, {role: variable.read() for role, variable in group.items()})
     is_backward = any(x.startswith("backward_") for x in inner) or "backward_layer" in location
-    return cell._replace(is_backward=is_backward, aliases=(scope, location))
+    part = stem(location.partition("/")[0])  # tf.train.Checkpoint sorts its keywords
+    return cell._replace(is_backward=is_backward, part=part, aliases=(scope, location))
 
 
 def keras_cell(name: str, arrays: Weights) -> SavedCell:
@@ -83,6 +84,13 @@ def keras_cell(name: str, arrays: Weights) -> SavedCell:
         has_two = "bias" in arrays and arrays["bias"].numel() > len(cell.weights["i2h_bias"])
         return cell._replace(options={**options, "reset_after": has_two})
     return cell._replace(options=options)
+
+
+def hard_by_default(cell: SavedCell) -> SavedCell:
+    """The cell from a Keras whose gates were hard sigmoids, unless the author chose others."""
+    if cell.obstacle or cell.gates() == 1 or "recurrent_activation" in cell.options:
+        return cell
+    return cell._replace(defaults={"recurrent_activation": named("hard_sigmoid_keras2")})
 
 
 def _is_keras1_role(role: str) -> bool:

@@ -56,10 +56,12 @@ def with_entries(
     for key in {key for key, _ in cells}:
         ours = [i for i, (own, _) in enumerate(cells) if own == key]
         theirs = [j for j, (own, _) in enumerate(found) if own == key]
+        if len(ours) < len(theirs):  # a layer that two models share is saved only once
+            theirs = [j for j in theirs if not any(_is_same(found[j][1], x) for _, x in found[:j])]
         if len(ours) == len(theirs):
             theirs.sort(key=lambda j: frozen_last and found[j][1].is_frozen)
             matched |= zip(ours, theirs, strict=True)
-    # If the counts differ, a layer is shared, or one of the author's own classes holds cells too.
+    # If the counts differ, one of the author's own classes holds cells too.
     names = {"/".join(entry.names): j for j, (_, entry) in enumerate(found)}
     matched = {i: names[x.name] for i, (_, x) in enumerate(cells) if x.name in names} | matched
     order = list(range(len(cells)))
@@ -69,6 +71,10 @@ def with_entries(
         _configured(cells[i][1], found[matched[i]][1], version) if i in matched else cells[i][1]
         for i in order
     ]
+
+
+def _is_same(a: Entry, b: Entry) -> bool:
+    return (a.names[-1:], a.config) == (b.names[-1:], b.config)
 
 
 def _in_layer(layer: Any, outer: Entry, is_named: bool = True) -> Iterator[Entry]:
@@ -114,9 +120,11 @@ def _configured(cell: SavedCell, entry: Entry, version: str) -> SavedCell:
     cell = cell._replace(
         name="/".join(entry.names) or cell.name,
         aliases=(),
+        part="",
         is_in_order=True,
         is_backward=entry.is_backward,
         runs_in_reverse=entry.runs_in_reverse,
+        reversed_output=entry.runs_in_reverse,
         warning=_warning(entry.merge_mode),
         defaults={},
     )

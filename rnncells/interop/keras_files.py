@@ -12,8 +12,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rnncells.interop import activations, checkpoints, files, hdf5, keras_config, sources
-from rnncells.interop.keras_cells import CELL_SCOPE, ROLES, Variable, cells_among, keras_cell
+from rnncells.interop import checkpoints, files, hdf5, keras_config, sources
+from rnncells.interop.keras_cells import (
+    CELL_SCOPE,
+    ROLES,
+    Variable,
+    cells_among,
+    hard_by_default,
+    keras_cell,
+)
 from rnncells.interop.saved import Contents, SavedCell, in_model_order, stem
 
 _WEIGHTS = "model.weights.h5"
@@ -172,8 +179,4 @@ def _as_written_by(cell: SavedCell, version: str, backend: str) -> SavedCell:
     if backend == "theano":  # its convolution flips the kernel
         weights = {key: x.flip(list(range(2, x.dim()))) for key, x in cell.weights.items()}
         cell = cell._replace(weights=weights)
-    is_old = _HARD_BY_DEFAULT.fullmatch(version)
-    if is_old and cell.gates() > 1 and "recurrent_activation" not in cell.options:
-        hard = activations.named("hard_sigmoid_keras2")
-        return cell._replace(defaults={"recurrent_activation": hard})
-    return cell
+    return hard_by_default(cell) if _HARD_BY_DEFAULT.fullmatch(version) else cell

@@ -25,6 +25,8 @@ class SavedCell(NamedTuple):
     options: Mapping[str, Any] = {}  # the arguments of a cell that the file records
     is_backward: bool = False  # it is the second half of a bidirectional layer
     runs_in_reverse: bool = False  # it is a whole layer that starts at the last step
+    reversed_output: bool = False  # and it gives its outputs in that order, as Keras does
+    part: str = ""  # of the file; nothing tells the order of its parts
     is_in_order: bool = True  # if not, only a number in its name tells its place in the model
     aliases: tuple[str, ...] = ()  # other names that pick it
     obstacle: str = ""  # why no module can take it
@@ -137,7 +139,8 @@ def _unordered(cells: Sequence[SavedCell]) -> tuple[str, str] | None:
         for a, b in itertools.pairwise(x for x in cells if x.is_backward == is_backward):
             scopes = zip(a.name.split("/"), b.name.split("/"), strict=False)
             first, second = next(((x, y) for x, y in scopes if x != y), ("", ""))
-            if not (a.is_in_order and b.is_in_order) and stem(first) != stem(second):
+            is_known = (a.is_in_order and b.is_in_order) or stem(first) == stem(second)
+            if a.part != b.part or not is_known:
                 return a.name, b.name
     return None
 

@@ -10,7 +10,7 @@ import torch
 from rnncells.cells.options import check_number
 from rnncells.interop import checkpoints, files, sources, tf1_cells
 from rnncells.interop.filling import fill
-from rnncells.interop.keras_cells import Variable, cells_among
+from rnncells.interop.keras_cells import Variable
 from rnncells.interop.kernels import plain_places, their_shape
 from rnncells.interop.matching import Shapes, Unknown, match, shapes_of
 from rnncells.interop.saved import Names, as_names
@@ -36,16 +36,16 @@ def load_tf1(
     wishes = tf1_cells.Wishes(
         forget_bias, [] if name is None else as_names(name), any(x.slot.gates == 4 for x in found)
     )
+    own_cells = functools.partial(tf1_cells.cells_among, wishes=wishes)
     if prefix := checkpoints.prefix_of(source):
-        contents = checkpoints.read(prefix, functools.partial(tf1_cells.cells_among, wishes=wishes))
+        contents = checkpoints.read(prefix, own_cells)
     else:
         arrays = files.read(source, "the path of a checkpoint")
         arrays = {key: x for key, x in arrays.items() if not checkpoints.is_optimizer_state(key)}
         if name is None:
             return _load_all(module, arrays, forget_bias)
         named = [Variable(key, functools.partial(as_tensor, key, x)) for key, x in arrays.items()]
-        cells = tf1_cells.cells_among(named, wishes) + cells_among(named)
-        contents = checkpoints.in_order_of_names(sources.label_of(source), cells)
+        contents = checkpoints.of_tf1(sources.label_of(source), named, own_cells)
     fill(found, contents, contents.pick(name), name)
 
 

@@ -108,6 +108,8 @@ def _is_likely_cell(scope: str) -> bool:
 def _cell(scope: str, group: dict[str, Variable], wishes: Wishes) -> SavedCell:
     arrays = {role: variable.read() for role, variable in group.items()}
     last = scope.rpartition("/")[2].lower()
+    if "coupled_input_forget" in last:  # its three gates could pass for four of another size
+        return SavedCell(scope, {}, obstacle="it couples the input and forget gates")
     if any(role.startswith(_PARTS) for role in arrays):
         gates = 3
     elif "lstm" in last or re.match("basic_?rnn", last):

@@ -321,3 +321,22 @@ def test_a_gluon_file_of_the_module_alone_goes_by_its_names(make):
 def test_a_gluon_cell_with_more_weights_is_refused(block):
     tensors = rnncells.LSTMCell(2, 2).state_dict(prefix=block) | {f"{block}ln.gamma": draw(8)}
     assert_refused(load_gluon, rnncells.LSTMCell(2, 2), npz_of(tensors), "ln.gamma is extra")
+
+
+def test_a_stack_of_layers_that_go_backwards_gives_a_warning(tmp_path):
+    path = edited(tmp_path, "plain_lstm", go_backwards=True)
+    stack = rnncells.SequentialRNNCell(rnncells.LSTMCell(3, 4), rnncells.LSTMCell(3, 4))
+    with pytest.warns(UserWarning, match="plain_lstm has go_backwards.* to back last step first"):
+        load_keras(stack, path, name=["plain_lstm", "back"])
+
+
+def test_keras_layers_of_tensorflow_1_have_hard_gates_by_default():
+    cell = rnncells.GRUCell(3, 4, reset_after=False)
+    with pytest.warns(UserWarning, match="does not record recurrent_activation.*keras2"):
+        load_tf1(cell, SAVED / "tf1/variables.npz", name="keras")
+
+
+def test_a_tf1_cell_with_coupled_gates_is_refused():
+    scope = "rnn/coupled_input_forget_gate_lstm_cell"
+    variables = {f"{scope}/W_0": draw(8, 12), f"{scope}/B": draw(12)}
+    assert_refused(load_tf1, rnncells.LSTM(5, 3), variables, "couples the input", name="rnn")

@@ -15,6 +15,7 @@ from helpers.saved import SAVED, assert_refused, assert_replays, build, needs_te
 from rnncells.interop import load_gluon, load_keras, load_onnx, load_tf1
 
 pytestmark = pytest.mark.filterwarnings("error:.*(does not record|is merged|go_backwards)")
+SUBCLASSED = SAVED / "keras2_15_subclassed"
 
 
 def keras_modules(folder):
@@ -272,3 +273,25 @@ def test_open_files(load, path, name):
             load(module, source, name=name)
             assert_replays(module, path.partition("/")[0], name)
         assert_refused(load, module, text, "binary file", TypeError, name=name)
+
+
+def test_a_layer_that_two_nested_models_share_keeps_its_options():
+    module = suggested(load_keras, SUBCLASSED / "shared.keras")
+    load_keras(module, SUBCLASSED / "shared.keras")
+    assert_replays(module, SUBCLASSED.name, "shared")
+
+
+@needs_tensorflow
+def test_the_options_of_a_subclassed_model_in_a_saved_model():
+    path, names = SUBCLASSED / "saved_model", ["lstm", "bidirectional"]
+    module = suggested(load_keras, path, name=names)
+    load_keras(module, path, name=names)
+    assert_replays(module, SUBCLASSED.name, "subclassed")
+
+
+@needs_tensorflow
+def test_the_keywords_of_a_checkpoint_have_no_order():
+    layer = rnncells.LSTM(3, 3, 2)
+    assert_refused(load_tf1, layer, SUBCLASSED / "parts", "does not record whether")
+    load_tf1(layer, SUBCLASSED / "parts", name=["encoder", "decoder"])
+    assert_replays(layer, SUBCLASSED.name, "parts")
