@@ -94,11 +94,19 @@ class Stateful(torch.nn.Module):
         except (RuntimeError, ValueError):
             self._check_batch(inputs)
             raise
+        if masks and kept.state is None:
+            waiting = self._unstarted(inputs, masks)
         kept.state = tree_map_only(Tensor, Tensor.detach, state) if is_grad_enabled() else state
         kept.restarted = waiting
         if masks and masks.get("mask") is not None and masks.get("resets") is not None:
             self._postpone(inputs, masks)
         return output, state
+
+    def _unstarted(self, inputs: Any, masks: dict[str, Any]) -> Tensor | None:
+        """The rows with no real step in a first call, if the initial state may need their input."""
+        if not isinstance(self.module, Recurrent) or self.module.cell._starts_at_zero():
+            return None
+        return _if_any(~self._real_steps(inputs, masks).any(0))
 
     def _postpone(self, inputs: Any, masks: dict[str, Any]) -> None:
         """A reset after a row's last real step acts at its next one, which a later call has."""

@@ -173,11 +173,13 @@ def test_chunks_equal_the_whole_when_a_reset_waits_for_the_next(make, size):
     assert_close(stream(more)[0], module(torch.cat([x, more]), **masks)[0][6:])
 
 
-def test_a_restarted_row_starts_from_its_first_real_input():
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_row_starts_from_its_first_real_input(is_restarted):
     module, x = Recurrent(FromInput()), skipping_nan()
     stream = Stateful(module)
-    stream(torch.randn(2, 5, 4))
-    stream.reset(range(5))
+    if is_restarted:
+        stream(torch.randn(2, 5, 4))
+        stream.reset(range(5))
     outputs = [stream(x[part], mask=MASK[part])[0] for part in (slice(1), slice(1, 6))]
     assert_close(torch.cat(outputs), row_by_row(called, 0)(module, x, mask=MASK)[0])
 
