@@ -44,7 +44,7 @@ def is_optimizer_state(name: str) -> bool:
 def prefix_of(source: Any) -> Path | None:
     """What TensorFlow calls the checkpoint; None if the source is something else."""
     name = source if sources.is_path(source) else getattr(source, "name", None)
-    if not sources.is_path(name):
+    if not (sources.is_file(source) and sources.is_path(name)):  # h5py's mappings have names too
         return None
     path = Path(name).absolute()  # type: ignore[arg-type]
     is_about_folder = path.name in ("checkpoint", "saved_model.pb", "saved_model.pbtxt")
@@ -97,7 +97,7 @@ def read(prefix: Path, other_cells: OtherCells = lambda variables: []) -> Conten
 
 def of_tf1(label: str, variables: Sequence[Variable], other_cells: OtherCells) -> Contents:
     """Such a checkpoint is sorted by name, so only the numbers in the names tell the order."""
-    cells = other_cells(variables) + [*map(hard_by_default, cells_among(variables))]
+    cells = [*other_cells(variables), *map(hard_by_default, cells_among(variables))]
     cells.sort(key=lambda cell: (cell.is_backward, cell.name))
     ordered = in_model_order(cells, [cell.name.split("/") for cell in cells])
     return Contents(label, [cell._replace(is_in_order=False) for cell in ordered])
@@ -167,13 +167,13 @@ def _configured(cells: list[SavedCell], checkpoint: _Checkpoint, prefix: Path) -
 
     cells, left = list(cells), list(range(len(cells)))
     for node in SavedMetadata.FromString(metadata.read_bytes()).nodes:  # outer ones come first
-        found = [(None, entry) for entry in keras_config.entries(json.loads(node.metadata))]
+        found = [(None, entry) for entry in keras_config.entries(json.loads(node.metadata or "{}"))]
         locations = checkpoint.locations_in(node.node_id) if found and left else set()
         inside = [i for i in left if locations.intersection(cells[i].aliases)]
-        if len(inside) != len(found):
+        if not found or len(inside) != len(found):
             continue
         configured = keras_config.with_entries([(None, cells[i]) for i in inside], found, "2")
-        if len(inside) == len(cells) > 0 and node.node_path == "root":
+        if len(inside) == len(cells) and node.node_path == "root":
             return configured
         for i, cell in zip(inside, configured, strict=True):  # a part has only the ends of names
             cells[i] = cell._replace(

@@ -109,7 +109,7 @@ def _weight_names(node: Any) -> dict[str, str]:
 
 def _initial_state_warning(node: Any, constants: Constants) -> str:
     for name in filter(None, node.input[5:7]):
-        with contextlib.suppress(NotConstant):
+        with contextlib.suppress(Exception):  # a state that cannot be computed must not stop a load
             if constants.before_broadcast(name).any():
                 return "starts from a stored state, which is not loaded; pass it to the module"
     return ""

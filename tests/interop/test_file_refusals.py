@@ -340,3 +340,11 @@ def test_a_tf1_cell_with_coupled_gates_is_refused():
     scope = "rnn/coupled_input_forget_gate_lstm_cell"
     variables = {f"{scope}/W_0": draw(8, 12), f"{scope}/B": draw(12)}
     assert_refused(load_tf1, rnncells.LSTM(5, 3), variables, "couples the input", name="rnn")
+
+
+def test_an_hdf5_file_that_is_open_as_a_mapping(tmp_path):
+    layer, bias = rnncells.LSTM(2, 2), draw(8)
+    with h5py.File(tmp_path / "arrays.h5", "w") as file:
+        file.update({"0": draw(2, 8), "1": draw(2, 8), "2": bias})
+        load_keras(layer, file)
+    assert np.array_equal(layer.bias_ih_l0.detach(), bias)

@@ -170,9 +170,10 @@ def test_weights_in_a_second_file_must_lie_beside_the_model(tmp_path):
 
 
 def test_the_steps_of_an_unrolled_loop_convert_their_weights_once():
-    nodes = [recurrent(output=output) for output in ("first", "y")]
-    first, second = onnx_loading._read(as_file(model_of(nodes, weights()))).cells
+    nodes = [recurrent(output="first"), recurrent(), recurrent(output="clipped", clip=1.0)]
+    first, second, clipped = onnx_loading._read(as_file(model_of(nodes, weights()))).cells
     assert (first.name, second.name) == ("first", "y") and first.weights is second.weights
+    assert clipped.obstacle and not second.obstacle
 
 
 @pytest.mark.parametrize("value", [0.0, 0.5])
