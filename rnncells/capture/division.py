@@ -19,6 +19,7 @@ from rnncells.capture.functions import allow_second_derivatives, bodies_of, is_f
 from rnncells.compat import dispatch, dynamo
 from rnncells.compat.trees import tree_leaves
 
+_MOST_COEFFICIENTS = 64
 SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 # These take the batch size B only to shape a tensor, so one trace can still serve every B.
 _SIZED = (
@@ -64,7 +65,20 @@ def divide(
             # The tracer must see what `rows` is in `x[rows, i]`, to tell that the rows stay apart.
             varies = varies or (x.target is torch.arange and _is_only_an_index(x))
             (step if varies or not _is_pure(module, x, assigned) else fixed)[x] = None
-    return list(step), fixed
+    coefficients = [x for x in fixed if _is_coefficient(x) and step.keys() >= x.users.keys()]
+    return [*coefficients, *step], {x: None for x in fixed if x not in coefficients}
+
+
+def _is_coefficient(x: fx.Node) -> bool:
+    """Whether it is one number of a short vector, such as a filter's ``a[0]``.
+
+    The graph reads that for nothing, but in the prologue each would cost autograd several nodes.
+    """
+    if x.target is not operator.getitem or type(x.args[1]) is not int:
+        return False
+    vector = dynamo.example(x.args[0])
+    shape = vector.shape if isinstance(vector, Tensor) else ()
+    return len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= _MOST_COEFFICIENTS
 
 
 def _is_fixed_call(module: fx.GraphModule, x: fx.Node, fixed: Collection[fx.Node]) -> bool:

@@ -52,7 +52,7 @@ def _outside_graph(function: StepCallable, x: Any, state: Any, aim: str) -> Seen
         return str(refusal)
 
 
-def _sampled(x: Any, state: Any) -> tuple[Any, Any]:
+def sampled(x: Any, state: Any) -> tuple[Any, Any]:
     """A key for the input and state, and fresh tensors like them to trace with.
 
     Dynamo would make a new graph for the real ones whenever their strides or aliases changed.
@@ -79,17 +79,23 @@ def _samples(examples: Any, batches: tuple[int, ...]) -> list[Tensor]:
 def _eagerly(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
     if reason := dynamo.obstacle():
         raise Unfusable(reason)
-    signature, samples = _sampled(x, state)
+    signature, samples = sampled(x, state)
     if aim == choice.SHAPES:
         return _shapes_of(graphs.find(function, signature, samples))
+    return _with_recipe(function, signature, samples, aim)
+
+
+def _with_recipe(function: StepCallable, signature: Any, samples: Any, aim: str) -> Seen:
     traced = functools.partial(_traced, samples, aim)
     return traced(graphs.find(function, signature, samples, traced))
 
 
+# ``look`` for an eager call, given what ``sampled`` gave an earlier one. Raises ``Unfusable``.
+look_again = dynamo.untraced(_with_recipe)
+
+
 def despite_effects(function: StepCallable, x: Any, state: Any) -> Seen | None:
-    found = (
-        None if dynamo.obstacle() else graphs.find_despite_effects(function, *_sampled(x, state))
-    )
+    found = None if dynamo.obstacle() else graphs.find_despite_effects(function, *sampled(x, state))
     try:
         return found and _shapes_of(found)
     except Unfusable:
@@ -98,7 +104,7 @@ def despite_effects(function: StepCallable, x: Any, state: Any) -> Seen | None:
 
 def tensors_read(function: StepCallable, x: Any, state: Any) -> list[Tensor]:
     """All that a step reads besides its input and state, once an eager call has captured it."""
-    args = graphs.find(function, *_sampled(x, state))[0].args
+    args = graphs.find(function, *sampled(x, state))[0].args
     return [arg for arg in args if isinstance(arg, Tensor)]
 
 

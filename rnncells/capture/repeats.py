@@ -16,14 +16,14 @@ from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
 from rnncells.capture import graphs
 from rnncells.capture.choice import BEST
-from rnncells.capture.looking import look
+from rnncells.capture.looking import look_again, sampled
 from rnncells.capture.step import Step
-from rnncells.compat import checkpoints
+from rnncells.compat import checkpoints, hooks
 from rnncells.compat.modes import is_any_autocast_enabled
-from rnncells.compat.trees import arranged_like, map_leaves, outline, tree_leaves, tree_unflatten
+from rnncells.compat.trees import arranged_like, outline, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.checks import CheckFailed
-from rnncells.compiler.ir.graph import CACHE_SIZE
+from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.compiler.tracing.trace import as_matrix, feature_rows
 from rnncells.runtime import fused, heads, routing
 from rnncells.runtime.plain import StepCallable
@@ -31,7 +31,7 @@ from rnncells.runtime.setting import setting
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# An input and a state like those of one step; or None, once the short way has been found closed.
+# What ``sampled`` gave; or None, once the short way has been found closed.
 _known: dict[Hashable, tuple[Any, Any] | None] = {}
 
 
@@ -56,18 +56,19 @@ def remember(key: Hashable, step: Step, x: Any, state: Any) -> None:
     if key not in _known and is_simple and dtype in (torch.float32, torch.float64):
         if len(_known) >= CACHE_SIZE:
             _known.clear()
-        _known[key] = map_leaves(lambda h: h.new_empty(()).expand(h.shape), (x, state))
+        _known[key] = sampled(x, state)
 
 
 def run(key: Hashable, function: StepCallable, inputs: Any, state: Any, walk: Walk) -> Any:
     """The outputs and the final state, or None if the call has to take the long way."""
-    if key is None or (likes := _known.get(key)) is None or cpu.engine() is None:
+    if key is None or (samples := _known.get(key)) is None:
+        return None
+    if hooks.has_global_hooks() or cpu.engine() is None:
         return None
     try:
-        seen = look(function, *likes, BEST)
-        if not isinstance(seen, str) and (found := _on_engine(seen, inputs, state, walk)):
+        if found := _on_engine(look_again(function, *samples, BEST), inputs, state, walk):
             return found
-    except (graphs.NotReady, CheckFailed):
+    except (Unfusable, CheckFailed):
         pass
     _known[key] = None
     return None

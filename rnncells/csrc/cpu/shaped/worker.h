@@ -37,7 +37,7 @@ class Worker {
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
       if (program_.buffers[i].role == Role::state) states_.push_back(i);
       const bool moves = context_.memory[i].step && program_.buffers[i].role != Role::copies;
-      if (moves && is_used(kLoop, i)) moving_.push_back(i);
+      if (moves && is_used(kLoop, i)) moving_.emplace_back(i, (program_.is_backward ? -1 : 1) * context_.memory[i].step);
     }
     point(0, 0, 0);
     run(kOnce, 1, 1);
@@ -139,6 +139,10 @@ class Worker {
   }
 
   RNNCELLS_INLINE void run(const Bound& phase) {
+    if (member_.size == 1) {
+      for (const std::unique_ptr<Task>& task : phase.tasks) task->run();
+      return;
+    }
     for (const std::unique_ptr<Task>& task : phase.tasks) {
       if (!(task->is_solo && was_solo_)) member_.meet();
       was_solo_ = task->is_solo;
@@ -220,15 +224,15 @@ class Worker {
   bool run_chunk(Range steps, Index rows) {
     point(steps.begin, steps.begin, 0);
     run(kBefore, steps.size(), rows);
-    const Index direction = program_.is_backward ? -1 : 1;
     if (program_.is_backward) point(steps.end - 1, steps.begin, 0);
     const Bound& loop = bound(kLoop, 1, rows);
+    Real** const current = context_.current.data();
     Index taken = 0;
     bool goes_on = true;
     for (; goes_on && taken < steps.size(); ++taken) {
       run(loop);
       swap_states();
-      for (Index i : moving_) context_.current[i] += direction * context_.memory[i].step;
+      for (const auto& [buffer, stride] : moving_) current[buffer] += stride;
       goes_on = !(program_.ends_early && has_ended(rows));
     }
     is_swapped_ ^= taken % 2;
@@ -244,7 +248,8 @@ class Worker {
   Context context_;
   std::vector<Packed> packed_[kPhases];
   std::list<Bound> bound_[kPhases];
-  std::vector<Index> states_, moving_;  // buffers: those that trade places, and those that the loop walks along
+  std::vector<Index> states_;                    // the buffers that trade places after a step
+  std::vector<std::pair<Index, Index>> moving_;  // those that the loop walks along, and by how much
   Index pass_ = 0, passes_ = 1;         // the first row of the pass; and how many there are
   bool is_swapped_ = false, was_solo_ = true;
 };
