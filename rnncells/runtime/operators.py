@@ -44,6 +44,8 @@ _WRITER = "back end"  # attached to the saved values, which only that back end c
 
 # Each gives a loop's results from a node of ONNX's own, or None. Other loops become a Scan.
 onnx_nodes: list[Callable[[Loop, Tensors], Tensors | None]] = []
+# Each says whether that node takes constants, which only an export's first trace can add.
+onnx_takes_constants: list[Callable[[Loop, Tensors], bool]] = []
 
 
 def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
@@ -52,6 +54,10 @@ def run(graph: str, walk: Walk, operands: Tensors) -> Tensors:
         _check_traceable(operands)
     directions = "".join("b" if reverse else "f" for reverse in walk.reverse)
     description = graph, setting.name, directions, walk.batch_first, walk.lengths, walk.batch_sizes
+    if recording.is_exported(operands[0]) and recording.is_onnx():
+        loop = _parse(operands, *description)
+        if any(test(loop, operands) for test in onnx_takes_constants):
+            return _loop(operands, *description)
     is_compiled = torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting()
     on_engine = operands[0].is_cpu and setting.name in ("auto", "cpu")
     if not (is_compiled and on_engine and fused.is_inference(operands)):

@@ -129,3 +129,25 @@ def test_onnx_runtimes_quantizer_needs_no_pass_before_it(tmp_path):
     for file, atol in zip(files, (1e-5, 0.03), strict=True):
         found = onnxruntime.InferenceSession(file).run(None, {"x": args[0].numpy()})[1]
         torch.testing.assert_close(torch.from_numpy(found), model(*args)[1][0], atol=atol, rtol=0)
+
+
+def test_only_parameters_become_constants_and_each_of_them_once():
+    class Sharing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twice, self.given = rnncells.GRU(48, 48), rnncells.RNN(48, 6)
+            self.changed = rnncells.RNN(6, 6)
+
+        def forward(self, x, weight):
+            y = self.twice(self.twice(x)[0])[0]
+            y = torch.func.functional_call(self.given, {"weight_ih_l0": weight}, y)[0]
+            self.changed.weight_ih_l0.detach().clamp_(-0.1, 0.1)
+            return self.changed(y)[0]
+
+    model, x, weight = Sharing().eval(), torch.randn(2, 3, 48), torch.randn(6, 48)
+    args = x, torch.nn.Parameter(torch.zeros(6, 48))
+    proto = torch.onnx.export(model, args, dynamo=True, verbose=False).model_proto
+    assert [x.dims for x in proto.graph.initializer].count([1, 144, 48]) == 2
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    found, *_ = session.run(None, {"x": x.numpy(), "weight": weight.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x, weight))
