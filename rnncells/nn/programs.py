@@ -15,6 +15,11 @@ from rnncells.runtime import operators
 
 def reverted(program: ExportedProgram) -> ExportedProgram:
     """A new program, whose loops are torch's operators and whose ``LSTMState`` is a tuple."""
+    if preserved := [x.fqn for x in program.module_call_graph if x.fqn and x.signature]:
+        raise ValueError(  # torch loses track of the nodes that a signature names
+            f"revert cannot keep the call signatures of {preserved}; "
+            "export without preserve_module_call_signature"
+        )
     # Masks bring in these two operators, on which Core ML's converter fails.
     awkward = (torch.ops.aten.new_zeros.default, torch.ops.aten.__and__.Tensor)
     table = torch.export.default_decompositions()

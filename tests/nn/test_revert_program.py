@@ -73,3 +73,10 @@ def test_it_loads_without_rnncells_although_its_state_was_named(tmp_path):
     found = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     assert_close(torch.load(io.BytesIO(found)), model(x, state))
     assert type(program.module()(x, state)[1]) is rnncells.LSTMState
+
+
+def test_preserved_signatures_are_refused():
+    model, args = torch.nn.Sequential(rnncells.GRU(4, 6)), arguments(2, 3, 0)
+    program = torch.export.export(model, args, preserve_module_call_signature=("0",))
+    with pytest.raises(ValueError, match="export without preserve_module_call_signature"):
+        rnncells.revert(program)
