@@ -138,7 +138,7 @@ def run(
         if not (weights := weights or registered(own, own.get(WEIGHT_NAMES, levels.names))):
             return None
         states = () if state is None else state if isinstance(state, tuple) else (state,)
-        if not fused.is_inference((*weights, x, *states)):
+        if not (fused.is_inference((*weights, x, *states)) or torch.is_inference_mode_enabled()):
             return _train(levels, x, state, states, weights, masks, may_mix)
     names = None if weights else own.get(WEIGHT_NAMES, levels.names)
     return labelled(FORWARD, engine.run_stack)(

@@ -304,6 +304,21 @@ def with_batched_gradients(module, xs):
     return [*first, *mapped, *torch.autograd.grad(sum(g.square().sum() for g in first), sources)]
 
 
+def after_inference_mode_with_gradients_enabled(module, xs):
+    with torch.inference_mode(), torch.enable_grad():
+        y, _ = step(module, xs[0])
+    loss_of(module, xs).backward()
+    return [y.clone(), *grads(module)]
+
+
+def with_updates_during_the_backward_pass(module, xs):
+    for p in module.parameters():
+        p.register_post_accumulate_grad_hook(lambda p: torch.optim.SGD([p], 0.01).step())
+    for _ in range(2):
+        loss_of(module, xs).backward()
+    return [xs.grad, *module.parameters()]
+
+
 def in_threads(module, xs):
     barrier = threading.Barrier(3)
 
@@ -341,6 +356,8 @@ SCENARIOS = [
     second_order,
     third_order,
     with_batched_gradients,
+    after_inference_mode_with_gradients_enabled,
+    with_updates_during_the_backward_pass,
     in_threads,
     unbatched,
 ]
