@@ -1,30 +1,20 @@
-"""Makes ``torch.fx`` and the TorchScript-based ONNX exporter take our modules as torch's own."""
+"""What our modules need to know of ``torch.fx``, ``torch.jit.trace`` and the old ONNX exporter."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 
 from rnncells.compat.probes import optional
 
+# A quick test, before the search for a Proxy among a call's arguments and weights.
+may_be_fx_tracing = optional("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: True)
+
 # What a module's call runs in place of ``forward`` under ``torch.jit.trace``.
 _traced_forward = optional("torch.nn:Module._slow_forward")
-
-
-def keep_whole_in_fx(base: type) -> None:
-    """Makes subclasses of ``base`` leaves. fx has no table of those: it goes by module names."""
-    is_leaf = fx.Tracer.is_leaf_module
-
-    @functools.wraps(is_leaf)
-    def is_leaf_or_ours(self: Any, m: torch.nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, base) or is_leaf(self, m, module_qualified_name)
-
-    fx.Tracer.is_leaf_module = is_leaf_or_ours  # type: ignore[method-assign]
 
 
 def prepare_for_jit_trace(base: type, check: Callable[[torch.nn.Module], None]) -> None:

@@ -15,7 +15,9 @@ from torch import Tensor
 from rnncells.backends.precision import is_autocast, widened, without_autocast
 from rnncells.cells import equations
 from rnncells.compat.layers import PARAMETERS
+from rnncells.compat.tracers import may_be_fx_tracing
 from rnncells.compiler.tracing.trace import Tensors
+from rnncells.nn import symbolic
 from rnncells.nn.config import Config
 from rnncells.nn.dropin import DropIn
 from rnncells.nn.forward import graphs_of
@@ -33,6 +35,10 @@ def _fused(cell: torch.nn.RNNCellBase, mode: str | None, x: Any, state: Any) -> 
     """The new state, or None if the call is torch's to run or to refuse."""
     if mode is None:
         return None
+    if may_be_fx_tracing():
+        forward = {"LSTM": LSTMCell, "GRU": GRUCell}.get(mode, RNNCell).forward
+        if (node := symbolic.node_for(cell, forward, x, state)) is not None:
+            return node
     new = shortcut.run(cell, _options, _levels_of, (mode,), x, state)
     if new is None and _is_vector(x) and x.is_cpu and routing.is_plain_cpu_call():
         new = _unbatched(cell, mode, x, state)
@@ -133,4 +139,5 @@ class LSTMCell(DropIn, torch.nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        return _fused(self, "LSTM", input, hx) or super().forward(input, hx)
+        new = _fused(self, "LSTM", input, hx)
+        return super().forward(input, hx) if new is None else new

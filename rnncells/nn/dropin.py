@@ -42,5 +42,4 @@ def register_with_opacus(classes: dict[type, type], validators: ModuleType) -> N
         table.update({ours: table[theirs] for ours, theirs in classes.items() if theirs in table})
 
 
-tracers.keep_whole_in_fx(DropIn)
 tracers.prepare_for_jit_trace(DropIn, lambda module: refuse_int8_in_trace(module.parameters()))

@@ -19,7 +19,8 @@ from rnncells.cells.lazy import LazyInput
 from rnncells.cells.options import check_forget_bias
 from rnncells.compat import dynamo
 from rnncells.compat.modes import is_jit_tracing, is_observed
-from rnncells.nn import checks
+from rnncells.compat.tracers import may_be_fx_tracing
+from rnncells.nn import checks, symbolic
 from rnncells.nn.config import config_of
 from rnncells.nn.dropin import DropIn
 from rnncells.nn.forward import levels_of, options, run, with_mask
@@ -71,6 +72,10 @@ class Layer(DropIn, LazyInput, torch.nn.RNNBase):
             mask: shaped like ``resets``, and true at the real steps. Any other step gives zeros
                 and leaves the state alone.
         """
+        if may_be_fx_tracing():
+            masks = {"lengths": lengths, "resets": resets, "mask": mask}
+            if (node := symbolic.node_for(self, Layer.forward, input, hx, **masks)) is not None:
+                return node
         if self.input_size is None:
             self._infer_from_input(input)
         if lengths is None and resets is None:

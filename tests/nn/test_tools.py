@@ -1,5 +1,6 @@
 """The drop-in modules under tools that were written for torch's classes."""
 
+import importlib.util
 import io
 import sys
 
@@ -96,13 +97,45 @@ def test_scripting_names_revert_and_changes_nothing():
 
 
 @pytest.mark.parametrize(("kind", "count"), [(Tagger, 3), (Masking, 1)])
-def test_fx_keeps_the_modules_whole_and_their_hooks_run_once(kind, count):
+def test_fx_keeps_the_modules_whole(kind, count):
     model = kind()
-    prune.l1_unstructured(model.lstm, "weight_hh_l0", 0.5)
-    model.lstm.register_forward_hook(lambda module, args, result: (2 * result[0], result[1]))
     traced = torch.fx.symbolic_trace(model)
     assert len(traced.graph.find_nodes(op="call_module")) == count
     assert_close(traced(*OTHER), model(*OTHER))
+    assert not torch.fx.Tracer().is_leaf_module(model.lstm, "lstm")  # torch is as it was
+
+
+def test_under_fx_hooks_act_once():
+    model = Tagger()
+    prune.l1_unstructured(model.lstm, "weight_hh_l0", 0.5)
+    model.lstm.register_forward_hook(lambda module, args, result: (2 * result[0], result[1]))
+    model.cell.register_forward_pre_hook(lambda module, args: 3 * args[0])
+    traced = torch.fx.symbolic_trace(model)
+    with torch.no_grad():
+        model.lstm.weight_hh_l0_orig.mul_(2)
+    assert_close(traced(*OTHER), model(*OTHER))
+
+
+def test_fx_makes_no_constant_of_a_call_with_constant_arguments():
+    class Starting(Tagger):
+        def forward(self, x):
+            return x + self.cell(torch.ones(3, 5))[0].sum() + self.lstm(X)[0].sum()
+
+    model = Starting()
+    traced = rnncells.revert(torch.fx.symbolic_trace(model))
+    for weight in (model.cell.weight_ih, model.lstm.weight_ih_l0):
+        weight.data.mul_(2)
+    assert_close(traced(X), model(X))
+
+
+def test_fx_refuses_a_forward_that_it_would_run_twice():
+    class Doubling(nn.GRU):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    for model in (rnncells.convert(nn.Sequential(Doubling(4, 6))), rnncells.nn.GRUCell(4, 6)):
+        with pytest.raises(torch.fx.proxy.TraceError, match="make it a leaf"):
+            torch.fx.symbolic_trace(model)
 
 
 def test_torchs_quantizer_says_what_to_call():
@@ -129,6 +162,7 @@ def test_opacus_is_given_its_rules_for_our_classes(tmp_path, monkeypatch):
     )
     (package / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.util.find_spec("opacus.validators")  # a search is not yet the import
     tables = pytest.importorskip("opacus.validators").ModuleValidator
     del sys.modules["opacus"], sys.modules["opacus.validators"]
     assert tables.VALIDATORS == {nn.LSTM: "refuse", rnncells.LSTM: "refuse"}
