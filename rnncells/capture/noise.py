@@ -31,6 +31,7 @@ def reserve(draws: Sequence[Draw], like: Tensor, walk: Walk) -> Extras:
     """The extras for these draws. Only an eager call on the CPU promises the plain loop's numbers,
     so only there are they left pending.
     """
+    draws = [Draw(*draw) for draw in draws]  # Dynamo hands them over as plain tuples
     if like.is_cpu and not is_observed():
         return [Pending(draw, like) for draw in draws]
     return [walk.time_major(_drawn(draw, like, walk.steps, walk.batch)) for draw in draws]
