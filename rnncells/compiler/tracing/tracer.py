@@ -196,7 +196,7 @@ class Tracer(dispatch.DispatchMode):
         number = {"ones": 1, "full": args[-1], "scalar_tensor": args[0]}.get(kind, 0)
         result = self._full_like(args[0] if kind == "zero" else func(*args, **kwargs), number)
         self._new_constants.add(result)
-        if kind.startswith("empty"):
+        if kind.startswith("empty") and result.numel():
             self.memory.mark_unwritten(result)
         return result
 
