@@ -32,7 +32,9 @@ def step(
     for x, joined in _in_order(graph):
         if x.op == "custom":
             given = [*x.args[: 1 + len(x.args) // 2], *_rules(x)[1]]
-            values[x] = _Custom.apply(x, params, arrays[0], *(values[arg] for arg in given))
+            value, *others = (values[arg] for arg in given)
+            value = value.expand(*arrays[0].shape[:-1], x.width)  # so each row has a gradient
+            values[x] = _Custom.apply(x, params, arrays[0], value, *others)
         elif has(x, "array"):
             values[x] = narrow(arrays[x.blocks[0].array], -1, x.blocks[0].column, x.width)
         elif joined and x.op == "add":

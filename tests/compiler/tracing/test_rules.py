@@ -29,9 +29,9 @@ def assert_alike(actual, expected, tolerance):
         )
 
 
-def check(text, dtype):
+def check(text, dtype, target="cpu"):
     case = Expression(text, dtype)
-    expected, actual = case.plainly(), case.fused()
+    expected, actual = case.plainly(), case.fused(target)
     assert_alike(actual, expected, TOLERANCE[dtype])
     assert_alike(case.gradients(actual), case.gradients(expected), TOLERANCE[dtype])
 
@@ -39,6 +39,10 @@ def check(text, dtype):
 @pytest.mark.parametrize("text", expressions("".join(GROUPS)))
 def test_values_dtypes_and_gradients(text):
     check(text, torch.float64)
+
+
+def test_the_graphs_own_meaning_passes_gradients_from_a_shared_maximum():
+    check("x * v.max(0)[0]", torch.float64, "reference")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
