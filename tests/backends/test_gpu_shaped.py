@@ -21,6 +21,7 @@ from rnncells.backends.triton import parts
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import indexing
 from rnncells.compiler.planning import plan, replaying
+from rnncells.compiler.tracing.trace import trace
 from rnncells.runtime import fused
 
 BACKENDS = GPU_TARGETS + EMULATED_TARGETS
@@ -185,3 +186,16 @@ def test_the_ordered_sum_at_addresses_is_scatter_add():
     values, at = torch.randn(2, 3, 7), torch.randint(4, (2, 3, 7))
     expected = torch.zeros(2, 3, 5).scatter_add(-1, at, values)
     torch.testing.assert_close(indexing.added_in_order(values, at, 5), expected)
+
+
+def test_no_value_as_wide_as_a_large_state_is_kept_for_every_step():
+    def rwkv(params, inputs, states):
+        r, k, v = inputs
+        pairs = k[..., None] * v[..., None, :]
+        y = (r[..., None] * (states[0] + params[0][..., None] * pairs)).sum(2)
+        return [y], [0.9 * states[0] + pairs]
+
+    graph = trace((rwkv,), ((2, 64),) * 3, ((2, 64, 64),), ((2, 64),)).graph
+    for recurrence in map(recurrence_of, plan.training(graph, (True,) * 4)):
+        stepwise = [x for x, axes in recurrence.given.items() if axes == 2]
+        assert max(x.width for x in recurrence.kept + stepwise) == 128

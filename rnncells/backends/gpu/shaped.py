@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,59 +75,59 @@ def _divided(program: Program) -> Recurrence:
         {node(op, x.width, blocks=x.blocks[:1]): x.args[0] for x in setters}
         for op, setters in (("state", program.nodes("next")), ("replayed", replays))
     )
-    every = ancestors([*effects, *replay_updates.values()])
-    stepwise = descendants(every, lambda x: has(x, "array"))
-    once, before, loop, replayed = _sections(program, effects, replays, every, stepwise)
-    inside = {*loop, *updates, *replay_updates}
-    totals = [x for x in loop if x.op == "scatter_total" and x.args[0] in inside]
-    nodes = [x for x in loop if not has(x, "effect")]
-    earlier = {*once, *before, *inside} - {*effects}
-    after = [x for x in ancestors(effects) if x not in earlier and x not in totals]
+    leading, nodes, replay_nodes = _sections(program, effects, replays)
+    inside = {*nodes, *updates, *replay_updates}
+    totals = [x for x in effects if x.op == "scatter_total" and x.args[0] in inside]
+    earlier = {*leading, *inside, *totals}
+    after = [x for x in ancestors(effects) if x not in earlier]
     kept = [arg for x in after if x.op != "next" for arg in x.args if arg in inside]
-    read = [arg for x in nodes + replayed for arg in x.args]
+    read = [arg for x in nodes + replay_nodes for arg in x.args]
     read += [*updates.values(), *replay_updates.values()]
-    leading = {x: 2 if x in stepwise else 1 for x in before} | dict.fromkeys(once, 0)
-    parts = {"once": once, "before": before, "after": after}
-    outside: dict[str, Any] = {name: (Stage("shaped", (*x,)),) for name, x in parts.items()}
+    once, before = ([x for x in leading if bool(leading[x]) == varies] for varies in (False, True))
+    first, second, last = ((Stage("shaped", (*x,)),) for x in (once, before, after))
+    rest = dataclasses.replace(program, loop=(), replay=(), compiled={})
     return Recurrence(
-        dataclasses.replace(program, loop=(), replay=(), compiled={}, **outside),
+        dataclasses.replace(rest, once=first, before=second, after=last),
         {x: leading[x] for x in read if x in leading},
         nodes,
         updates,
         list(dict.fromkeys(kept)),
         totals,
         _columns_of(program, [*updates, *replay_updates]),
-        replayed,
+        replay_nodes,
         replay_updates,
     )
 
 
 def _sections(
-    program: Program,
-    effects: list[Node],
-    replays: list[Node],
-    every: list[Node],
-    stepwise: set[Node],
-) -> list[list[Node]]:
-    """``once``, ``before``, and what a step and a replayed step compute.
+    program: Program, effects: list[Node], replays: list[Node]
+) -> tuple[dict[Node, int], list[Node], list[Node]]:
+    """The values that come before the loop, with their leading axes; a step's; a replayed step's.
 
     Work that is no wider than a sequence leaves the loop if it can. That shortens the step, and
     takes out most of what would tie a step's heads together.
     """
+    every = [x for x in ancestors(effects + replays) if not has(x, "effect")]
+    stepwise = descendants(every, lambda x: has(x, "array"))
     narrow = max(NARROW, *(width for kind, width in program.arrays if kind in ("input", "output")))
-    own = sections(effects, narrow)
-    again = sections([node("next", x.width, x.args, x.blocks) for x in replays], narrow)
-    once, before = {*own["once"], *again["once"]}, {*own["before"], *again["before"]}
-    before |= {x for x in every if x.op in ("load", "fixed")}
-    before |= set(ancestors(x for x in every if x not in stepwise and x.op != "view"))
-    before -= {*once, *effects}
-    early = once | before
-    return [
-        [x for x in every if x in once],
-        [x for x in every if x in before],
-        [x for x in own["loop"] if x not in early],
-        [x for x in again["loop"] if x not in early and x.op != "next"],
-    ]
+    # After the loop, a term as wide as a large state would take that memory for every step.
+    terms = [x for x in effects if x.op == "scatter_total" and x.args[0].width > narrow]
+    own = sections(effects + _awaiting(terms if program.large else []), narrow)
+    again = sections(_awaiting(replays), narrow)
+    once = {*own["once"], *again["once"]}
+    early = {*once, *own["before"], *again["before"], *(x for x in every if x.op == "load")}
+    early.update(ancestors(x for x in every if x not in stepwise and x.op != "view"))
+    leading = {x: 0 if x in once else 1 + (x in stepwise) for x in every if x in early}
+    step, replayed_step = (
+        [x for x in found["loop"] if x not in early and not has(x, "effect")]
+        for found in (own, again)
+    )
+    return leading, step, replayed_step
+
+
+def _awaiting(effects: list[Node]) -> list[Node]:
+    """Effects that make ``sections`` find these ones' arguments within the loop."""
+    return [node("next", x.width, x.args, x.blocks) for x in effects]
 
 
 def _columns_of(program: Program, states: list[Node]) -> dict[Node, int]:
@@ -203,7 +203,6 @@ class _Call(interpreter.Direction):
             x: self.values[x].to(self.like).expand(*sizes[2 - axes :], x.width)
             for x, axes in recurrence.given.items()
         }
-        setters = {x.blocks[0]: x for x in nexts}
         states = {
             h: self._columns(h).to(self.like).expand(sizes[1], h.width) for h in recurrence.updates
         }
@@ -211,8 +210,8 @@ class _Call(interpreter.Direction):
         operands = Operands(given, states, self.copies, self.valid.sum(0), *way)
         kept, finals, sums = self.through_time(recurrence, operands)
         self.values.update(zip(recurrence.kept, kept, strict=True))
-        for h, final in zip(states, finals, strict=True):
-            self._columns(setters[h.blocks[0]], 1).copy_(final)
+        for x, final in zip(nexts, finals, strict=True):
+            self._columns(x, 1).copy_(final)
         for x, total in zip(recurrence.totals, sums, strict=True):
             compute(x, [total[None]], self.params, self.like)
 
