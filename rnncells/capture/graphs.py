@@ -99,6 +99,16 @@ _models: weakref.WeakKeyDictionary[Any, dict[Any, _Model]] = weakref.WeakKeyDict
 _refused: dict[_Outline, str] = {}  # for all models, since some code makes one for each call
 
 
+def _kind_of(function: Any) -> Any:
+    owner = owner_of(function)
+    return type(owner) if isinstance(owner, torch.nn.Module) else owner
+
+
+def find_known(function: Any, signature: Any, samples: Any) -> tuple[Captured, Any] | None:
+    """As ``find``, but only among the graphs that steps of its kind share already."""
+    return _shared(_kind_of(function), signature).cached(function, *samples)
+
+
 def find(
     function: Any, signature: Any, samples: Any, check: Callable[[Any], Any] | None = None
 ) -> tuple[Captured, Any]:
@@ -106,8 +116,7 @@ def find(
 
     ``check`` tells whether a new graph is of use, by raising that too.
     """
-    owner = owner_of(function)
-    kind: Any = type(owner) if isinstance(owner, torch.nn.Module) else owner
+    kind = _kind_of(function)
     shared = _shared(kind, signature)
     if found := shared.cached(function, *samples):
         return found

@@ -82,16 +82,15 @@ def _eagerly(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
     signature, samples = sampled(x, state)
     if aim == choice.SHAPES:
         return _shapes_of(graphs.find(function, signature, samples))
-    return _with_recipe(function, signature, samples, aim)
-
-
-def _with_recipe(function: StepCallable, signature: Any, samples: Any, aim: str) -> Seen:
     traced = functools.partial(_traced, samples, aim)
     return traced(graphs.find(function, signature, samples, traced))
 
 
-# ``look`` for an eager call, given what ``sampled`` gave an earlier one. Raises ``Unfusable``.
-look_again = dynamo.untraced(_with_recipe)
+@dynamo.untraced
+def look_again(function: StepCallable, signature: Any, samples: Any) -> Seen | None:
+    """``look`` with no new capture, given what ``sampled`` gave. Raises ``Unfusable``."""
+    found = graphs.find_known(function, signature, samples)
+    return found and _traced(samples, choice.BEST, found)
 
 
 def despite_effects(function: StepCallable, x: Any, state: Any) -> Seen | None:

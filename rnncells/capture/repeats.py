@@ -15,7 +15,6 @@ from torch import Tensor
 from rnncells.backends import cpu
 from rnncells.backends.walk import Walk
 from rnncells.capture import graphs
-from rnncells.capture.choice import BEST
 from rnncells.capture.looking import look_again, sampled
 from rnncells.capture.step import Step
 from rnncells.compat import checkpoints, hooks
@@ -66,7 +65,10 @@ def run(key: Hashable, function: StepCallable, inputs: Any, state: Any, walk: Wa
     if hooks.has_global_hooks() or cpu.engine() is None:
         return None
     try:
-        if found := _on_engine(look_again(function, *samples, BEST), inputs, state, walk):
+        if (seen := look_again(function, *samples)) is None:  # it has changed
+            _known.pop(key, None)
+            return None
+        if found := _on_engine(seen, inputs, state, walk):
             return found
     except (Unfusable, CheckFailed):
         pass

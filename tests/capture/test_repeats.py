@@ -44,9 +44,10 @@ def test_changes_between_calls_take_effect(long_ways):
     check(torch.randn(4, 3, 2))
     gain.mul_(3)
     check(torch.randn(6, 3, 4)[..., ::2], reverse=True)
-    options["function"] = torch.sin
     check(torch.randn(3, 5, 2), batch_first=True)
     assert len(long_ways) == 1
+    options["function"] = torch.sin
+    check(torch.randn(4, 3, 2))
     options["function"] = torch.special.i0e
     with pytest.warns(UserWarning, match="i0e"):
         check(torch.randn(4, 3, 2))

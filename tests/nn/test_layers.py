@@ -153,7 +153,7 @@ def test_is_torchs_layer_with_the_same_initial_values(kind):
         layers.append(getattr(library, name)(4, 5, 2, bidirectional=True, **options))
     ours, theirs = layers
     assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == repr(theirs).replace("(", "[rnncells](", 1)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 

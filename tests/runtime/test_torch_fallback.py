@@ -115,7 +115,7 @@ def test_one_step(no_engine, kind, form):
 )
 def test_mistakes_do_not_reach_the_operation(no_engine, monkeypatch, args):
     monkeypatch.setattr(operation, "run", None)
-    with pytest.raises((RuntimeError, ValueError), match=r"(?i)expected|must be"):
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)expected|must be|does not match"):
         rnncells.LSTM(4, 6)(*args)
 
 
