@@ -23,13 +23,15 @@ from helpers.support import CPU_TARGETS, assert_close, on_target
 from helpers.user_cells import Custom
 from rnncells.backends.walk import Walk
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import ancestors
+from rnncells.compiler.ir.checks import CheckFailed
+from rnncells.compiler.ir.graph import PER_ROW, ancestors, descendants
 from rnncells.compiler.ir.operations import ELEMENTWISE, OPERATIONS
 from rnncells.interop import files, load_gluon
 from rnncells.runtime import fused
 
 pytestmark = linux_only
 EXAMPLES = int(os.environ.get("RNNCELLS_EXAMPLES", "400"))
+SHAPED = DATA.parent / "stored" / "graphs-version2.json"
 EDGES = [-1, 0, 1, 2, 3, 7, 33, 2**16, 2**20, 2**30, 2**31, 2**32, 2**40, 2**62, 2**63, 2**64 - 1]
 
 
@@ -168,15 +170,25 @@ def graft_a_node(rng, fields):
 
 def call_for(rng, graph):
     steps, batch, directions = rng.randint(1, 3), rng.choice([1, 3]), rng.choice(["f", "b", "fb"])
+    directions = directions[:1] if graph.is_shaped else directions
+    shapes = [[batch if n == PER_ROW else n for n in shape] for shape in graph.params]
     lengths = torch.randint(steps + 1, (batch,)) if rng.random() < 0.3 else None
     operands = [torch.randn(steps, batch, width) for width in graph.inputs]
     operands += [torch.randn(len(directions), batch, width) for width in graph.states]
-    operands += [torch.randn(s) / math.sqrt(max(s)) for s in graph.params * len(directions)]
+    operands += [torch.randn(s) / math.sqrt(max(s)) for s in shapes * len(directions)]
     return [x.double().requires_grad_() for x in operands], directions, lengths
 
 
-def graph_case(rng):
-    whole = Builder(rng).graph()
+def flat_graph(rng):
+    return Builder(rng).graph()
+
+
+def shaped_graph(rng):
+    return stored.loads(rng.choice(json.loads(SHAPED.read_text()))["graph"])
+
+
+def graph_case(rng, make):
+    whole = make(rng)
     text = stored.dumps(whole)
     if (damage := rng.choice([None, damage_a_field, damage_a_field, graft_a_node])) is None:
         text = damage_bytes(rng, text.encode()).decode("latin-1")
@@ -196,13 +208,19 @@ def graph_case(rng):
         except ValueError as error:
             assert str(error).startswith(("cannot read the stored step graph", "expected"))
             return "refused"
+        except CheckFailed:
+            return "failed a check"
         graph = stored.loads(text)
         assert_holds_no_text(graph)
         actual = with_gradients(results, operands)
         with torch.no_grad():
             inferred = run()
     walk = Walk(*operands[0].shape[:2], tuple(d == "b" for d in directions), False, lengths)
-    laid_open = dataclasses.replace(graph, outputs=tuple(ancestors(graph.outputs + graph.updates)))
+    nodes = ancestors(graph.outputs + graph.updates)
+    rules = descendants(nodes, lambda x: x.op == "incoming")
+    laid_open = dataclasses.replace(
+        graph, outputs=(*graph.outputs, *(x for x in nodes if x not in rules))
+    )
     expected, every_value = (
         with_gradients(fused.plainly(fused.Loop(g, walk, "cpu", None), operands), operands)
         for g in (graph, laid_open)
@@ -221,8 +239,9 @@ def assert_holds_no_text(graph):
     assert {type(x) for x in torch.utils._pytree.tree_leaves(rest)} <= {int, bool, float}
 
 
-def test_damaged_step_graphs():
-    assert_both_outcomes(graph_case)
+@pytest.mark.parametrize("make", [flat_graph, shaped_graph])
+def test_damaged_step_graphs(make):
+    assert_both_outcomes(graph_case, make)
 
 
 def with_nodes(*nodes):
@@ -250,9 +269,9 @@ def test_invalid_stored_graphs_are_refused(text, message):
 
 
 def test_a_step_too_wide_to_store_takes_the_plain_loop():
-    cell = Custom(lambda cell, y, h: y * h[:, :1].expand(-1, 70_000).tanh().mean(1, keepdim=True))
+    cell = Custom(lambda cell, y, h: y * h[:, :1].expand(-1, 3_000_000).mean(1, keepdim=True))
     x, h = torch.randn(3, 2, 4), torch.randn(2, 6)
-    with pytest.warns(UserWarning, match="70000 columns"):
+    with pytest.warns(UserWarning, match="3000000 columns"):
         actual = cell.unroll(x, h)
     with on_target("reference"):
         assert_close(actual, cell.unroll(x, h))

@@ -174,6 +174,19 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: -g)
 
 
+class Deaf(torch.autograd.Function):
+    """Its backward pass ignores the gradient that it is given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.saved_tensors[0].sin()
+
+
 def scaled(cell, v):
     y, _, sign = Scaled.apply(0.3, v, cell.linear.bias)
     return y * sign
@@ -208,6 +221,14 @@ def test_export_keeps_the_backward_pass_of_a_function(name, strict):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_second_derivatives_of_a_function(name):
     test_second_derivatives(lambda: Ruled(FUNCTIONS[name]))
+
+
+@pytest.mark.parametrize("finish", [torch.sin, lambda v: v.softmax(1)], ids=["flat", "shaped"])
+def test_a_backward_pass_that_ignores_its_gradient(finish):
+    cell, x, sources = operands(lambda: Ruled(lambda cell, v: finish(Deaf.apply(v))))
+    with rnncells.use_backend("cpu"):
+        actual = real_gradients(cell.unroll(x), sources)
+    assert_same(actual, real_gradients(python_loop(cell, x), sources))
 
 
 def test_export_warns_where_it_drops_the_backward_pass_of_a_function():

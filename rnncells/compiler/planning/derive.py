@@ -122,7 +122,8 @@ def choose_saved(
     import networkx  # only training needs it, and it takes 0.1 s to import
 
     nodes = ancestors(backward)
-    late = descendants(nodes, seeds.__contains__)
+    # A user's own backward pass may ignore the gradient that it is given.
+    late = descendants(nodes, lambda x: x in seeds or (has(x, "effect") and x.op != "replay"))
     flow = networkx.DiGraph()
     flow.add_nodes_from(["source", "sink"])
     number = {x: i for i, x in enumerate(nodes)}
