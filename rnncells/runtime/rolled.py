@@ -52,7 +52,10 @@ def _operator(step: Any, states: Tensors, inputs: Tensors, fixed: Sequence[Any])
     def body(*args: Tensor) -> Any:
         count = len(states) + len(inputs)
         given = iter(args[count:])
-        return step(*args[:count], *(next(given) if isinstance(x, Tensor) else x for x in fixed))
+        # The operator traces a size that is an expression only if it is read from an argument.
+        own = {str(size): size for x in args[:count] for size in x.shape}
+        rest = [next(given) if isinstance(x, Tensor) else own.get(str(x), x) for x in fixed]
+        return step(*args[:count], *rest)
 
     tensors = [x for x in fixed if isinstance(x, Tensor)]
     groups = [states, inputs, tensors]

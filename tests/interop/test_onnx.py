@@ -9,10 +9,13 @@ from onnxruntime.quantization import quantize_dynamic
 import rnncells
 from examples.gallery import SRU
 from helpers.exported import (
+    Decoding,
     Gated,
     Images,
     Masked,
+    Matrix,
     Scanned,
+    Spiking,
     arguments,
     free_sizes,
     wrapped,
@@ -64,6 +67,9 @@ CASES = {  # the module, how many of lengths, resets and mask it gets, and its n
     "wrapped": (lambda: Recurrent(wrapped()), 0, "Scan Scan"),
     "unfused": (lambda: Recurrent(TwoPrecisions()), 1, "Scan"),
     "convolution": (Images, 0, "Scan"),
+    "matrix": (lambda: Recurrent(Matrix()), 1, "Scan"),
+    "decoding": (lambda: Recurrent(Decoding()), 1, "Scan"),
+    "spiking": (lambda: Recurrent(Spiking()), 0, "Scan"),
     "scan": (Scanned, 1, "Scan"),
 }
 
@@ -72,7 +78,8 @@ CASES = {  # the module, how many of lengths, resets and mask it gets, and its n
 def test_onnx_runtime_agrees(name):
     make, masks, nodes = CASES[name]
     model = Masked(make()).eval()
-    check(model, model, masks, nodes, empty=name not in ("unfused", "convolution", "scan"))
+    reads_a_step = name in ("unfused", "convolution", "scan", "decoding", "spiking")
+    check(model, model, masks, nodes, empty=not reads_a_step)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def step(
     arrays = [*inputs, *states]
     values: dict[Node, Tensor] = {}
     for x, joined in _in_order(graph):
-        if x.op == "custom":
+        if x.op == "custom" and torch.onnx.is_in_onnx_export():  # which has no gradients
+            values[x] = values[x.args[0]]
+        elif x.op == "custom":
             given = [*x.args[: 1 + len(x.args) // 2], *_rules(x)[1]]
             value, *others = (values[arg] for arg in given)
             value = value.expand(*arrays[0].shape[:-1], x.width)  # so each row has a gradient
