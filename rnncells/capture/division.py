@@ -76,7 +76,7 @@ def _is_coefficient(x: fx.Node) -> bool:
     """
     if x.target is not operator.getitem or type(x.args[1]) is not int:
         return False
-    vector = dynamo.example(x.args[0])
+    vector = dynamo.example(x.all_input_nodes[0])
     shape = vector.shape if isinstance(vector, Tensor) else ()
     return len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= _MOST_COEFFICIENTS
 

@@ -128,7 +128,9 @@ def _traced(samples: Any, aim: str, found: tuple[graphs.Captured, Any]) -> Seen:
 
     if key not in call.known:
         try:
-            call.known[key] = tree_structure(output), *choice.choose(call.probed, trace, aim, True)
+            with guarded.while_nothing_compiles():
+                recipe, edges = choice.choose(call.probed, trace, aim, True)
+            call.known[key] = tree_structure(output), recipe, edges
         except Unfusable as reason:
             call.known[key] = str(reason)
     if isinstance(call.known[key], str):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rnncells.compat import dynamo
-from rnncells.compat.forks import delaying_forks
+from rnncells.compat.forks import delaying_forks, new_lock
 from rnncells.compat.probes import constant, optional
 
 MOST_GRAPHS = 32  # of one Guarded; a call that fits none checks the guards of them all
@@ -58,6 +58,7 @@ class _Trace(threading.local):
 
 
 _trace = _Trace()
+_own_lock = new_lock()
 
 
 class Guarded:
@@ -170,6 +171,15 @@ def _changes(effects: Any) -> Iterator[Change]:
             names = tuple(effects.store_attr_mutations.get(variable, ()))
             stacks = getattr(effects, "mutation_user_stacks", {}).get(variable) or [[]]
             yield Change(getattr(variable.source, "name", ""), names, list(stacks[0]))
+
+
+@contextlib.contextmanager
+def while_nothing_compiles() -> Iterator[None]:
+    """For work on fake tensors. Their mode sets a flag for the whole process, which two threads
+    would leave set.
+    """
+    with delaying_forks(), optional("torch._dynamo.convert_frame:compile_lock", _own_lock):
+        yield
 
 
 def may_vary(x: Tensor, axis: int) -> None:

@@ -243,7 +243,7 @@ def test_opcheck(masks):
 def test_a_graph_of_another_version_or_with_other_tensors_is_refused():
     operands, graph, *rest, _ = operator_calls()["forward"]
     later = json.dumps(json.loads(graph) | {"version": stored.VERSION + 1})
-    with pytest.raises(ValueError, match="version 2; this release reads 1"):
+    with pytest.raises(ValueError, match="version 3; this release reads up to 2"):
         LOOP(operands, later, *rest)
     with pytest.raises(ValueError, match="cannot read the stored step graph"):
         LOOP(operands, graph[:-9], *rest)
