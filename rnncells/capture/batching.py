@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from rnncells.backends.precision import HALVES
+from rnncells.capture import reasons
 from rnncells.compat import dispatch, dynamo
 from rnncells.compat.guarded import without_warning
 
@@ -29,8 +30,11 @@ def over_time(
     """
     way = _as_it_is
     if not is_idle(module):
+        for x in module.graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
+            x.target = _checked_one_hot
         _keep_autocast_dtypes(module)
-        way = _mapped if (_can_map if is_eager else _can_map_any_length)(module, fixed) else _looped
+        can_map = _can_map if is_eager else _can_map_any_length
+        way = _mapped if _keeps_meaning(module, fixed) and can_map(module, fixed) else _looped
     if way is _looped and not may_loop:
         return None
 
@@ -64,6 +68,31 @@ def _looped(module: fx.GraphModule, fixed: int, *args: Any) -> list[Tensor]:
         error.good_steps = len(results)  # type: ignore[attr-defined]  # raw_rnn may need no more
         raise
     return [torch.stack(ys) for ys in zip(*results, strict=True)]
+
+
+def _checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Under ``vmap``, torch's own gives zeros for a class that is out of range."""
+    if num_classes == -1:
+        return torch.nn.functional.one_hot(tensor)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+def _keeps_meaning(module: fx.GraphModule, fixed: int) -> bool:
+    """``vmap`` makes one lookup of all steps' embeddings.
+
+    That counts a token's frequency over all of them, and joins the tables if each has its own, so
+    that an index out of range would read the next step's.
+    """
+    varying = set(module.graph.find_nodes(op="placeholder")[fixed:])
+    for x in module.graph.nodes:
+        given = varying.intersection(x.all_input_nodes)
+        if given:
+            varying.add(x)
+        if reasons.name_of(x) == "embedding":
+            counts = x.kwargs.get("scale_grad_by_freq") or any(a is True for a in x.args[3:6])
+            if counts or any(dynamo.example(y).is_floating_point() for y in given):
+                return False
+    return True
 
 
 def _keep_autocast_dtypes(module: fx.GraphModule) -> None:

@@ -137,6 +137,31 @@ def test_a_loss_with_integer_targets_and_no_state_in_its_output():
     assert_close(run("cpu"), run("reference"))
 
 
+def test_an_embedding_counts_its_tokens_step_by_step():
+    cell, embed, found = Edged(), nn.Embedding(3, 4, scale_grad_by_freq=True), []
+    tokens = torch.randint(3, (5, 3))
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend):
+            y, _ = rnncells.scan(lambda k, h: cell(embed(k), h), tokens, torch.zeros(3, 6))
+        found.append(torch.autograd.grad(y.sum(), embed.weight))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("read", [lambda k, y: y * F.one_hot(k, 3), F.embedding])
+def test_an_index_out_of_range_raises_at_an_edge(read):
+    def step(inputs, h):
+        h = torch.tanh(h + inputs[0])
+        return read(inputs[1], no_rule(h)), h
+
+    x, tokens, h = torch.randn(5, 3, 3), torch.randint(3, (5, 3)), torch.zeros(3, 3)
+    with rnncells.use_backend("reference"):
+        expected = rnncells.scan(step, (x, tokens), h)
+    assert_close(rnncells.scan(step, (x, tokens), h), expected)
+    tokens[1, 0] = 3
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        rnncells.scan(step, (x, tokens), h)
+
+
 def test_a_step_with_no_state_is_all_edge():
     x = padded()
     with rnncells.use_backend("cpu"):
