@@ -196,9 +196,9 @@ class Cutter:
 
 
 def _leaves_of(begin: Any) -> tuple[list[fx.Node], list[fx.Node]]:
-    """The step's inputs and states."""
+    """The step's inputs and states; before ``with_rows``, only those that it reads."""
     leaves, count = sorted(begin.users, key=lambda x: x.args[1]), len(tree_leaves(begin.args[0]))
-    return leaves[:count], leaves[count:]
+    return [x for x in leaves if x.args[1] < count], [x for x in leaves if x.args[1] >= count]
 
 
 def _reached(start: Nodes, neighbors: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:

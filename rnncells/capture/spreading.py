@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -34,11 +35,20 @@ def with_rows(
         if len(shared) == 1 and x in late and has_rows(x) and _broadcasts(x):
             given[shared[0]] = _spread_for(graph, x, given[shared[0]], copies[first])
         copies[x] = graph.node_copy(x, given.__getitem__)
+        if x is begin:
+            _add_unread_leaves(graph, copies[x], {y.args[1] for y in begin.users})
         if is_one_row and x in own and isinstance(dynamo.example(x), Tensor) and not has_rows(x):
             copies[x] = _add(graph, torch.squeeze, _add(graph, torch.unsqueeze, copies[x], 0), 0)
     outside = {copies[x] for x in copies if x not in own}
     inside = [x for x in graph.nodes if x not in outside]
     return Division(module, copies[begin], copies[end], inside, [copies[x] for x in frontier])
+
+
+def _add_unread_leaves(graph: fx.Graph, begin: fx.Node, read: Collection[Any]) -> None:
+    """Dynamo drops an input or a state that nothing reads, but the loop is given all of them."""
+    for i, example in enumerate(dynamo.example(begin)):
+        if i not in read:
+            dynamo.set_example(graph.call_function(operator.getitem, (begin, i)), example)
 
 
 def _broadcasts(x: fx.Node) -> bool:

@@ -162,6 +162,19 @@ def test_an_index_out_of_range_raises_at_an_edge(read):
         rnncells.scan(step, (x, tokens), h)
 
 
+@pytest.mark.parametrize("first", [torch.sin, no_rule])
+def test_an_input_and_a_state_that_the_step_does_not_read(first):
+    def step(inputs, state):
+        h = torch.tanh(first(inputs[2]) + state[1])
+        return no_rule(h) + inputs[0], (2 * h, h)
+
+    inputs, state, found = tuple(torch.randn(3, 5, 3, 4)), tuple(torch.randn(2, 3, 4)), []
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend):
+            found.append(rnncells.scan(step, inputs, state))
+    assert_close(*found)
+
+
 def test_a_step_with_no_state_is_all_edge():
     x = padded()
     with rnncells.use_backend("cpu"):
