@@ -20,13 +20,11 @@ from rnncells.capture.step import Step
 from rnncells.compat import checkpoints, hooks
 from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compat.trees import arranged_like, outline, tree_leaves, tree_unflatten
-from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.checks import CheckFailed
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.compiler.tracing.trace import as_matrix, feature_rows
-from rnncells.runtime import fused, heads, routing
+from rnncells.runtime import entrance, routing
 from rnncells.runtime.plain import StepCallable
-from rnncells.runtime.setting import setting
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -85,8 +83,7 @@ def _on_engine(seen: Any, inputs: Any, state: Any, walk: Walk) -> Any:
         return None
     operands = [feature_rows(x if x.dtype == dtype else x.to(dtype), 2) for x in xs]
     operands += [*[h.reshape(1, walk.batch, -1) for h in hs], *map(as_matrix, params)]
-    loop = fused.Loop(stored.loads(recipe.graph), walk, setting.name, "cpu")
-    results = heads.run(loop, operands) if heads.pay(loop) else fused.run(loop, operands)
+    results = entrance.on_back_end(recipe.graph, walk, "cpu", operands)
     outputs = [
         y if len(shape) == 1 else y.view(*y.shape[:2], *shape)
         for y, shape in zip(results, recipe.output_shapes, strict=False)

@@ -51,3 +51,13 @@ def test_changes_between_calls_take_effect(long_ways):
     options["function"] = torch.special.i0e
     with pytest.warns(UserWarning, match="i0e"):
         check(torch.randn(4, 3, 2))
+
+
+def test_a_view_that_negates_its_memory(long_ways):
+    def step(x, h):
+        return (x + h,) * 2
+
+    xs = torch.randn(4, 3, 1, dtype=torch.complex64).conj().imag
+    for _ in range(2):
+        assert_close(rnncells.scan(step, xs, torch.zeros(3, 1))[0], xs.cumsum(0))
+    assert len(long_ways) == 1
