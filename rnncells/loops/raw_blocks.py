@@ -8,6 +8,7 @@ which computes that in Python, with ints. A branch on it stops the capture.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,17 +59,37 @@ class Blocks:
         if refusal := self._obstacle(at, emit):
             self._record.note(refusal)
             return blocks, at
-        while not at.finished.all():
+        limit = sys.maxsize
+        while at.time < limit and not at.finished.all():
             steps = max(_FIRST_BLOCK, at.time // 2) * (1 if torch.is_grad_enabled() else _LONGER)
-            if (found := self._block(at, steps)) is None:
+            seed = torch.get_rng_state()
+            if (found := self._block(at, min(steps, limit - at.time))) is None:
                 break
-            emits, at = found
-            blocks.append(emits)
+            emits, after = found
+            if after.finished.all() and _has_history((emits, after)):
+                # The steps past the end, and the input for the first of them, get zero gradients,
+                # and zero times infinity is NaN. So the block runs again, up to its last real step.
+                torch.set_rng_state(seed)
+                limit = after.time - 1
+            elif _has_history((emits, after)) and not self._rests_safely(after):
+                torch.set_rng_state(seed)
+                break
+            else:
+                blocks.append(emits)
+                at = after
         return blocks, at
+
+    def _rests_safely(self, at: Progress) -> bool:
+        """Whether the step that finished rows kept repeating is finite, as their gradients need."""
+        if not at.finished.any():
+            return True
+        with torch.no_grad(), torch.random.fork_rng([]):
+            results = tree_leaves(self._cell(at.x, at.state))
+        return all(y[at.finished].isfinite().all() for y in results if _has_rows(y, at))
 
     def _obstacle(self, at: Progress, emit: Any) -> str | None:
         carried = tree_leaves((at.x, at.state, map_leaves(lambda y: y[0], emit)))
-        if not all(isinstance(h, Tensor) and h.shape[:1] == at.finished.shape for h in carried):
+        if not all(_has_rows(h, at) for h in carried):
             return "an input, a state or an emit has no batch axis"
         if not any(h.is_floating_point() for h in carried):
             return "it has no floating-point tensor"
@@ -85,10 +106,7 @@ class Blocks:
         state = (at.finished.to(like)[:, None], at.x, at.state, kept)
         times = torch.arange(at.time + 1, at.time + 1 + steps, device="cpu")[:, None]
         inputs = like.new_zeros(()).expand(steps, len(like), 1), times.expand(steps, len(like))
-        function = functools.partial(
-            _step, self._cell, self._loop_fn, self._start.loop_state if is_constant else None
-        )
-        step = self._record.note(capture.attempt(function, [x[0] for x in inputs], state, walk))
+        step = self._record.note(self._capture([x[0] for x in inputs], state, walk, is_constant))
         if isinstance(step, str) or step.refusal:
             return None
         seed, step = torch.get_rng_state(), step._replace(function=None)  # a failed check raises
@@ -107,6 +125,26 @@ class Blocks:
         after = Progress(at.time + taken, finished[:, 0] > 0, x, state, loop_state)
         return map_leaves(lambda y: y[:taken], emits), after
 
+    def _capture(self, x: Any, state: Any, walk: Walk, is_constant: bool) -> Step | str:
+        """What finished rows compute shows in a loop state that changes, and where rows meet."""
+        constant = self._start.loop_state if is_constant else None
+        function = functools.partial(_step, self._cell, self._loop_fn, constant)
+        if is_constant:
+            step = capture.attempt(functools.partial(function, False), x, state, walk)
+            if isinstance(step, str) or not (step.coding and step.coding.is_one_row):
+                return step
+        return capture.attempt(functools.partial(function, True), x, state, walk)
+
+
+def _has_rows(x: Any, at: Progress) -> bool:
+    return isinstance(x, Tensor) and x.shape[:1] == at.finished.shape
+
+
+def _has_history(tree: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(y, Tensor) and y.requires_grad for y in tree_leaves(tree)
+    )
+
 
 def _draw_again(step: Step, seed: Tensor, walk: Walk) -> None:
     """Leaves the generator where the plain loop does, which draws for no step past the end."""
@@ -114,16 +152,18 @@ def _draw_again(step: Step, seed: Tensor, walk: Walk) -> None:
     noise.settle(step.extras, step.coding.walk(walk) if step.coding else walk, True)
 
 
-def _step(cell: Any, loop_fn: Callable[..., Any], constant: Any, inputs: Any, old: Any) -> Any:
+def _step(
+    cell: Any, loop_fn: Callable[..., Any], constant: Any, copies: bool, inputs: Any, old: Any
+) -> Any:
     """A row that has finished repeats its last input, whatever ``loop_fn`` would feed it.
 
-    The loop state is the ``constant``, unless it is ``kept`` among the states. Then it shows what
-    such rows compute, so they repeat a running row as in the plain loop, and the batch is one row.
+    With ``copies`` it repeats a running row, as in the plain loop, which makes the batch one row.
+    The loop state is the ``constant``, unless it is ``kept`` among the states.
     """
     (flags, x, state, kept), time = old, inputs[1][0].item()
     dispatch.assume(time >= 2)  # so that `if time == 0` is no branch
     running, loop_state = flags == 0, map_leaves(_out_of_row, kept[0]) if kept else constant
-    given = repeated((x, state), sources_for(~running[:, 0])) if kept else (x, state)
+    given = repeated((x, state), sources_for(~running[:, 0])) if copies else (x, state)
     output, stepped = cell(*given)
     with _ForUnknownTime():
         done, next_x, new, emit, left = loop_fn(time, output, stepped, loop_state)

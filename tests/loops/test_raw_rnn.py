@@ -130,3 +130,35 @@ def test_an_index_past_the_end_raises_only_in_a_step_that_the_loop_takes():
     xs = torch.randn(7, 2, 4)
     with pytest.raises(IndexError, match="index 7 is out of bounds"):
         rnncells.raw_rnn(rnncells.GRUCell(4, 5), loop_fn)
+
+
+@pytest.mark.parametrize(
+    "feed",
+    [lambda time, y: y / (7 - time), lambda time, y: y - y.mean(0)],
+    ids=["infinite at the end", "rows meet"],
+)
+def test_what_finished_rows_compute_is_as_in_the_plain_loop(feed):
+    def loop_fn(time, output, state, _):
+        x = first if output is None else feed(time, output)
+        return time >= torch.tensor([3, 7, 5]), x, state, output, None
+
+    cell, first, found = rnncells.GRUCell(4, 4).double(), torch.randn(3, 4).double(), []
+    for backend in ("cpu", "reference"):
+        with rnncells.use_backend(backend):
+            found.append(gradients(rnncells.raw_rnn(cell, loop_fn)[0], list(cell.parameters())))
+    assert_close(*found)
+    assert all(y.isfinite().all() for y in tree_leaves(found))
+
+
+def test_a_step_past_a_row_s_end_that_would_be_infinite_reaches_no_gradient():
+    class Countdown(rnncells.Cell):
+        def forward(self, x, left):
+            return weight * x / left, left - 1
+
+    def loop_fn(time, output, state, _):
+        state = torch.tensor([[3.0], [7.0]]) if output is None else state
+        return state[:, 0] <= 0, torch.ones(2, 1), state, output, None
+
+    weight = torch.ones(1, requires_grad=True)
+    total = rnncells.raw_rnn(Countdown(), loop_fn)[0].sum()
+    assert_close(torch.autograd.grad(total, weight)[0][0], total.detach())
