@@ -24,7 +24,7 @@ from rnncells.compat import dispatch, dynamo, effects
 from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from rnncells.runtime import plain
 from rnncells.runtime.plain import StepCallable
-from rnncells.runtime.reach import Reach
+from rnncells.runtime.reach import SCALARS, Reach
 from rnncells.runtime.rows import Repeats
 from rnncells.runtime.states import checked
 
@@ -113,6 +113,9 @@ class Carrier:
         held = [slot.table()[slot.key] for slot in slots]
         if any(slot.is_weight() for slot in slots):  # the loop would copy it at each step
             return self._reason
+        kept = [id(h) for slot, h in zip(slots, held, strict=True) if not first.is_state(slot)]
+        if len(set(kept)) < len(kept):  # two names for one tensor would become two tensors
+            return self._reason
         function, state = functools.partial(_carrying, first.step, slots), _as_states(held)
         if isinstance(step := self._attempt(function, x, state, walk), str):
             return step
@@ -121,6 +124,7 @@ class Carrier:
             changed and not _stand_alone(changed, tensors_read(function, x, state))
         ):
             return self._reason
+        step = step._replace(function=functools.partial(_on_own_tensors, first.step, slots))
         outputs, state = step.run(inputs, _copies(slots, state), walk, None, None)
         for slot, old, new in zip(slots, held, state, strict=True):
             new = (new if old.requires_grad else new.detach()).reshape(old.shape)
@@ -164,7 +168,9 @@ class _FirstSteps:
     """
 
     def __init__(self, root: Any, function: StepCallable, state: Any) -> None:
-        reached = [x for _, x in Reach([root], 16).found if isinstance(x, torch.nn.Module)]
+        found = Reach([root], 16).found
+        reached = [x for _, x in found if isinstance(x, torch.nn.Module)]
+        self._root, self._scalars = root, _scalars(found)
         self._modules = list({id(m): m for x in reached for m in x.modules()}.values())
         leaves, spec = tree_flatten(state)
         self._box = {str(i): h for i, h in enumerate(leaves)}
@@ -176,10 +182,12 @@ class _FirstSteps:
         self.can_be_carried = False
 
     def take(self, x: Any) -> bool:
-        """Runs one step. True if the next will start from tensors like those that this one did."""
-        before, is_steady = self._held, True
+        """Runs one step. True if the next will start from values like those that this one did."""
+        before, scalars = self._held, self._scalars
         changed: list[Tensor] = []  # in place
         self.outputs.append(self.step(x, ())[0])
+        self._scalars = _scalars(Reach([self._root], 16).found)
+        is_steady = scalars == self._scalars  # after a flag has changed, the next step may differ
         self._held, self.slots, others = self._look(), [], [*tree_leaves(self.outputs[-1])]
         for place, new in self._held.items():
             old, is_state = before.get(place), new.owner is self._box
@@ -194,6 +202,9 @@ class _FirstSteps:
         self.can_be_carried = is_steady and self._has_effects and _stand_alone(changed, others)
         return is_steady
 
+    def is_state(self, slot: _Slot) -> bool:
+        return slot.owner is self._box
+
     def _look(self) -> dict[tuple[int, str], _Held]:
         tables: list[tuple[Any, Any]] = [(module, vars(module)) for module in self._modules]
         tables += [(x, x) for _, own in tables for x in own.values() if type(x) is dict and x]
@@ -203,6 +214,10 @@ class _FirstSteps:
             for key, x in table.items()
             if (type(x) is Tensor and type(key) is str) or table is self._box
         }
+
+
+def _scalars(found: Sequence[tuple[str, Any]]) -> list[Any]:
+    return [x for _, x in found if type(x) in SCALARS]
 
 
 def _kind(x: Tensor) -> Any:
@@ -248,6 +263,12 @@ def _carrying(function: StepCallable, slots: Sequence[_Slot], x: Any, state: Any
     if all(s.is_replaced or old is new for s, old, new in zip(slots, given, left, strict=True)):
         effects.forget_assignments([(slot.owner, slot.key) for slot in slots])  # else it is refused
     return y, _as_states(left)
+
+
+def _on_own_tensors(function: StepCallable, slots: Sequence[_Slot], x: Any, state: Any) -> Any:
+    """For the plain loop after a failed check, which must leave no copy in a slot if it raises."""
+    y, _ = function(x, ())
+    return y, _as_states([slot.table()[slot.key] for slot in slots])
 
 
 def _as_states(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -148,6 +148,34 @@ def test_a_tensor_that_all_rows_share_and_lengths():
     compare(Keeping(shared), lambda cell, x: cell.unroll(x, lengths=[2, 7, 4]))
 
 
+def warming_up(cell, y, x):
+    if cell.calls == 0:
+        cell.calls, cell.level = 1, 2 * cell.level
+    else:
+        cell.level = 0.5 * cell.level + y
+    return x
+
+
+def test_a_first_step_that_differs_from_the_others():
+    def call(cell, x):
+        return rnncells.scan(lambda x, _: (warming_up(cell, cell.linear(x), x), ()), x, ())
+
+    compare(Keeping(None), call)
+
+
+def test_an_error_midway_leaves_the_buffer_as_the_plain_loop_does():
+    def step(x, h):
+        cell.level.add_(1)
+        h = h + table[cell.level.long()]
+        return h, h
+
+    cell, table = Keeping(None), torch.randn(6)
+    level = cell.level
+    with pytest.raises(IndexError, match="index 6"):
+        rnncells.scan(step, torch.zeros(9, 3, 4), torch.zeros(3, 4))
+    assert cell.level is level and level.eq(6).all()
+
+
 def counting(cell, y, x):
     cell.calls += 1
     return attribute(cell, y, x) * cell.calls
@@ -164,7 +192,13 @@ def with_an_alias(cell, y, x):
     return cell.memory + 1
 
 
-@pytest.mark.parametrize("rule", [counting, growing, with_an_alias])
+def with_two_names(cell, y, x):
+    y = y + (1 if cell.memory is cell.gain else 0)
+    cell.memory = cell.gain = 2 * y
+    return y
+
+
+@pytest.mark.parametrize("rule", [counting, growing, with_an_alias, with_two_names])
 def test_any_other_change_keeps_the_plain_loop(rule):
     with pytest.warns(UserWarning, match="this step runs"):
         compare(Keeping(rule), backend="auto")
