@@ -158,3 +158,11 @@ def test_a_repeat_gives_the_same_bits(name):
     with on_target(CPU_TARGETS[0]), divided(False, 2, 2, 2, 4):
         first, second = (tree_leaves(found(c, plain_call(c))) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+def test_a_backward_pass_with_nothing_to_find():
+    weight, x = torch.randn(4, requires_grad=True), torch.randn(2, 3, 4)
+    with on_target(CPU_TARGETS[0]):
+        y, _ = rnncells.scan(lambda x, h: (x.softmax(1) * (x > weight), h), x, ())
+        (gradient,) = torch.autograd.grad(y.sum() + weight.sum(), weight)
+    assert gradient.tolist() == [1] * 4

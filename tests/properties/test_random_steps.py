@@ -212,6 +212,8 @@ def check_step(rng, target, writer, cell, call, route, dtype=torch.float64):
         compare(rng, target, call, cell, (xs, hs), functools.partial(route, call), oracle, dtype)
     except Refused as refusal:
         hypothesis.assume("more than 64 pieces" not in str(refusal))
+        # A size may equal the trace's batch. Only a capture tries again with another.
+        hypothesis.assume(route is not traced or "picks among the rows" not in str(refusal))
         raise
 
 

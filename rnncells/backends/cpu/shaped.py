@@ -26,6 +26,8 @@ def attempt(
     engine: ModuleType, program: Program, walk: Walk, arrays: list[Any], params: list[Tensor]
 ) -> bool:
     """As ``cpu.attempt``. Lengths must be in the order that ``in_order`` gives them."""
+    if not any(program.stages()):  # a backward pass with nothing to find; the engine needs a dtype
+        return True
     if "costs" not in program.compiled:
         program.compiled["costs"] = Costs(program, engine.vector_bytes())
     threads, costs = torch.get_num_threads(), program.compiled["costs"]
