@@ -160,15 +160,18 @@ def test_a_fork_while_another_thread_makes_a_first_call():
 @pytest.mark.usefixtures("fresh_dynamo")
 def test_another_threads_compiling_changes_nothing():
     cell, x = Changeable(), torch.randn(3, 2, 4)
-    expected = cell.unroll(x)
+    pool = ThreadPoolExecutor(1)
 
     def fused():
         with rnncells.use_backend("cpu"):
             return cell.unroll(x)
 
+    # Dynamo guards on a thread's own settings, and a new capture would wait for the compilation.
+    expected = pool.submit(fused).result()
+
     def backend(graph, inputs):
-        with ThreadPoolExecutor(1) as pool:
-            torch.testing.assert_close(pool.submit(fused).result(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(pool.submit(fused).result(60), expected, rtol=0, atol=0)
         return graph
 
     assert torch.compile(lambda y: y + 1, backend=backend, fullgraph=True)(x).shape == x.shape
+    pool.shutdown()
