@@ -71,10 +71,11 @@ def _looped(module: fx.GraphModule, fixed: int, *args: Any) -> list[Tensor]:
 
 
 def _checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Under ``vmap``, torch's own gives zeros for a class that is out of range."""
+    """Under ``vmap``, torch's own gives zeros for a class out of range, but a lookup raises."""
     if num_classes == -1:
         return torch.nn.functional.one_hot(tensor)
-    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+    classes = torch.arange(num_classes, device=tensor.device)
+    return (torch.nn.functional.embedding(tensor, classes[:, None]) == classes).long()
 
 
 def _keeps_meaning(module: fx.GraphModule, fixed: int) -> bool:
