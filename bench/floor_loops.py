@@ -16,8 +16,8 @@ SIZES = {"short": (30, 4, 32), "long": (200, 16, 128)}  # steps, rows and units
 Pair = tuple[Callable[[], Any], Callable[[], Any]]  # ours and theirs, each giving the outputs
 
 
-class Attending(rnncells.Cell):
-    """Its softmax does not fuse."""
+class Unfused(rnncells.Cell):
+    """Its Bessel function has no rule, so it does not fuse."""
 
     def __init__(self, units: int) -> None:
         super().__init__()
@@ -28,13 +28,13 @@ class Attending(rnncells.Cell):
 
     def forward(self, x: torch.Tensor, state: Any) -> tuple[Any, Any]:
         h, c = state
-        scores, new = self.mix(torch.cat([x, h], 1)).chunk(2, 1)
-        c = c * scores.softmax(1) + new
+        gate, new = self.mix(torch.cat([x, h], 1)).chunk(2, 1)
+        c = c * torch.special.i0e(gate) + new
         h = c.tanh()
         return h, (h, c)
 
 
-class Gated(Attending):
+class Gated(Unfused):
     """It fuses, so it is slow only with no engine and in a second derivative."""
 
     def forward(self, x: torch.Tensor, state: Any) -> tuple[Any, Any]:
@@ -45,7 +45,7 @@ class Gated(Attending):
         return h, (h, c)
 
 
-class Noting(Attending):
+class Noting(Unfused):
     """It has a side effect, so it cannot even be captured."""
 
     calls = 0
@@ -86,7 +86,7 @@ def decoding_loop(cell: Any, loop_fn: Any) -> torch.Tensor:
 
 
 def pairs(steps: int, batch: int, units: int) -> Iterator[tuple[str, nn.Module, Pair]]:
-    cell, noting, xs = Attending(units), Noting(units), torch.randn(steps, batch, units)
+    cell, noting, xs = Unfused(units), Noting(units), torch.randn(steps, batch, units)
     lengths, first = torch.linspace(steps, steps // 5, batch).long(), cell.initial_state(xs[0])
     lstm, embed = rnncells.LSTMCell(units, units), nn.Embedding(units, units)
 
