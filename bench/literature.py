@@ -19,9 +19,10 @@ from bench.timing import race
 
 MODES = ("Inference", "Training")
 MEMORY = """
-import resource, torch, rnncells
+import torch, rnncells
 from bench import loops
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+# getrusage would start from the peak of the parent process.
+def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 loops.run(rnncells.scan, loops.CASES["{0}"](T=2, B=8, N=8), True)
 start, case = peak(), loops.CASES["{0}"](T=2048, B=8, N=8)
 values, gradients = loops.run(rnncells.scan, case, True)
