@@ -98,6 +98,8 @@ class Carrier:
             inputs = map_leaves(operator.itemgetter(span), inputs)
             rest = self._rest(first, inputs, walk._replace(reverse=(is_reverse,)), record)
             outputs = tree_map(lambda *ys: torch.cat(ys[::order]), outputs, rest)
+        elif steps > 1 and first.changed_scalars:  # no flag that is set once, but a counter
+            self._warn(record.note(self._reason))
         return outputs, map_leaves(Tensor.clone, first.state())
 
     def _rest(self, first: _FirstSteps, inputs: Any, walk: Walk, record: refusals.Record) -> Any:
@@ -179,7 +181,7 @@ class _FirstSteps:
         self._held, self._has_effects = self._look(), False
         self.outputs: list[Any] = []
         self.slots: list[_Slot] = []  # the state's, and those that the last step changed
-        self.can_be_carried = False
+        self.can_be_carried = self.changed_scalars = False  # as of the last step
 
     def take(self, x: Any) -> bool:
         """Runs one step. True if the next will start from values like those that this one did."""
@@ -187,7 +189,8 @@ class _FirstSteps:
         changed: list[Tensor] = []  # in place
         self.outputs.append(self.step(x, ())[0])
         self._scalars = _scalars(Reach([self._root], 16).found)
-        is_steady = scalars == self._scalars  # after a flag has changed, the next step may differ
+        self.changed_scalars = scalars != self._scalars
+        is_steady = not self.changed_scalars  # after a flag has changed, the next step may differ
         self._held, self.slots, others = self._look(), [], [*tree_leaves(self.outputs[-1])]
         for place, new in self._held.items():
             old, is_state = before.get(place), new.owner is self._box

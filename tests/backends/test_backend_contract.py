@@ -74,10 +74,9 @@ def test_a_step_that_reads_the_batch_size(device):
 
 @pytest.mark.parametrize("backend", GPU_TARGETS + EMULATED_TARGETS)
 def test_a_gpu_back_end_refuses_a_step_that_needs_the_plain_loop(backend):
-    steps = 6  # a step that assigns to its module takes up to four in Python, on any back end
     for name in ("branch on data", "batch norm", "counter"):
         with on_target(backend) as device, pytest.raises(Refused):
-            stateful_cell(name).to(device).unroll(torch.randn(steps, 3, 4, device=device))
+            stateful_cell(name).to(device).unroll(torch.randn(3, 3, 4, device=device))
 
 
 def test_two_dropout_masks_are_drawn_anew_each_step_and_match_the_reference(device):
