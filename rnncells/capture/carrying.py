@@ -22,7 +22,7 @@ from rnncells.capture.looking import tensors_read
 from rnncells.capture.step import Step, run_plainly
 from rnncells.compat import dispatch, dynamo, effects
 from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_map, tree_unflatten
-from rnncells.runtime import plain
+from rnncells.runtime import plain, routing
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.reach import SCALARS, Reach
 from rnncells.runtime.rows import Repeats
@@ -99,7 +99,8 @@ class Carrier:
             rest = self._rest(first, inputs, walk._replace(reverse=(is_reverse,)), record)
             outputs = tree_map(lambda *ys: torch.cat(ys[::order]), outputs, rest)
         elif steps > 1 and first.changed_scalars:  # no flag that is set once, but a counter
-            self._warn(record.note(self._reason))
+            reason = self._warn(record.note(self._reason))
+            routing.note(routing.decide((), refusal=reason), self._walk)
         return outputs, map_leaves(Tensor.clone, first.state())
 
     def _rest(self, first: _FirstSteps, inputs: Any, walk: Walk, record: refusals.Record) -> Any:
