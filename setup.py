@@ -5,10 +5,11 @@ torch header is used, so one wheel serves every version of torch and of Python.
 
 CXX, CXXFLAGS and LDFLAGS are honoured. RNNCELLS_BUILDS="avx2 portable" makes only those libraries,
 and "all" makes each that the platform has; with either, a failure to build is an error.
+CXX=ziglang, the default on Windows, is the Clang in that package. It can build for any platform in
+ZIG_TARGETS, which Python's own variable _PYTHON_HOST_PLATFORM then names.
 """
 
 import os
-import platform
 import shlex
 import subprocess
 import sys
@@ -21,8 +22,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCES = Path("rnncells/csrc/cpu")
+PLATFORM = sysconfig.get_platform()
+IS_WINDOWS, IS_MACOS = PLATFORM.startswith("win"), PLATFORM.startswith("macosx")
 BUILDS = {"portable": ""}
-if platform.machine() in ("x86_64", "AMD64"):
+if PLATFORM.endswith(("x86_64", "amd64")):
     BUILDS["avx2"] = "-mavx2 -mfma"
     BUILDS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
 VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64}
@@ -45,21 +48,55 @@ AVX512_FORMATS = {  # the binding asks the processor before it calls these
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
 # On Linux this binds to the libgomp that torch has loaded. Apple's compiler has no OpenMP.
 OPENMP = "-fopenmp" if sys.platform == "linux" else "-Wno-unknown-pragmas"
-LINK = "-undefined dynamic_lookup" if sys.platform == "darwin" else ""
 
-# Written into the rules, so that ninja builds again when they change.
-CXX, CXXFLAGS, LDFLAGS = (
-    os.environ.get(name, "").replace("$", "$$") for name in ("CXX", "CXXFLAGS", "LDFLAGS")
-)
+ZIG_TARGETS = {  # the oldest systems that torch's own wheels serve
+    "linux-x86_64": "x86_64-linux-gnu.2.28",
+    "linux-aarch64": "aarch64-linux-gnu.2.28",
+    "macosx-11.0-arm64": "aarch64-macos.11.0",
+    "win-amd64": "x86_64-windows-gnu",
+    "win-arm64": "aarch64-windows-gnu",
+}
+# Zig's own choices are debug information, frame pointers, and -O2 in place of -O3.
+ZIG_FLAGS = "-g0 -s -fomit-frame-pointer -Xclang -O3"
 
-RULES = f"""
+
+def shell(*words: object) -> str:
+    """Part of a command line, quoted for this machine."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(map(str, words))
+
+
+def compiler() -> str:
+    """MSVC lacks the vector extensions that the engine is written in."""
+    name = os.environ.get("CXX") or ("ziglang" if IS_WINDOWS else "c++")
+    if name != "ziglang":
+        return name
+    if PLATFORM not in ZIG_TARGETS:
+        raise CompileError(f"ziglang builds the engine for {[*ZIG_TARGETS]}, not for {PLATFORM}")
+    return f"{shell(sys.executable)} -m ziglang c++ -target {ZIG_TARGETS[PLATFORM]} {ZIG_FLAGS}"
+
+
+def python_library() -> str:
+    """The linker's flags for it. Only Windows links to one: the stable ABI's python3.dll."""
+    if IS_WINDOWS:
+        folder = Path(sys.base_prefix, "libs")  # in a build from Linux, LDFLAGS names it
+        return f"{shell(f'-L{folder}') if os.name == 'nt' else ''} -lpython3"
+    return "-undefined dynamic_lookup" if IS_MACOS else ""
+
+
+def rules() -> str:
+    """They spell out the variables' values, so that ninja builds again when those change."""
+    given = (os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS"))
+    cxx, python, cxxflags, ldflags = (
+        text.replace("$", "$$") for text in (compiler(), python_library(), *given)
+    )
+    return f"""
 rule compile
-  command = {CXX or "c++"} {FLAGS} {OPENMP} $flags {CXXFLAGS} -MMD -MF $out.d -c $in -o $out
+  command = {cxx} {FLAGS} {OPENMP} $flags {cxxflags} -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = compiling $out
 rule link
-  command = {CXX or "c++"} -shared {OPENMP} {LINK} {LDFLAGS} $in -o $out
+  command = {cxx} -shared {OPENMP} {ldflags} $in {python} -o $out
   description = linking $out
 """
 
@@ -69,10 +106,14 @@ def escape(path: object) -> str:
 
 
 class NinjaBuild(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """The target's suffix, where setuptools would take this machine's."""
+        return os.path.join(*fullname.split(".")) + (".pyd" if IS_WINDOWS else ".abi3.so")
+
     def build_extension(self, extension: Extension) -> None:
         build = extension.name.rpartition("._")[2]
         folder = Path("build/engine", build)  # not build_temp, which pip makes anew each time
-        include = escape(shlex.quote(sysconfig.get_path("include")))
+        include = escape(shell(sysconfig.get_path("include")))
         formats = FORMATS | (AVX512_FORMATS if build == "avx512" else {})
         units = {
             name: ("engine.cpp", f"-DRNNCELLS_RUN=run_{name} {flags} {BUILDS[build]}")
@@ -82,17 +123,19 @@ class NinjaBuild(build_ext):
             units[f"shaped_{name}"] = ("shaped/engine.cpp", units[name][1])
         defines = f"-DRNNCELLS_BUILD={build} -DRNNCELLS_{build.upper()}"
         defines += f" -DRNNCELLS_VECTOR_BYTES={VECTOR_BYTES[build]}"
-        units["module"] = ("module.cpp", f"{defines} -I{include}")
-        lines = [RULES]
+        units["module"] = ("module.cpp", f"{defines} -isystem {include}")  # after any -I
+        lines = [rules()]
         for name, (source, flags) in units.items():
             lines += [f"build {name}.o: compile {escape((SOURCES / source).resolve())}"]
             lines += [f"  flags = {flags}"]
-        library = escape(Path(self.get_ext_fullpath(extension.name)).resolve())
-        lines += [f"build {library}: link {' '.join(f'{name}.o' for name in units)}\n"]
+        library = Path(self.get_ext_fullpath(extension.name))
+        lines += [f"build {library.name}: link {' '.join(f'{name}.o' for name in units)}\n"]
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text("\n".join(lines))
+        (folder / "build.ninja").write_text("\n".join(lines), encoding="utf-8")
         if subprocess.call([Path(ninja.BIN_DIR, "ninja"), "-C", folder]):
             raise CompileError(f"the {build} engine did not build")
+        self.mkpath(str(library.parent))
+        self.copy_file(folder / library.name, library)  # without the linker's other files
 
 
 setup(
