@@ -46,8 +46,6 @@ AVX512_FORMATS = {  # the binding asks the processor before it calls these
 }
 
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
-# On Linux this binds to the libgomp that torch has loaded. Apple's compiler has no OpenMP.
-OPENMP = "-fopenmp" if sys.platform == "linux" else "-Wno-unknown-pragmas"
 
 ZIG_TARGETS = {  # the oldest systems that torch's own wheels serve
     "linux-x86_64": "x86_64-linux-gnu.2.28",
@@ -91,12 +89,12 @@ def rules() -> str:
     )
     return f"""
 rule compile
-  command = {cxx} {FLAGS} {OPENMP} $flags {cxxflags} -MMD -MF $out.d -c $in -o $out
+  command = {cxx} {FLAGS} $flags {cxxflags} -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = compiling $out
 rule link
-  command = {cxx} -shared {OPENMP} {ldflags} $in {python} -o $out
+  command = {cxx} -shared -pthread {ldflags} $in {python} -o $out
   description = linking $out
 """
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 from rnncells.compat.probes import optional
 
-_PATH = optional("torch._C:__file__")
+# Unix also searches a library's dependencies. Windows does not, but finds a loaded library by name.
+_PATH = "torch_cpu.dll" if sys.platform == "win32" else optional("torch._C:__file__")
 
 
 def c_function(name: str) -> Any:

@@ -37,16 +37,18 @@ def dlpack_exchange() -> Any:
     return _exchange
 
 
+def c_address(name: str) -> int | None:
+    if (function := libraries.c_function(name)) is None:
+        raise Missing(lacks(f"C function {name}"))
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
 def storage_queries() -> tuple[int | None, ...]:
     """The addresses of two of torch's C functions, and where in a tensor object their argument is.
 
     Asking Python for each storage's size would add a tenth to a streaming step.
     """
-    addresses = []
-    for name in ("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset"):
-        if (function := libraries.c_function(name)) is None:
-            raise Missing(lacks(f"C function {name}"))
-        addresses.append(ctypes.cast(function, ctypes.c_void_p).value)
+    addresses = map(c_address, ("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset"))
     probe = Tensor()
     words = list((ctypes.c_uint64 * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
     if _address is None or _address.__get__(probe) not in words:

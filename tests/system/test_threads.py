@@ -87,6 +87,8 @@ def assert_right_in_a_child(layer, x):
         signal.alarm(120)
         with on_target("cpu"):
             found = results(layer, x)
+            with threads(1):
+                torch.testing.assert_close(results(layer, x), found, rtol=0, atol=0)
         assert_right(found, layer, x)
 
     child = multiprocessing.get_context("fork").Process(target=check)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from rnncells.backends.cpu import recycle, shaped
+from rnncells.backends.cpu import machine, recycle, shaped
 from rnncells.backends.cpu.lower import lower
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
@@ -47,6 +47,8 @@ def load(build: str) -> ModuleType:
         empty,
         recycle.empty,
         tensors.storage_queries(),
+        machine.pool(),
+        machine.l2_bytes(),
     )
     return module
 

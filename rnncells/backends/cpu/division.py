@@ -9,11 +9,11 @@ import functools
 import math
 from typing import NamedTuple
 
+from rnncells.backends.cpu.machine import l1_bytes, l2_bytes
 from rnncells.compiler.ir.nests import Axis
 from rnncells.compiler.ir.program import REPLAYED_STEPS, Program
 from rnncells.compiler.planning.kernels import Kernel, Kernels, kernels
 
-_L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
 _WAKING, _BARRIER = 40000, 700  # other threads, once for a call; a team, for each shared kernel
 _BYTES_PER_CYCLE = 16  # that a core gets from beyond its own caches
 _WIDEST_IN_LANES = 1024  # a wider value fills the vectors by itself
@@ -89,10 +89,10 @@ class _Layout:
 
     def _rows(self, own: int, members: int) -> int:
         """A step's values should stay in L1, unless the weights take more rows to repay."""
-        room = max(_L1_BYTES * members // 2, 4 * self._weights)
+        room = max(l1_bytes() * members // 2, 4 * self._weights)
         each = max(1, self._bytes("step", "state", "fixed"))
         if self._bytes("sequence") >= each:  # memory sets the pace, and is quickest in long runs
-            room = max(room, _L2_BYTES // 4)
+            room = max(room, l2_bytes() // 4)
         most = room // each
         if self._in_lanes:
             most = max(most // self.lanes, 4) * self.lanes
@@ -101,7 +101,7 @@ class _Layout:
     def _chunk_steps(self, rows: int, members: int) -> int:
         """A chunk should stay in L2, unless the weights take more steps to repay."""
         weights = self._other_weights
-        room = max(_L2_BYTES * members // 4, min(16 * weights, max(_L2_BYTES, 2 * weights)))
+        room = max(l2_bytes() * members // 4, min(16 * weights, max(l2_bytes(), 2 * weights)))
         rows = _ceil_div(rows, self.lanes) * self.lanes if self._in_lanes else rows
         steps = min(
             max(room // max(1, rows * self._bytes("chunk")), 1 + 7 * self._in_lanes),
@@ -116,7 +116,7 @@ class _Layout:
         chunk, total = self._chunk_steps(rows, members), 0.0
         for name in ("replay", "before", "loop", "after"):
             steps = 1 if name in ("replay", "loop") else chunk
-            is_far = (self._other_weights if steps > 1 else self._weights) > _L2_BYTES * members
+            is_far = (self._other_weights if steps > 1 else self._weights) > l2_bytes() * members
             for kernel in self._found.phases[name]:
                 cycles = self._cycles(kernel, rows, steps)
                 cycles = max(cycles, is_far * self._weight(kernel) / _BYTES_PER_CYCLE)

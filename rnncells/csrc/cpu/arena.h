@@ -1,13 +1,11 @@
-// Scratch memory for one thread during one call.
+// Scratch memory for one task during one call.
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
 
+#include "platform.h"
 #include "simd.h"
 
 #ifdef RNNCELLS_SANITIZE
@@ -33,7 +31,7 @@ inline void allow(void*, Index) {}
 
 // Hands out uninitialized memory. The pages, never their contents, are kept for the next call:
 // faulting them in again would cost a small call more than its work.
-class Arena {
+class alignas(2 * kLineBytes) Arena {
  public:
   template <class T>
   T* take(Index count) {
@@ -57,6 +55,7 @@ class Arena {
 
   // Ends the call. If it took several blocks, they are freed, and the next call gets one of their total size.
   void reset() {
+    if (taken_ == 0) return;
     wanted_ = taken_ <= kKeptBytes ? taken_ : 0;
     if (blocks_.size() > 1 || size_ > kKeptBytes) blocks_.clear();
     if (!blocks_.empty()) forbid(blocks_.back().get(), used_);
@@ -64,16 +63,14 @@ class Arena {
   }
 
  private:
-  static constexpr Index kMostItems = Index{1} << 48, kKeptBytes = 64 << 20, kHugePage = 2 << 20;
+  static constexpr Index kMostItems = Index{1} << 48, kKeptBytes = 64 << 20;
 
   // Huge pages spread evenly over the L2 cache, so weights that nearly fill it stay there.
   void grow(Index bytes) {
-    const Index size = ceil_div(std::max<Index>(bytes, 1), kHugePage) * kHugePage;
-    Block block(static_cast<char*>(std::aligned_alloc(kHugePage, size)), std::free);
+    const Index size = ceil_div(std::max<Index>(bytes, 1), kHugePageBytes) * kHugePageBytes;
+    Block block(static_cast<char*>(allocate_pages(size)), free_pages);
     if (!block) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(block.get(), size, MADV_HUGEPAGE);
-#endif
+    ask_for_huge_pages(block.get(), size);
     forbid(block.get(), size);
     blocks_.push_back(std::move(block));
     size_ = size;

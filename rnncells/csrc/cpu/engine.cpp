@@ -1,85 +1,77 @@
-// Runs calls on torch's OpenMP threads. Compiled once for each format, as RNNCELLS_RUN.
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
+// Runs calls on torch's threads. Compiled once for each format, as RNNCELLS_RUN.
+#include "crew.h"
 #include "worker.h"
 
 namespace rnncells {
 namespace {
 
-// A call, with its costs and its division among at most `threads` threads.
+// A call, with its costs and its division.
 struct Job {
   const Call& call;
   Costs costs;
   Division division;
 
-  Job(const Call& call, Index threads) : call(call), costs(*call.program), division(divide(call, costs, threads)) {}
+  explicit Job(const Call& call) : call(call), costs(*call.program), division(divide(call, costs, call.threads)) {}
+
+  // It frees the arena's last worker, so no task may be reading that one.
+  Worker& new_worker(Index seat, Arena& arena) const {
+    arena.reset();
+    return *new (arena.take<Worker>(1)) Worker(call, costs, division, seat, arena);
+  }
 };
 
-// One thread's part of a job. All `granted` threads come here, even if the job needs fewer.
-void work(const Job& job, Index thread, Index granted, bool is_last, const Worker** workers, std::atomic<bool>& failed) {
-  thread_local Arena arena;
-  auto meet_all = [&] {
-    if (granted > 1) {
-#pragma omp barrier
-    }
-  };
-  const Call& call = job.call;
-  const Division& division = job.division;
-  const bool gathers = division.parts > 1 && (job.costs.gradients || !call.program->totals.empty());
-  const bool shares = gathers || division.exchanges(call);
-  Worker* worker = nullptr;
-  try {
-    if (thread < division.threads()) worker = new (arena.take<Worker>(1)) Worker(call, job.costs, division, thread, arena);
-  } catch (const std::bad_alloc&) {
-    failed = true;
-  }
-  if (shares) workers[thread] = worker, meet_all();
-  const bool runs = worker && !(shares && failed);
-  const FlushDenormals flush(call.program->flushes);
-  if (runs) worker->run(division.exchanges(call) ? *workers[thread - thread % division.members] : *worker);
-  if (gathers) {
-    meet_all();
-    if (runs) worker->gather_gradients(workers);
-  }
-  if (shares || !is_last) meet_all();  // others may be reading this thread's memory, or will read its output
-  arena.reset();
+void run(const Job& job, Worker& worker, const Worker& leader) {
+  const FlushDenormals flush(job.call.program->flushes);
+  worker.run(leader);
 }
 
-#ifdef _OPENMP
-// Runs `first`, and the calls that follow it up to `end`, in one parallel region.
-void run_in_parallel(const Job& first, const Call* end, std::atomic<bool>& failed) {
-  const Index asked = first.call.threads;
-  std::vector<const Worker*> workers(asked);
-  // Asking for all of torch's threads keeps OpenMP from ending and restarting the spare ones.
-#pragma omp parallel num_threads(asked)
-  for (const Call* call = &first.call; call < end; ++call) {
-    const Index granted = omp_get_num_threads();  // if fewer than asked, `first` has to be divided anew
-    const Job job = call == &first.call && granted == asked ? first : Job(*call, granted);
-    work(job, omp_get_thread_num(), granted, call + 1 == end, workers.data(), failed);
-  }
+void run_alone(const Job& job) {
+  const std::unique_ptr<Arena, void (*)(Arena*)> arena(arenas_for(1), [](Arena* x) { x->reset(); });
+  Worker& worker = job.new_worker(0, *arena);
+  run(job, worker, worker);
 }
-#endif
+
+// `workers` has an entry for each seat, which stays null if there is no memory for it.
+void run_phases(const Job& job, Worker** workers, Crew::Hand& hand) {
+  const Division& division = job.division;
+  const Index seats = division.threads();
+  auto prepare = [&](Index seat) { workers[seat] = &job.new_worker(seat, hand.arena(seat)); };
+  auto are_all_made = [&] { return std::count(workers, workers + seats, nullptr) == 0; };
+  if (division.exchanges(job.call))
+    hand.together(seats, prepare, [&](Index seat) {
+      if (are_all_made()) run(job, *workers[seat], *workers[seat - seat % division.members]);
+    });
+  else
+    hand.each(seats, [&](Index seat) { prepare(seat), run(job, *workers[seat], *workers[seat]); });
+  if (division.parts > 1 && (job.costs.gradients || !job.call.program->totals.empty()))
+    hand.each(seats, [&](Index seat) {
+      const FlushDenormals flush(job.call.program->flushes);
+      if (are_all_made()) workers[seat]->gather_gradients(workers);
+    });
+}
+
+// Runs `first`, and the calls that follow it up to `end`, in one visit to the pool.
+void run_in_parallel(const Job& first, const Call* end) {
+  std::vector<Job> jobs;
+  jobs.reserve(end - &first.call);
+  for (const Call* call = &first.call; call < end; ++call) jobs.push_back(call == &first.call ? first : Job(*call));
+  Index seats = 0;
+  for (const Job& job : jobs) seats = std::max(seats, job.division.threads());
+  std::vector<Worker*> workers(jobs.size() * seats);
+  Crew::run(seats, [&](Crew::Hand& hand) {
+    for (Index i = 0; i < Index(jobs.size()); ++i) run_phases(jobs[i], &workers[i * seats], hand);
+  });
+}
 
 }  // namespace
 
 // Calls run on the caller's thread, until one is worth waking the others for.
 void RNNCELLS_RUN(const Call* calls, Index count) {
-  std::atomic<bool> failed{false};
   for (const Call* call = calls; call < calls + count; ++call) {
-#ifdef _OPENMP
-    const Job job(*call, call->threads);
-    if (job.division.threads() > 1) {
-      run_in_parallel(job, calls + count, failed);
-      break;
-    }
-#else
-    const Job job(*call, 1);
-#endif
-    work(job, 0, 1, true, nullptr, failed);
+    const Job job(*call);
+    if (job.division.threads() > 1) return run_in_parallel(job, calls + count);
+    run_alone(job);
   }
-  if (failed) throw std::bad_alloc();
 }
 
 }  // namespace rnncells

@@ -1,42 +1,61 @@
 // The Python binding. Its callers are in backends/cpu and runtime/shortcut.py.
 #include "tensors.h"  // Python.h has to come first
 
-#include <pthread.h>
-#include <unistd.h>
+#include <thread>
+#include <utility>
 
 #include "shaped/binding.h"
 #include "stack.h"
 #include "step.h"
 #include "tables.h"
+#include "waiting.h"
 
 namespace rnncells {
 namespace {
 
-bool forked = false;  // a forked child has lost OpenMP's threads, and would wait for them
+bool forked = false;  // a forked child has lost the pool's threads, and would wait for them
 
 // Once Python is exiting, it ends a daemon thread that asks for the GIL. Unwinding that thread would
 // abort the process, so it waits instead, as it does from Python 3.14 on.
 void take_gil(PyThreadState* state) try {
   PyEval_RestoreThread(state);
 } catch (...) {
-  for (;;) pause();
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
-using WithoutGil = std::unique_ptr<PyThreadState, void (*)(PyThreadState*)>;
+thread_local PyThreadState* released = nullptr;
+
+void release_gil() {
+  if (!released) released = PyEval_SaveThread();
+}
+
+// Within its scope, `release_gil` may be called.
+struct RetakeGil {
+  ~RetakeGil() {
+    if (released) take_gil(std::exchange(released, nullptr));
+  }
+};
+
+void parallel_for(Index count, RangeFunction function, void* context) {
+  release_gil();
+  if (host.parallel_for(0, count, 1, function, context) != 0) function(0, count, context);
+}
+
+Index threads_from(PyObject* number) { return std::min<Index>(PyLong_AsLongLong(number), forked ? 1 : host.most_threads); }
 
 // Runs checked calls one after another.
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
-  const Index most = PyLong_AsLongLong(threads);
+  const Index most = threads_from(threads);
   if (PyErr_Occurred()) throw Raised();
   thread_local Index entries = 0;
   const Index number = ++entries;
   double work = 0;
   for (Call* call = calls; call < calls + count; ++call) {
-    call->threads = forked ? 1 : most, call->levels = count, call->number = number;
+    call->threads = most, call->levels = count, call->number = number;
     work += call->program->work * call->tokens * call->directions;
   }
-  // Keep the GIL for a call of a few microseconds: handing it over would take longer than the call.
-  const WithoutGil without_gil(work > 2e5 ? PyEval_SaveThread() : nullptr, take_gil);
+  const RetakeGil retake;
+  if (work > 2e5) release_gil();  // for a few microseconds on one thread, handing it over would take longer than the call
   engine(calls, count);
 }
 
@@ -61,7 +80,7 @@ Object run_shaped(PyObject* const* args) {
   int batch_first, reverse;
   if (!call.program || !PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
   if (!PyArg_ParseTuple(args[5], "LLLL", &call.parts, &call.members, &call.rows, &call.chunk_steps)) throw Raised();
-  call.threads = forked ? 1 : PyLong_AsLongLong(args[6]);
+  call.threads = threads_from(args[6]);
   std::vector<Index> lengths(args[2] == Py_None ? 0 : std::max<Index>(PyList_Size(args[2]), 0));
   for (Index i = 0; i < Index(lengths.size()); ++i) lengths[i] = PyLong_AsLongLong(PyList_GetItem(args[2], i));
   if (PyErr_Occurred()) throw Raised();
@@ -72,7 +91,8 @@ Object run_shaped(PyObject* const* args) {
   if (!fits || !arguments.read(call, args[3], args[4], batch_first, reverse)) return share(Py_False);
   call.given = arguments.given.data(), call.lengths = lengths.empty() ? nullptr : lengths.data();
   {
-    const WithoutGil without_gil(PyEval_SaveThread(), take_gil);
+    const RetakeGil retake;
+    release_gil();
     (arguments.type == kFloat ? shaped::run_float : shaped::run_double)(call);
   }
   return share(Py_True);
@@ -120,8 +140,9 @@ Object run_step(PyObject* const* args) {
   return own(PyTuple_Pack(2, step.results.get(), step.fingerprint(args[2]).get()));
 }
 
-// accept(DLPack's exchange capsule, the fields of `host` up to `empty_saved`, a tuple of its last three).
-// It fills in `host`, so it must be called before any other function.
+// accept(DLPack's exchange capsule, the fields of `host` up to `empty_saved`, a tuple of the next three,
+// a tuple of the last two, the cache's size).
+// It fills in `host` and `machine`, so it must be called before any other function.
 Object accept(PyObject* const* args) {
   host.exchange = static_cast<const DLExchange*>(PyCapsule_GetPointer(*args++, "dlpack_exchange_api"));
   if (!host.exchange) throw Raised();
@@ -130,7 +151,9 @@ Object accept(PyObject* const* args) {
   for (PyObject** field : {&host.tensor, &host.parameter, &host.int8_weight, &host.float32, &host.float64,
                            &host.bfloat16, &host.empty, &host.empty_saved})
     *field = Py_NewRef(*args++);
-  if (!PyArg_ParseTuple(*args, "KKL", &host.storage_bytes, &host.storage_offset, &host.tensor_offset)) throw Raised();
+  if (!PyArg_ParseTuple(args[0], "KKL", &host.storage_bytes, &host.storage_offset, &host.tensor_offset)) throw Raised();
+  if (!PyArg_ParseTuple(args[1], "KL", &host.parallel_for, &host.most_threads)) throw Raised();
+  machine = {PyLong_AsLongLong(args[2]), parallel_for};
   host.codes = own(PyUnicode_InternFromString("codes")).release();
   host.scales = own(PyUnicode_InternFromString("scales")).release();
   host.parameters = own(PyUnicode_InternFromString("_parameters")).release();
@@ -166,7 +189,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) try {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, count>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    RNNCELLS_METHOD(accept, 10), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
+    RNNCELLS_METHOD(accept, 12), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
     RNNCELLS_METHOD(run_step, 5),
@@ -182,6 +205,9 @@ PyMethodDef methods[] = {
 PyMODINIT_FUNC RNNCELLS_INIT(RNNCELLS_BUILD)() {
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "engine", nullptr, -1, rnncells::methods, nullptr, nullptr, nullptr, nullptr};
-  pthread_atfork(nullptr, nullptr, [] { rnncells::forked = true; });
+  using namespace rnncells;
+  if (!beds) beds = new Bed[kBeds];
+  // Threads that the child has lost may have been in the old beds.
+  call_in_forked_children([] { forked = true, beds = new Bed[kBeds]; });
   return PyModule_Create(&definition);
 }

@@ -26,7 +26,7 @@ class Outer {
     constexpr Index kVectors = tile_vectors(kMostRows);
     const Index width = stage_->width, depth = words_in(rows);
     const Parts panels(vectors_in(width), kVectors);
-    const Index per_block = std::max<Index>(1, kCacheBytes / 4 / (depth * kVectors * kVectorBytes));  // panels that fit in L2
+    const Index per_block = std::max<Index>(1, machine.cache_bytes / 4 / (depth * kVectors * kVectorBytes));  // panels that fit in L2
     const Rows right = as_words(buffers[stage_->factors[0]], rows, {0, width}, words_[1]);
     for (const Result& result : stage_->results) {
       const Range own = member.columns(program_->buffers[result.source].width);

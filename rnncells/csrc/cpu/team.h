@@ -5,11 +5,10 @@
 // of the weights in cache, and they meet at a barrier before reading each other's columns.
 #pragma once
 
-#include <sched.h>
-
-#include <atomic>
+#include <limits>
 
 #include "format.h"
+#include "waiting.h"
 
 namespace rnncells {
 namespace {
@@ -26,6 +25,7 @@ inline Range nth_part(Index total, Index index, Index count) {
 
 struct alignas(2 * kLineBytes) Counter {
   std::atomic<Index> value{0};
+  Signal signal;
 };
 
 struct Member {
@@ -40,17 +40,23 @@ struct Member {
     return {std::min(lines.begin * kLine, width), std::min(lines.end * kLine, width)};
   }
 
-  // The team's barrier. It spins briefly and then yields, in case the awaited thread has no core.
+  // The team's barrier.
   void meet() {
     if (!counters) return;
     counters[rank].value.store(++meetings, std::memory_order_release);
-    for (Index other = 0; other < size; ++other)
-      for (Index spins = 0; counters[other].value.load(std::memory_order_acquire) < meetings; ++spins) {
-        if (spins > 300) sched_yield();
-#if defined(__SSE2__)
-        _mm_pause();
-#endif
-      }
+    Index other = 0;
+    counters[0].signal.await([&] {
+      while (other < size && counters[other].value.load(std::memory_order_acquire) >= meetings) ++other;
+      return other == size;
+    });
+    counters[0].signal.notify();
+  }
+
+  // Lets the other members pass every barrier, once this one cannot go on.
+  void give_up() {
+    if (!counters) return;
+    counters[rank].value = std::numeric_limits<Index>::max();
+    counters[0].signal.notify();
   }
 };
 
@@ -82,8 +88,6 @@ struct Costs {
   }
 };
 
-constexpr Index kCacheBytes = 1 << 20;  // a core's L2, on the servers and desktops of recent years
-
 constexpr double kStartCycles = 8000;  // to wake other threads and wait for them, once for all levels
 
 struct Division {
@@ -102,7 +106,7 @@ struct Division {
     const double fraction = double(ceil_div(lines, members)) / lines;
     const double rows = double(call.tokens) / (call.steps * call.batch) * ceil_div(call.batch, parts);
     const double weights = costs.loop_weights * fraction, all = weights + costs.other_weights * fraction;
-    const double fetch = (weights * kVectorBytes > kCacheBytes ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
+    const double fetch = (weights * kVectorBytes > machine.cache_bytes ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
     const double products = std::max(rows * 0.5, fetch) * weights + 0.25 * fetch * weights;
     // Priced for cores that share no cache: the slower case, and the common one on servers.
     const double exchange = exchanges(call) ? 2000 * costs.meetings + 22 * rows * costs.exchanged : 0;

@@ -3,12 +3,11 @@
 
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <memory>
 
-#include "program.h"
+#include "platform.h"
 
 namespace rnncells {
 namespace {
@@ -43,6 +42,8 @@ struct {
   // DLPack omits a storage's size, so ask torch. These take the at::Tensor, `tensor_offset` bytes into an object.
   std::int32_t (*storage_bytes)(void*, Index*), (*storage_offset)(void*, Index*);
   Index tensor_offset;
+  std::int32_t (*parallel_for)(Index begin, Index end, Index grain, RangeFunction, void* context);  // torch's
+  Index most_threads;  // that its pool will ever grant
 } host;
 
 struct Release {
@@ -116,14 +117,7 @@ struct View {
   }
 
   // A large result is new memory, and faulting it in 4 KB at a time takes as long as computing it.
-  void ask_for_huge_pages() const {
-#ifdef MADV_HUGEPAGE
-    constexpr std::uintptr_t kPage = 2 << 20;
-    const auto start = reinterpret_cast<std::uintptr_t>(data);
-    const std::uintptr_t first = (start + kPage - 1) / kPage, end = (start + shape[0] * strides[0] * item_bytes()) / kPage;
-    if (first < end) madvise(reinterpret_cast<void*>(first * kPage), (end - first) * kPage, MADV_HUGEPAGE);
-#endif
-  }
+  void ask_for_huge_pages() const { rnncells::ask_for_huge_pages(data, shape[0] * strides[0] * item_bytes()); }
 };
 
 // A tuple of values[0..axes), leaving out values[absent].

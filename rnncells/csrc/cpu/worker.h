@@ -36,9 +36,9 @@ class Worker {
     counts_ = arena.take<Index>(chunk_rows_);
     allocate_buffers(arena);
     const Index bytes = kVectorBytes / division.members;
-    const bool streamed = (costs.loop_weights + costs.other_weights) * bytes > kCacheBytes / 2;
+    const bool streamed = (costs.loop_weights + costs.other_weights) * bytes > machine.cache_bytes / 2;
     before_ = prepare(program_.before, chunk_rows_, streamed, arena);
-    loop_ = prepare(program_.loop, pass_rows_, costs.loop_weights * bytes > kCacheBytes / 2, arena);
+    loop_ = prepare(program_.loop, pass_rows_, costs.loop_weights * bytes > machine.cache_bytes / 2, arena);
     after_ = prepare(program_.after, chunk_rows_, streamed, arena);
   }
 
@@ -99,9 +99,9 @@ class Worker {
     else
       for (Index i = own.begin; i < own.end; ++i) rows_[rows_.size++] = {i, call_.steps};
     const Index bytes = (costs.loop_weights + costs.other_weights) * kVectorBytes / division_.members;
-    const Index target = bytes < kCacheBytes / 16 ? 32 : bytes < kCacheBytes ? 96 : costs.gradients ? 256 : 128;
+    const Index target = bytes < machine.cache_bytes / 16 ? 32 : bytes < machine.cache_bytes ? 96 : costs.gradients ? 256 : 128;
     // Measured: the tokens from which packing the weights pays. It takes more if they are not in cache.
-    packs_ = call_.steps * rows_.size > (bytes < kCacheBytes / 2 ? 12 : bytes < 4 * kCacheBytes ? 24 : 56);
+    packs_ = call_.steps * rows_.size > (bytes < machine.cache_bytes / 2 ? 12 : bytes < 4 * machine.cache_bytes ? 24 : 56);
     passes_ = Parts(rows_.size, target);
     pass_rows_ = passes_.length(0);
     chunk_rows_ = std::min(std::max(target, costs.gradients ? Index{128} : 0), call_.steps * pass_rows_);

@@ -48,13 +48,10 @@ class Worker {
     for (Index i = 0; i < passes.count; ++i) run_pass(begin + passes.begin(i), passes.length(i));
   }
 
-  // Lets the other members pass every barrier, once this one cannot go on.
-  void give_up() {
-    if (member_.counters) member_.counters[member_.rank].value = std::numeric_limits<Index>::max();
-  }
+  void give_up() { member_.give_up(); }
 
   // Adds other teams' private gradients to the caller's, in a fixed order. Call it after all have run.
-  void gather_gradients(const Worker* const* workers) const {
+  void gather_gradients(const std::unique_ptr<Worker>* workers) const {
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
       if (program_.buffers[i].role != Role::gradient) continue;
       const Range own = nth_part(program_.buffers[i].width, part_ * member_.size + member_.rank, call_.parts * member_.size);

@@ -1,0 +1,74 @@
+// All that differs between Linux, macOS and Windows, and what torch has found out about the machine.
+#pragma once
+
+#include <cstdlib>
+
+#include "program.h"
+
+#ifdef _WIN32
+#include <malloc.h>
+#else
+#include <pthread.h>
+#include <sys/mman.h>
+#endif
+
+namespace rnncells {
+
+using RangeFunction = void (*)(Index begin, Index end, void* context);
+
+// The binding fills this in. It is not in the unnamed namespace, so that all formats share it.
+struct Machine {
+  Index cache_bytes;  // the L2 cache that one core can count on
+  // Covers 0..count with ranges, on torch's threads. They may run side by side or one after another.
+  void (*parallel_for)(Index count, RangeFunction function, void* context);
+};
+inline Machine machine;
+
+namespace {
+
+constexpr Index kHugePageBytes = 2 << 20;
+
+// `bytes` is a multiple of kHugePageBytes. Null if there is no memory.
+inline void* allocate_pages(Index bytes) {
+#ifdef _WIN32
+  return _aligned_malloc(bytes, 4096);
+#else
+  void* start;
+  return posix_memalign(&start, kHugePageBytes, bytes) == 0 ? start : nullptr;
+#endif
+}
+
+inline void free_pages(void* start) {
+#ifdef _WIN32
+  _aligned_free(start);
+#else
+  std::free(start);
+#endif
+}
+
+// Asks for the huge pages that lie wholly in this memory. Only Linux offers them without privileges.
+inline void ask_for_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  const std::uintptr_t first = (address + kHugePageBytes - 1) / kHugePageBytes, end = (address + bytes) / kHugePageBytes;
+  if (first < end) madvise(reinterpret_cast<void*>(first * kHugePageBytes), (end - first) * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
+inline void call_in_forked_children([[maybe_unused]] void (*function)()) {
+#ifndef _WIN32
+  pthread_atfork(nullptr, nullptr, function);
+#endif
+}
+
+// Tells the core that this thread is spinning.
+inline void relax() {
+#if defined(__x86_64__)
+  asm volatile("pause");
+#elif defined(__aarch64__)
+  asm volatile("isb");  // `yield` does nothing on most cores
+#endif
+}
+
+}  // namespace
+}  // namespace rnncells
