@@ -2,6 +2,7 @@
 
 It misses a method that is replaced on a base class, on a module's class or on the class of an
 object made in the step, new code or defaults in a method, and a name that comes to hide another.
+It also takes two functions with the same code to have the same globals.
 """
 
 from __future__ import annotations
@@ -52,6 +53,9 @@ def _build(theirs: set[CodeType], builder: Any, guard: Any) -> None:
     for kind in filter(_has_fallback, kinds):
         absent += itertools.product(map(vars, kind.__mro__[:-1]), names)
     for own, value in guarded:
+        if _is_among(value, theirs):
+            check = functools.partial(_has_globals, value.__globals__)
+            dynamo.add_check(builder, own, check, "a function has other globals")
         if not (_has_fallback(type(value)) and hasattr(value, "__dict__")):
             continue
         if isinstance(value, dict):  # Dynamo takes no check of ours on a dict
@@ -88,6 +92,10 @@ def _has_fallback(kind: type) -> bool:
     """Whether a user's ``__getattr__`` answers for names that are not set."""
     code = getattr(getattr(kind, "__getattr__", None), "__code__", None)
     return code is not None and is_users(code.co_filename)
+
+
+def _has_globals(space: dict[str, Any], function: Any) -> bool:
+    return getattr(function, "__globals__", None) is space
 
 
 def _lacks(names: set[str], value: Any) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnncells.compat import dynamo
+from rnncells.compat import dynamo, scopes
 from rnncells.compat.forks import delaying_forks, new_lock
 from rnncells.compat.probes import constant, optional
 
@@ -59,6 +59,10 @@ class _Trace(threading.local):
 
 _trace = _Trace()
 _own_lock = new_lock()
+
+
+def _is_capturing() -> bool:
+    return _trace.checkers is not None
 
 
 class Guarded:
@@ -105,6 +109,7 @@ class Guarded:
         return result
 
     def _start(self) -> Any:
+        scopes.read_own_globals(_is_capturing)
         # Dynamo keeps its graphs, its limit on them and its memory of sizes per code object.
         name = f"{self._function.__name__}_{next(self._numbers)}"
         scope = dict(self._function.__globals__)  # Dynamo puts its graphs there

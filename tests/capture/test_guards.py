@@ -88,3 +88,48 @@ def test_changed_code_is_not_stale(step, compiled, monkeypatch):
         exec(CHANGES[step], vars(program))
         assert_close(call(x), python_loop(layer.cell, x))
         assert not torch.allclose(call(x)[0], before)
+
+
+SCRIPT = compile(
+    """
+def step(x, h):
+    return x + GAIN * h, SCALE * h
+
+def counting(x, h):
+    global GAIN
+    GAIN += 1
+    return x * GAIN, h
+""",
+    "script.py",
+    "exec",
+)
+
+
+def run_script(monkeypatch, is_registered, **names):
+    """A new module of the same name and the same code each time, as Streamlit makes."""
+    script = types.ModuleType(f"script_{is_registered}")
+    vars(script).update(names)
+    if is_registered:
+        monkeypatch.setitem(sys.modules, script.__name__, script)
+    exec(SCRIPT, vars(script))
+    return script
+
+
+@pytest.mark.filterwarnings("ignore:this step runs in a slow")
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_script_that_runs_again_reads_its_own_globals(is_registered, monkeypatch):
+    x, h = torch.randn(2, 3, 4), torch.randn(3, 4)
+
+    def check(script):
+        with rnncells.use_backend("cpu"):
+            y = rnncells.scan(script.step, x, h)[0]
+        assert_close(y, x + script.GAIN * torch.stack([h, script.SCALE * h]))
+
+    for gain in (2.0, 3.0):
+        check(script := run_script(monkeypatch, is_registered, GAIN=gain, SCALE=torch.randn(4)))
+    script.SCALE, script.unrelated = torch.randn(4), 1
+    check(script)
+    script.GAIN = 4.0
+    check(script)
+    assert_close(rnncells.scan(script.counting, x, h)[0][1], 6 * x[1])
+    assert script.GAIN == 6

@@ -12,6 +12,8 @@ from helpers.support import threads
 
 EXAMPLES = ROOT / "examples"
 
+pytestmark = pytest.mark.filterwarnings("error:this step runs in a slow")
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
