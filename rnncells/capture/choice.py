@@ -18,6 +18,7 @@ from rnncells.capture import batching, reasons
 from rnncells.capture.cutting import Cut, Cutter
 from rnncells.capture.probe import Probed, Recipe
 from rnncells.compat import dynamo
+from rnncells.compat.forks import cached_property
 from rnncells.compiler.ir.graph import Unfusable
 
 # What a look at a step is for: its outputs' shapes, a recipe for all of it, or the best recipe.
@@ -105,7 +106,7 @@ class _Cuts:
         sides = ((False, True), (True, False), (True, True))
         return filter(None, (self._option(*side) for side in sides))
 
-    @functools.cached_property
+    @cached_property
     def _cutter(self) -> Cutter:
         return Cutter(self._probed.division())
 

@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from rnncells.capture import reasons, validation
 from rnncells.capture.probe import Probed, probe
 from rnncells.compat import checkpoints
+from rnncells.compat.forks import cached_property
 from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime.places import is_users
@@ -47,7 +48,7 @@ class Captured:
     args: Sequence[Any]
     known: dict[Any, Any]  # for what is found out about this graph
 
-    @functools.cached_property
+    @cached_property
     def values(self) -> Sequence[Any]:
         """The prologue's results. It runs once, since a checkpoint counts what it saves."""
         return self.prologue(*self.args)

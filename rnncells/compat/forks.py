@@ -5,9 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+# Fork handlers run in the reverse of the order of their import, and ours has to come first.
+# filelock's stops other threads from using filelock, as the capture that we wait for will do.
+import filelock  # noqa: F401
 
 from rnncells.compat.libraries import c_function
+
+_Value = TypeVar("_Value")
 
 _PATIENCE = 60  # seconds; the thread that forks may hold a lock that the others wait for
 _gate = threading.Condition()
@@ -19,6 +26,18 @@ def new_lock() -> threading.Lock:
     """A lock that is released in a forked child, since the thread that held it is not there."""
     _locks.append(lock := threading.Lock())
     return lock
+
+
+class cached_property(Generic[_Value]):
+    """As in ``functools``, which before Python 3.12 holds a lock that a fork could leave closed."""
+
+    def __init__(self, function: Callable[[Any], _Value]) -> None:
+        self._function = function
+
+    def __get__(self, instance: Any, owner: type) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._function.__name__, self._function(instance))
 
 
 @contextlib.contextmanager
@@ -46,8 +65,8 @@ def _before() -> None:
 def _in_child() -> None:
     _busy[:] = [thread for thread in _busy if thread == threading.get_ident()]
     for lock in _locks:
-        if lock.locked():
-            lock.release()
+        # locked() can be false while a thread that has the lock is still waiting for the GIL.
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
     _gate.release()
 
 

@@ -42,7 +42,6 @@ class Step:
 
     def __init__(self, plan: single.Single, given: Layouts, made: Layouts) -> None:
         self.plan, self.given, self.made = plan, given, made
-        # Not cached_property: before Python 3.12 that has a lock, which a fork could leave closed.
         self.route, self.taped = functools.cache(self._route), functools.cache(self._taped)
         self.graph = functools.cache(plan.graph)
         self.backward = functools.cache(self._backward)

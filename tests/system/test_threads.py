@@ -1,10 +1,11 @@
 """Layers and cells under Python's threads, too many of OpenMP's, and forks."""
 
+import faulthandler
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -16,8 +17,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import rnncells
 from helpers.isolated import isolated, linux_only
+from helpers.paths import PACKAGE
 from helpers.support import assert_close, on_target, threads, train_once
 from helpers.user_cells import Changeable, Custom
+from rnncells.compat import dynamo, forks
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
@@ -84,17 +87,20 @@ def test_more_threads_than_cores(hidden, batch):
 
 def assert_right_in_a_child(layer, x):
     def check():
-        signal.alarm(120)
+        faulthandler.dump_traceback_later(120, exit=True, file=log)
+        sys.stderr = log  # where multiprocessing prints an exception
         with on_target("cpu"):
             found = results(layer, x)
             with threads(1):
                 torch.testing.assert_close(results(layer, x), found, rtol=0, atol=0)
         assert_right(found, layer, x)
 
-    child = multiprocessing.get_context("fork").Process(target=check)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    with tempfile.TemporaryFile("w+") as log:
+        child = multiprocessing.get_context("fork").Process(target=check)
+        child.start()
+        child.join()
+        log.seek(0)
+        assert child.exitcode == 0, f"the child ended with {child.exitcode}:\n{log.read()}"
 
 
 def fork_after_training():
@@ -119,21 +125,30 @@ def test_children_and_data_loaders_after_the_parent_has_run():
 
 
 OTHER = ThreadPoolExecutor(1)  # torch 2.11 may crash once a thread that compiled has ended
+GATE_FILES = (forks.__file__, threading.__file__)
 
 
-def fork_when(is_reached, layer):
-    """Forks while another thread stands at a chosen frame of the layer's first call."""
-    x, reached, forking = torch.randn(3, 2, 4), threading.Event(), threading.Event()
-    os.register_at_fork(before=forking.set)
+def fork_when(is_reached, layer, work=results):
+    """Forks while another thread stands at a chosen frame of the layer's first call.
+
+    That thread goes on only as far as it must for the fork to happen. Any further, and it might be
+    caught in the first use of one of torch's operations, which takes a lock that is not ours.
+    """
+    x = torch.randn(3, 2, 4)
+    reached, forking, forked = threading.Event(), threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set, after_in_parent=forked.set)
 
     def stall(frame, event, _):
         if not reached.is_set() and is_reached(frame):
             reached.set()
             forking.wait()
-            time.sleep(0.1)
+            time.sleep(0.1)  # a fork that does not wait would happen now
+        if reached.is_set() and not forks._busy and frame.f_code.co_filename not in GATE_FILES:
+            forked.wait()
+            sys.setprofile(None)
 
     OTHER.submit(sys.setprofile, stall)
-    done = OTHER.submit(results, layer, x)
+    done = OTHER.submit(work, layer, x)
     assert reached.wait(120)
     assert_right_in_a_child(layer, x)
     done.result()
@@ -144,15 +159,21 @@ def fork_during_first_calls():
         assert name not in sys.modules
         return lambda frame: frame.f_globals.get("__name__") == name
 
-    # Each of torch's operations takes a lock on its first use, which is not ours to guard.
-    results(rnncells.GRU(4, 3), torch.randn(3, 2, 4))
+    def running(name):
+        return lambda frame: (
+            frame.f_code.co_name == name and str(PACKAGE) in frame.f_code.co_filename
+        )
+
+    fork_when(lambda frame: frame.f_code.co_name == "create_module", rnncells.GRU(4, 3))  # engine
     for name in [name for name in sys.modules if name.startswith("networkx")]:
         del sys.modules[name]
     fork_when(importing("networkx"), rnncells.GRU(4, 5))
     fork_when(lambda _: rnncells.compiler.ir.graph._nodes_lock.locked(), rnncells.GRU(4, 6))
-    fork_when(importing("torch._dynamo"), rnncells.Recurrent(Changeable()))
-    capturing = rnncells.Recurrent(Custom(lambda cell, y, h: y))
-    fork_when(lambda frame: frame.f_code.co_name == "_backend", capturing)
+    users = rnncells.Recurrent(Changeable())
+    fork_when(importing("torch._dynamo"), users, lambda *_: dynamo.obstacle())
+    fork_when(running("_start"), users)  # it goes on to use filelock, which has a fork handler too
+    fork_when(running("values"), users)  # the prologue, which every call runs
+    fork_when(running("_backend"), rnncells.Recurrent(Custom(lambda cell, y, h: y)))
 
 
 def test_a_fork_while_another_thread_makes_a_first_call():

@@ -18,6 +18,7 @@ from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
 from rnncells.compat import tensors
+from rnncells.compat.forks import delaying_forks
 from rnncells.compat.probes import constant
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
@@ -37,6 +38,7 @@ def builds() -> tuple[str, ...]:
     return _BUILDS[_BUILDS.index(best) if best in _BUILDS else -1 :]
 
 
+@delaying_forks()
 def load(build: str) -> ModuleType:
     module = importlib.import_module(f"rnncells.backends.cpu._{build}")
     classes, dtypes = (Tensor, Parameter, Int8Weight), (torch.float, torch.double, torch.bfloat16)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rnncells.compat.forks import cached_property
 from rnncells.compiler.ir.graph import Block, Node
 from rnncells.compiler.ir.operations import OPERATIONS, has
 
@@ -76,7 +76,7 @@ class Program:
         """The nodes of all stages in order, or those with one of ``ops``."""
         return [x for _, stage in self.stages() for x in stage.nodes if not ops or x.op in ops]
 
-    @functools.cached_property
+    @cached_property
     def is_backward(self) -> bool:
         return any(array.kind == "saved" for array in self.arrays[:-1])
 
