@@ -40,10 +40,15 @@ FORMATS = {
     "double": "-DRNNCELLS_REAL=double",
     "int8": "-DRNNCELLS_REAL=float -DRNNCELLS_INT8",
 }
-AVX512_FORMATS = {  # the binding asks the processor before it calls these
+# The binding asks the processor before it calls these.
+AVX512_FORMATS = {
     "vnni": FORMATS["int8"] + " -mavx512vnni",
     "bfloat16": FORMATS["float"] + " -DRNNCELLS_BFLOAT16 -mavx512bf16",
 }
+if PLATFORM.endswith(("aarch64", "arm64", "universal2")):
+    FORMATS["sdot"] = FORMATS["int8"] + " -DRNNCELLS_SDOT"
+    if PLATFORM.startswith("linux"):  # see has_fast_bfdot in platform.h
+        FORMATS["bfloat16"] = FORMATS["float"] + " -DRNNCELLS_BFLOAT16"
 
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
 

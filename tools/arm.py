@@ -15,6 +15,8 @@ FOLDER = variant.ROOT / "build" / "arm"
 SYSTEM, PACKAGES = FOLDER / "root", FOLDER / "site"
 DEBIAN, PYTHON = "bookworm", "3.11"  # the second is the first's
 REQUIREMENTS = ("torch==2.13.0", "numpy", "networkx", "pytest", "pytest-xdist", "hypothesis")
+# With sdot and bfdot, and with neither. The options only spare QEMU slow work.
+NEW_CORE, OLD_CORE = "max,sve=off,sme=off,pauth=off", "cortex-a72"
 
 
 def download() -> None:
@@ -28,15 +30,15 @@ def download() -> None:
 
 
 def describe_the_processor() -> None:
-    """torch crashes on the host's description, so QEMU's root gets that of a Neoverse N1."""
+    """torch crashes on the host's description, so QEMU's root gets that of an old Arm core."""
     core = (
-        "Features\t: fp asimd atomics fphp asimdhp cpuid asimdrdm asimddp\n"
-        "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x4\n"
-        "CPU part\t: 0xd0c\nCPU revision\t: 1\n\n"
+        "Features\t: fp asimd cpuid\n"
+        "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\n"
+        "CPU part\t: 0xd08\nCPU revision\t: 3\n\n"
     )
     files = {
         "proc/cpuinfo": "".join(f"processor\t: {i}\n{core}" for i in range(os.cpu_count() or 1)),
-        "sys/devices/system/cpu/cpu0/regs/identification/midr_el1": "0x00000000414fd0c1\n",
+        "sys/devices/system/cpu/cpu0/regs/identification/midr_el1": "0x00000000410fd083\n",
     }
     for name, text in files.items():
         (SYSTEM / name).parent.mkdir(parents=True, exist_ok=True)
@@ -48,8 +50,10 @@ def write_launcher() -> str:
     system, launcher = shlex.quote(str(SYSTEM)), FOLDER / "python"
     launcher.write_text(
         "#!/bin/sh\n"
+        "unset PYTHONDONTWRITEBYTECODE\n"  # compiling torch's modules takes minutes under QEMU
         f'export PYTHONHOME={system}/usr PYTHONPATH="$PYTHONPATH":{shlex.quote(str(PACKAGES))}\n'
-        f'exec qemu-aarch64 -cpu neoverse-n1 -L {system} -0 "$0" {system}/usr/bin/python3 "$@"\n'
+        f'export QEMU_CPU="${{QEMU_CPU:-{NEW_CORE}}}"\n'
+        f'exec qemu-aarch64 -L {system} -0 "$0" {system}/usr/bin/python3 "$@"\n'
     )
     launcher.chmod(0o755)
     return str(launcher)
@@ -63,6 +67,7 @@ def main() -> None:
     tree = variant.build(
         "arm",
         RNNCELLS_BUILDS="portable",
+        _PYTHON_HOST_PLATFORM="linux-aarch64",
         # Part of the compiler's name, so that Arm's Python.h is found before this machine's.
         CXX=f"aarch64-linux-gnu-g++ -I{headers}/python{PYTHON} -idirafter {headers}",
     )

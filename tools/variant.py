@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 ENGINE_TESTS = [
     "tests/backends/test_bfloat16_and_int8.py",
     "tests/backends/test_cpu_engine.py",
+    "tests/backends/test_cpu_tiles.py",
     "tests/backends/test_shaped_engine.py",
     "tests/cells/test_dense.py",
     "tests/compiler/test_operations.py",

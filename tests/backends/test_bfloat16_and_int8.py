@@ -49,7 +49,7 @@ def test_bfloat16(build, kind, sizes, steps, batch, options, autocast):
         check(ours, args, expected, "cpu", torch.bfloat16, call)
 
 
-@pytest.mark.skipif(not cpu.multiplies_in(torch.bfloat16), reason="no AVX-512 BF16")
+@pytest.mark.skipif(not cpu.multiplies_in(torch.bfloat16), reason="no bfloat16 products")
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_reaches_the_engine_where_the_processor_has_it(compiled, autocast):

@@ -199,7 +199,7 @@ def test_what_no_product_reads_is_never_rounded(name, products):
     assert_close(untouched(*found), untouched(*expected), F32)
 
 
-@pytest.mark.skipif(not cpu.multiplies_in(BF16), reason="no AVX-512 BF16")
+@pytest.mark.skipif(not cpu.multiplies_in(BF16), reason="no bfloat16 products")
 def test_products_stay_in_bfloat16_beside_float32_arrays():
     operands = [torch.randn(s) for s in [(3, 5), (3,), (4, 3, 2), (4, 3, 3), (1, 3, 3), (1, 3, 3)]]
     with operand_types() as seen, torch.autocast("cpu"):

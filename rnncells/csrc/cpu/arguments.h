@@ -16,6 +16,11 @@ inline Run engine_for(Type arrays, Type weights) {
 #ifdef RNNCELLS_AVX512
   if (__builtin_cpu_supports("avx512vnni")) int8 = run_vnni;
   if (__builtin_cpu_supports("avx512bf16")) bfloat16 = run_bfloat16;
+#elif defined(__aarch64__)
+  if (has_sdot()) int8 = run_sdot;
+#ifdef __linux__
+  if (has_fast_bfdot()) bfloat16 = run_bfloat16;
+#endif
 #endif
   if (weights != arrays) return arrays == kFloat && weights == kInt8 ? int8 : nullptr;
   return arrays == kFloat ? run_float : arrays == kDouble ? run_double : arrays == kBfloat16 ? bfloat16 : nullptr;

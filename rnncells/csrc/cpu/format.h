@@ -9,10 +9,75 @@
 namespace rnncells {
 namespace {
 
+#if defined(__aarch64__)
+// sdot and bfdot are written as assembly, which this lets the assembler take. A compiler flag would also
+// let newer instructions into library functions that the linker shares with the other formats.
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define RNNCELLS_EXTENSION
+#else
+#define RNNCELLS_EXTENSION ".arch armv8.6-a\n"
+#endif
+
+// The first `count` bytes, and zeros after them. NEON has no masked load, so this joins loads that overlap.
+RNNCELLS_INLINE Vec load_bytes(const void* from, Index count) {
+  auto at = [&](Index offset, auto item) __attribute__((always_inline)) {
+    std::memcpy(&item, static_cast<const char*>(from) + offset, sizeof item);
+    return item;
+  };
+  auto ends = [&](auto item) __attribute__((always_inline)) {
+    const Index last = count - sizeof item;
+    return (Vec)uint64x2_t{at(0, item) | std::uint64_t{at(last, item)} << 8 * last, 0};
+  };
+  if (count == kVectorBytes) return at(0, Vec{});
+  if (count > 8) return (Vec)uint64x2_t{at(0, std::uint64_t{}), at(count - 8, std::uint64_t{}) >> 8 * (16 - count)};
+  return count >= 4 ? ends(std::uint32_t{}) : count >= 2 ? ends(std::uint16_t{}) : count ? ends(std::uint8_t{}) : Vec{};
+}
+#endif
+
 #if defined(RNNCELLS_BFLOAT16)
 
 enum class Stored : std::uint16_t {};
 using Weight = Stored;
+
+#if defined(__aarch64__)
+
+// Rounds the lanes of a, and then of b.
+RNNCELLS_INLINE uint16x8_t round_to_bfloat16(Vec a, Vec b) {
+  uint16x8_t halves;
+  asm(RNNCELLS_EXTENSION "bfcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(a));
+  asm(RNNCELLS_EXTENSION "bfcvtn2 %0.8h, %1.4s" : "+w"(halves) : "w"(b));
+  return halves;
+}
+
+RNNCELLS_INLINE Vec load(const Stored* from, Index count = kLanes) {
+  const uint16x4_t halves = count == kLanes ? vld1_u16(reinterpret_cast<const std::uint16_t*>(from))
+                                            : vget_low_u16((uint16x8_t)load_bytes(from, 2 * count));
+  return (Vec)vshll_n_u16(halves, 16);
+}
+RNNCELLS_INLINE void store(Stored* to, Vec x, Index count = kLanes) {
+  const uint16x8_t halves = round_to_bfloat16(x, x);
+  if (count == kLanes) return vst1_u16(reinterpret_cast<std::uint16_t*>(to), vget_low_u16(halves));
+  RNNCELLS_UNROLL
+  for (Index i = 0; i < kLanes - 1; ++i)
+    if (i < count) to[i] = Stored(halves[i]);
+}
+
+RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = 2 * kLanes) { return load_bytes(from, 2 * count); }
+RNNCELLS_INLINE Vec load_words(const Real* from, Index count = 2 * kLanes) {
+  return (Vec)round_to_bfloat16(load(from, std::min(count, kLanes)), load(from + kLanes, std::max<Index>(count - kLanes, 0)));
+}
+RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
+  asm(RNNCELLS_EXTENSION "bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(weights), "w"(factor));
+  return sum;
+}
+
+// Interleaves two rows as bfloat16, so that each word holds one term of each.
+RNNCELLS_INLINE Vec pair(Vec first, Vec second) {
+  const uint16x8_t halves = round_to_bfloat16(first, second);
+  return (Vec)vzip1q_u16(halves, vextq_u16(halves, halves, 4));
+}
+
+#else
 
 RNNCELLS_INLINE Vec load(const Stored* from, Index count = kLanes) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1u << count) - 1, from)), 16);
@@ -31,7 +96,6 @@ RNNCELLS_INLINE Vec load_words(const Real* from, Index count = 2 * kLanes) {
 RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
   return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)factor);
 }
-RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return a + b; }
 
 // Interleaves two rows as bfloat16, so that each word holds one term of each.
 RNNCELLS_INLINE Vec pair(Vec first, Vec second) {
@@ -39,12 +103,36 @@ RNNCELLS_INLINE Vec pair(Vec first, Vec second) {
   return (Vec)_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh((__m512)second, (__m512)first));
 }
 
+#endif
+
+RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return a + b; }
+
 #elif defined(RNNCELLS_INT8)
 
 using Stored = Real;
 using Weight = std::int8_t;
 
-// The int8 instructions need one unsigned side, so weights are read as w + 128. Scaling subtracts the excess.
+#if defined(__aarch64__)
+
+constexpr unsigned kWeightExcess = 0;
+
+RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = kVectorBytes) { return load_bytes(from, count); }
+
+RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
+#if defined(RNNCELLS_SDOT)
+  asm(RNNCELLS_EXTENSION "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(factor));
+  return sum;
+#else
+  const int8x16_t a = (int8x16_t)factor, b = (int8x16_t)weights;  // a is never -128, so two products fit in 16 bits
+  return (Vec)vpadalq_s16((int32x4_t)sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
+
+#else
+
+// x86's int8 instructions need one unsigned side, so weights are read as w + 128. Scaling subtracts the excess.
+constexpr unsigned kWeightExcess = 128;
+
 RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = kVectorBytes) {
   Bits words{};
 #if defined(__AVX512F__)
@@ -75,6 +163,9 @@ RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
   return (Vec)((Bits)sum + pairs(even, (Halves)weights & 255) + pairs(odd, (Halves)((Bits)weights >> 8) & 255));
 #endif
 }
+
+#endif
+
 RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return (Vec)((Bits)a + (Bits)b); }
 
 #else
@@ -127,7 +218,6 @@ inline Scaling narrow(Real* words, const Real* row, Index width) {
   auto part = [&](Index j) __attribute__((always_inline)) {
     return j + kLanes <= width ? load(row + j) : load(row + j, std::max<Index>(width - j, 0));
   };
-  typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
   Mask most{}, sum{};  // as integers, magnitudes keep their order and NaN is the largest
   for (Index j = 0; j < width; j += kLanes) {
     const Mask size = (Mask)part(j) & 0x7fffffff;
@@ -137,12 +227,17 @@ inline Scaling narrow(Real* words, const Real* row, Index width) {
   const Real factor = largest > Real(1e-30) ? 127 / largest : 0, rounder = 3 << 22;
   for (Index j = 0; j < vectors_in(words_in(width)) * kVectorBytes; j += kLanes) {
     const Mask whole = (Mask)((Bits)(part(j) * factor + rounder) - (Bits)splat(rounder));
+#if defined(__aarch64__)  // GCC would convert lane by lane
+    const int8x16_t bytes = vqtbl1q_s8((int8x16_t)whole, uint8x16_t{0, 4, 8, 12});
+#else
+    typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
     const Bytes bytes = __builtin_convertvector(whole, Bytes);
+#endif
     std::memcpy(reinterpret_cast<char*>(words) + j, &bytes, kLanes);
     sum = (Mask)((Bits)sum + (Bits)whole);
   }
   sum = across_lanes(sum, [](Mask a, Mask b) { return (Mask)((Bits)a + (Bits)b); });
-  return {largest / 127 + (largest - largest), Integer(128u * sum[0])};
+  return {largest / 127 + (largest - largest), Integer(kWeightExcess * sum[0])};
 #endif
   return {1, 0};
 }

@@ -11,6 +11,9 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace rnncells {
 
@@ -69,6 +72,27 @@ inline void relax() {
   asm volatile("isb");  // `yield` does nothing on most cores
 #endif
 }
+
+#if defined(__aarch64__) && defined(__linux__)
+// The bits are Linux's HWCAP_ASIMDDP, HWCAP_CPUID and HWCAP2_BF16, which older headers do not all name.
+inline bool has_sdot() { return getauxval(AT_HWCAP) >> 20 & 1; }
+
+// bfdot does twice the work of a float32 multiply-add. Arm's own cores issue both at one rate, but Apple's
+// issue bfdot too slowly to gain. So Macs multiply in float32, also when they run Linux.
+inline bool has_fast_bfdot() {
+  static const bool found = [] {
+    std::uint64_t model = 0;
+    if (getauxval(AT_HWCAP) >> 11 & 1) asm volatile("mrs %0, midr_el1" : "=r"(model));
+    constexpr std::uint64_t kApple = 0x61;
+    return (getauxval(AT_HWCAP2) >> 14 & 1) && (model >> 24 & 255) != kApple;
+  }();
+  return found;
+}
+#elif defined(__aarch64__) && defined(__APPLE__)
+inline bool has_sdot() { return true; }  // every Mac from the M1 on
+#else
+inline bool has_sdot() { return false; }
+#endif
 
 }  // namespace
 }  // namespace rnncells

@@ -154,6 +154,7 @@ void run_float(const Call*, Index);
 void run_double(const Call*, Index);
 void run_int8(const Call*, Index);      // float, with int8 for the weights of all products
 void run_vnni(const Call*, Index);      // the same, with AVX-512's int8 dot product
-void run_bfloat16(const Call*, Index);  // AVX-512 only; the gradients of parameters are float
+void run_sdot(const Call*, Index);      // the same, with Arm's
+void run_bfloat16(const Call*, Index);  // AVX-512 and Arm only; the gradients of parameters are float
 
 }  // namespace rnncells

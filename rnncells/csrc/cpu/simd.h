@@ -13,6 +13,8 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "program.h"
@@ -69,7 +71,13 @@ RNNCELLS_INLINE Vec load(const Real* from, Index count) {
 #else
   if (count == kLanes) return load(from);
   Vec x{};
+#if defined(__aarch64__)  // a load for each lane; the plain loop goes through the stack
+  RNNCELLS_UNROLL
+  for (Index i = 0; i < kLanes - 1; ++i)
+    if (i < count) x[i] = from[i];
+#else
   for (Index i = 0; i < count; ++i) x[i] = from[i];
+#endif
   return x;
 #endif
 }
@@ -113,6 +121,8 @@ RNNCELLS_INLINE bool any(Mask x) {
   return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((__m256)x);
+#elif defined(__aarch64__)
+  return ((uint64x2_t)vpmaxq_u32((uint32x4_t)x, (uint32x4_t)x))[0];
 #else
   return across_lanes(x, [](Mask a, Mask b) { return a | b; })[0];
 #endif
@@ -156,13 +166,16 @@ RNNCELLS_INLINE void transpose(Vec (&x)[kLanes]) {
   if constexpr (2 * Size < kLanes) transpose<2 * Size>(x);
 }
 
-// Limits x, and keeps NaN. x86's min and max give their second operand when either is NaN.
+// Limits x, and keeps NaN. x86's min and max give their second operand when either is NaN, and Arm's give NaN.
 RNNCELLS_INLINE Vec clamp(Vec x, Real least, Real most) {
   const Vec low = splat(least), high = splat(most);
 #if defined(__AVX512F__)
   if constexpr (kIsFloat) return (Vec)_mm512_min_ps((__m512)high, _mm512_max_ps((__m512)low, (__m512)x));
 #elif defined(__AVX2__)
   if constexpr (kIsFloat) return (Vec)_mm256_min_ps((__m256)high, _mm256_max_ps((__m256)low, (__m256)x));
+#elif defined(__aarch64__)
+  if constexpr (kIsFloat) return (Vec)vminq_f32((float32x4_t)high, vmaxq_f32((float32x4_t)low, (float32x4_t)x));
+  else return (Vec)vminq_f64((float64x2_t)high, vmaxq_f64((float64x2_t)low, (float64x2_t)x));
 #endif
   x = low > x ? low : x;
   return high < x ? high : x;

@@ -4,20 +4,31 @@
 #include <array>
 
 #include "format.h"
+#include "lane_tiles.h"
 
 namespace rnncells {
 namespace {
 
 constexpr int kMostRows = 8, kMostVectors = 4, kMostTerms = 8;
 
+#if defined(RNNCELLS_BY_LANE)
+// The tallest tile that leaves a register for each row's factors, and one for weights.
+constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1) / (vectors + 1)); }
+#else
 // The tallest tile that leaves registers for a row of weights and one broadcast.
 constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1) / vectors - 1); }
+#endif
 
 // sums[r][v] += a[r * a_row + k * a_step] * (vector v of b + k * b_step), for each k < depth, on words.
 // Each k also prefetches the cache line at `ahead`, which advances by `ahead_step`.
 template <int R, int V>
 RNNCELLS_INLINE void accumulate(Vec (&sums)[R][V], const Real* a, Index a_row, Index a_step, const Real* b,
                                 Index b_step, Index depth, const char*& ahead, Index ahead_step) {
+#if defined(RNNCELLS_BY_LANE)
+  // Each caller gives a constant 1 for one of a's strides. The first test drops the loop that it does not need.
+  if ((__builtin_constant_p(a_row) && a_row == 1) || a_step != 1) accumulate_across(sums, a, a_step, b, b_step, depth);
+  else accumulate_along(sums, a, a_row, b, b_step, depth, ahead, ahead_step);
+#else
   auto add = [&](Vec(&to)[R][V]) __attribute__((always_inline)) {
     Vec weights[V];
     RNNCELLS_UNROLL
@@ -43,6 +54,7 @@ RNNCELLS_INLINE void accumulate(Vec (&sums)[R][V], const Real* a, Index a_row, I
     add(sums);
     if (ahead_step) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
   }
+#endif
 }
 
 // sums[r][n] += row r of a times row n of b, lane by lane, over `width` columns. b has `rows` rows.
@@ -51,17 +63,26 @@ RNNCELLS_INLINE void accumulate_rows(Vec (&sums)[R][N], Rows a, RowsOf<T> b, Ind
   const T* weights[N];
   RNNCELLS_UNROLL
   for (int n = 0; n < N; ++n) weights[n] = b.at(std::min<Index>(n, rows - 1));
-  auto add = [&](Index word, auto... count) __attribute__((always_inline)) {
+  auto add = [&](Vec(&to)[R][N], Index word, auto... count) __attribute__((always_inline)) {
     RNNCELLS_UNROLL
     for (int n = 0; n < N; ++n)
       RNNCELLS_UNROLL
       for (int r = 0; r < R; ++r)
-        sums[r][n] = multiply_add(sums[r][n], load(a.at(r, word), words_in(count)...),
-                                  load_words(weights[n] + word * kGroup, count...));
+        to[r][n] = multiply_add(to[r][n], load(a.at(r, word), words_in(count)...),
+                                load_words(weights[n] + word * kGroup, count...));
   };
   const Index whole = width / (kLanes * kGroup) * kLanes;
-  for (Index word = 0; word < whole; word += kLanes) add(word);
-  if (whole * kGroup < width) add(whole, width - whole * kGroup);
+  Index word = 0;
+#if defined(__aarch64__)
+  if constexpr (R * N <= 8) {  // too few sums to hide an FMA's latency
+    Vec others[R][N] = {};
+    for (; word + kLanes < whole; word += 2 * kLanes) add(sums, word), add(others, word + kLanes);
+    RNNCELLS_UNROLL
+    for (int i = 0; i < R * N; ++i) sums[i / N][i % N] = add_sums(sums[i / N][i % N], others[i / N][i % N]);
+  }
+#endif
+  for (; word < whole; word += kLanes) add(sums, word);
+  if (whole * kGroup < width) add(sums, whole, width - whole * kGroup);
 }
 
 // targets = sources + the sum over terms of factors times packed weights.
@@ -174,6 +195,9 @@ struct Parts {
 
 // The tile width for products of this many rows: all rows in one pass over the weights if they fit.
 constexpr Index tile_vectors(Index rows) {
+#if defined(RNNCELLS_BY_LANE)
+  return 4;  // a narrower tile would be hardly any taller
+#endif
   return rows <= most_rows(4) ? 4 : rows <= most_rows(3) || kRegisters > 16 ? 3 : 2;
 }
 

@@ -35,6 +35,10 @@ struct GeneralTile {
     const Real* b = tile.b;
     const Index *offset = tile.a_depth, *end = offset + tile.depth, b_step = tile.b_step;
     auto add = [&](Vec(&to)[R][V]) __attribute__((always_inline)) {
+#if defined(RNNCELLS_BY_LANE)
+      const Index k = *offset++;
+      add_row(to, b, [&](int r) { return rows[r] + k; });
+#else
       Vec columns[V];
       RNNCELLS_UNROLL
       for (int v = 0; v < V; ++v) columns[v] = load(b + v * kLanes);
@@ -45,6 +49,7 @@ struct GeneralTile {
         RNNCELLS_UNROLL
         for (int v = 0; v < V; ++v) to[r][v] += factor * columns[v];
       }
+#endif
       b += b_step;
     };
     if (tile.depth % 2) add(sums[0]);
