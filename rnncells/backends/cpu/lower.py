@@ -8,21 +8,24 @@ from __future__ import annotations
 import array
 import enum
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rnncells.backends.cpu import chains
 from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants, users
 from rnncells.compiler.ir.operations import has, whole_row_args
 from rnncells.compiler.ir.program import SECTIONS, Program, Stage
 
 # The engine takes the operations that ``program.h`` has an instruction for, and these.
-WITHOUT_INSTRUCTION = ("state", "next", "total", "dot", "sum", "outer")
+WITHOUT_INSTRUCTION = ("state", "next", "dot", "sum", "outer")
 
 _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")
 _NONE = -1
 _NOWHERE = Block(0)
+_FILLS = ("const", "vector", "load", "spread")
+_NO_MAP: tuple[list[Any], ...] = ([], [], [], [])
 _TINY, _HUGE = 1e-30, 1e8  # a constant outside this range suggests that tiny numbers matter
 
 
@@ -108,6 +111,7 @@ class _Lowering:
         self.readers = users(program.nodes())
         self.place = {x: (name, stage) for name, stage in program.stages() for x in stage.nodes}
         self.squares = self._squares_left_to_sums()
+        self.respread = set(filter(self._is_spread_by_readers, program.nodes("spread")))
         self.buffers: list[tuple[Lifetime, int]] = []
         self.home: dict[Node, int] = {}
         self.states: dict[Block, int] = {}
@@ -146,9 +150,25 @@ class _Lowering:
                     found.add(x)
         return found
 
+    def _is_spread_by_readers(self, x: Node) -> bool:
+        """Spreading anew in each stage that reads ``x`` is cheaper than keeping its rows."""
+        places = [self.place[r] for r in self.readers[x]]
+        here, stage = self.place[x]
+        is_read_here = any(there is stage for _, there in places)
+        return is_read_here and all((name, y.kind) == (here, "map") for name, y in places)
+
     def _buffer(self, lifetime: Lifetime, width: int) -> int:
         self.buffers.append((lifetime, width))
         return len(self.buffers) - 1
+
+    def _register(self, free: list[int]) -> int:
+        if not free:
+            self.registers.append(self._buffer(Lifetime.TILE, 0))
+            return self.registers[-1]
+        return free.pop()
+
+    def _next_buffer(self, x: Node) -> int:
+        return self.states[x.blocks[0]] + 1
 
     def _read(self, x: Node | None) -> int:
         if x is None:
@@ -161,10 +181,7 @@ class _Lowering:
         section, stage = self.place[x]
         readers = self.readers[x]
         if free is not None and all(self.place[r][1] is stage for r in readers):
-            if not free:
-                self.registers.append(self._buffer(Lifetime.TILE, 0))
-                free.append(self.registers[-1])
-            self.home[x] = free.pop()
+            self.home[x] = self._register(free)
         elif section == "once":
             self.home[x] = self._buffer(Lifetime.ONCE, x.width)
         elif section != "loop" or any(self.place[r][0] != "loop" for r in readers):
@@ -179,7 +196,7 @@ class _Lowering:
         if all(self.place[r][0] == "loop" for r in (x, *readers)):
             for reader in readers:
                 if reader.op == "next":
-                    self.home[x] = self.states[reader.blocks[0]] + 1
+                    self.home[x] = self._next_buffer(reader)
                     return self.home[x]
         return self._define(x, free)
 
@@ -205,7 +222,7 @@ class _Lowering:
     def _dot(self, stage: Stage) -> tuple[list[Any], ...]:
         factors = [self._read(x) for x in stage.nodes[0].factors]
         return (
-            [],
+            *_NO_MAP,
             factors,
             [(self._result(x), self._read(x.addend), list(x.blocks), False) for x in stage.nodes],
         )
@@ -215,62 +232,71 @@ class _Lowering:
             (self._result(x), self._read(x.args[0]), [], x.args[0] in self.squares)
             for x in stage.nodes
         ]
-        return [], [], results
+        return *_NO_MAP, [], results
 
     def _outer(self, stage: Stage) -> tuple[list[Any], ...]:
         targets = [(_NONE, self._read(x.args[0]), list(x.blocks), False) for x in stage.nodes]
-        return [], [self._read(stage.nodes[0].args[1])], targets
+        return *_NO_MAP, [self._read(stage.nodes[0].args[1])], targets
 
     def _map(self, stage: Stage) -> tuple[list[Any], ...]:
-        steps = self._fuse(stage)
-        last_read = {arg: x for x, _, args in steps for arg in args}
-        free, instructions = self.registers[::-1], []
-        for x, op, args in steps:
-            operands = [self._read(arg) for arg in args]
-            done = {self._read(arg) for arg in args if last_read[arg] is x}
-            free += sorted(done.intersection(self.registers))
+        """The buffers that it uses, what fills them, the instructions, and what stores them."""
+        nodes = [x for x in stage.nodes if x not in self.squares and x not in self.respread]
+        free, fills = self.registers[::-1], []
+        for x in dict.fromkeys(arg for x in nodes for arg in x.args if arg in self.respread):
+            self.home[x] = self._register(free)
+            fills.append(self._move(x, self.home[x]))
+        fills += [self._move(x, self._result(x, free), True) for x in nodes if x.op in _FILLS]
+        computed = [x for x in nodes if x.op not in (*_FILLS, "store")]
+        # Stores follow all the instructions, so a stored value keeps its register to the end.
+        for x in computed:
+            if any(r.op in ("store", "next") or self.place[r][1] is not stage for r in self.readers[x]):
+                self._result(x, free)
+        instructions = self._instructions(chains.steps(computed, self.readers), free)
+        stores, unstored = [], set(computed)
+        for x in (x for x in nodes if x.op == "store"):
+            stores.append(self._move(x, self._read(x.args[0]), x.args[0] in unstored))
+            unstored.discard(x.args[0])
+        used = {move[1] for move in fills + stores}.union(*(x[1:] for x in instructions))
+        return sorted(used - {_NONE}), fills, instructions, stores, [], []
+
+    def _move(self, x: Node, buffer: int, is_only_move: bool = False) -> tuple[Any, ...]:
+        source = self._read(x.args[0]) if x.op == "spread" else _NONE
+        may_alias = is_only_move and buffer in self.registers
+        block = x.blocks[0] if x.blocks else _NOWHERE
+        return self.codes[x.op], buffer, source, may_alias, block, x.value
+
+    def _instructions(self, steps: list[chains.Step], free: list[int]) -> list[tuple[int, ...]]:
+        steps = [step for step in steps if self._has_work(step.node)]
+        uses = Counter(arg for step in steps for arg in step.args)
+        temporary = {step.node for step in steps} - self.home.keys()
+        instructions, running = [], None
+        for i, (x, op, args) in enumerate(steps):
+            place = args.index(running) if running in args else 0
+            start = _NONE if running in args else self._read(args[0])
+            others = [self._read(arg) for arg in (*args[:place], *args[place + 1 :])]
+            uses.subtract(args)
+            done = temporary.intersection(args) & self.home.keys()
+            free += sorted(self.home[arg] for arg in done if not uses[arg])
+            running, target = x, self.home.get(x, _NONE)
             if op == "next":
-                op, target = "copy", self.states[x.blocks[0]] + 1
-                if operands == [target]:
-                    continue
+                running, op, target = args[0], "copy", self._next_buffer(x)
             elif op == "total":
-                if args[0] in self.accumulators:
-                    continue
-                op, target = "add", self._buffer(Lifetime.TOTAL, x.width)
-                self.accumulators[args[0]] = target
-                operands.append(target)
-            else:
-                target = _NONE if op == "store" else self._result(x, free)
-            operands += [_NONE] * (3 - len(operands))
-            block = x.blocks[0] if x.blocks else _NOWHERE
-            instructions.append((self.codes[op], target, *operands, block, x.value))
-        return instructions, [], []
+                running, others = args[0], [self.accumulators[args[0]]]
+            elif x in temporary and (uses[x] > 1 or x not in steps[i + 1].args):
+                target = self.home[x] = self._register(free)
+            others += [_NONE] * (2 - len(others))
+            instructions.append((3 * self.codes[op] + place, start, *others, target))
+        return instructions
 
-    def _fuse(self, stage: Stage) -> list[tuple[Node, str, Sequence[Node]]]:
-        """Each node, its instruction and its operands.
-
-        A mul that only an add reads becomes part of it, and a spread part of a later sub or mul.
-        """
-        steps: dict[Node, tuple[str, Sequence[Node]]] = {}
-        for x in stage.nodes:
-            if x not in self.squares:
-                steps[x] = (x.op, x.args)
-            for a, b in (x.args, x.args[::-1]) if x.op == "add" else ():
-                if a.op == "mul" and a in steps and len(self.readers[a]) == 1:
-                    steps[x] = ("mul_add", (*steps.pop(a)[1], b))
-                    break
-        for x, (op, args) in steps.items():
-            for a, b in {"sub": [args], "mul": [args, args[::-1]]}.get(op, ()):
-                if b.op == "spread" and b in steps:
-                    steps[x] = (f"{op}_spread", (a, b.args[0]))
-        read = {arg for _, args in steps.values() for arg in args}
-        return [
-            (x, op, args)
-            for x, (op, args) in steps.items()
-            if op != "spread"
-            or x in read
-            or any(self.place[r][1] is not stage for r in self.readers[x])
-        ]
+    def _has_work(self, x: Node) -> bool:
+        """A new state may be in its place already, and all totals of one value share a sum."""
+        if x.op == "next":
+            return self._read(x.args[0]) != self._next_buffer(x)
+        if x.op == "total":
+            if x.args[0] in self.accumulators:
+                return False
+            self.accumulators[x.args[0]] = self._buffer(Lifetime.TOTAL, x.width)
+        return True
 
 
 def _split_outers(stage: Stage) -> Iterable[Stage]:

@@ -284,7 +284,7 @@ RNNCELLS_INLINE Vec column_words(RowsOf<T> x, Index row,
 #endif
 }
 
-// Copies between a tensor and a buffer. Only a buffer's rows are padded to whole vectors.
+// Copies between a tensor and a buffer. Only a buffer has room for the rest of the last vector.
 template <class T>
 RNNCELLS_INLINE void copy_in(Real* buffer, const T* from, Index count) {
   for (; count > kLanes; count -= kLanes, buffer += kLanes, from += kLanes) store(buffer, load(from));
@@ -293,8 +293,10 @@ RNNCELLS_INLINE void copy_in(Real* buffer, const T* from, Index count) {
 
 template <class T>
 RNNCELLS_INLINE void copy_out(T* to, const Real* buffer, Index count) {
-  for (; count > kLanes; count -= kLanes, buffer += kLanes, to += kLanes) store(to, load(buffer));
-  store(to, load(buffer), count);
+  if (count < kLanes) return store(to, load(buffer), count);
+  const Index last = count - kLanes;  // the last vector overlaps the one before
+  for (Index j = 0; j < last; j += kLanes) store(to + j, load(buffer + j));
+  store(to + last, load(buffer + last));
 }
 
 RNNCELLS_INLINE void add_out(Real* to, const Real* from, Index count) {

@@ -132,15 +132,43 @@ RNNCELLS_INLINE Vec bounded_expm1(Vec x) {
 
 RNNCELLS_INLINE Vec expm1(Vec x) { return x > 80 ? exp(x) : bounded_expm1(clamp(x, -80, 80)); }
 
-RNNCELLS_INLINE Vec sigmoid(Vec x) {
-  const Exponential e(clamp(-x, -80, kExpMost));
-  return 1 / (e.power(splat(0.5)) * (e.rest * 2 + 2) + 1);  // 2^n alone may overflow before exp does
+// exp(2r) = (r coth(r) + r) / (r coth(r) - r), and r coth(r) needs half the terms that exp does. Sigmoid and
+// tanh divide anyway, so that quotient is free. This gives times * (r coth(r) - 1) + rest, for r = scale * x
+// and |r| <= ln(2) / 4. It makes exp err by 5e-10 in float, a minimax fit, and 1e-17 in double.
+RNNCELLS_INLINE Vec coth_series(Vec x, double scale, double times, Vec rest) {
+  const double s = scale * scale, t = times * s;
+  const double fitted[] = {t * 0.333332348, t * s * -0.0221275586};
+  const double taylor[] = {t / 3, t * s / -45, t * s * s * 2 / 945, t * s * s * s / -4725, t * s * s * s * s * 2 / 93555,
+                           t * s * s * s * s * s * -1382 / 638512875};
+  return (x * x) * (kIsFloat ? polynomial(x * x, fitted) : polynomial(x * x, taylor)) + rest;
 }
 
-// Going through expm1 keeps the relative accuracy near 0.
+// x - n * times * ln(2). In float, one fused product is near enough: it errs by 2e-9 for each unit of n.
+RNNCELLS_INLINE Vec reduced(Vec x, Vec n, Real times) {
+#if defined(__FMA__) || defined(__aarch64__)
+  if constexpr (kIsFloat) return x - n * (times * kLn2);
+#endif
+  return x - n * (times * kLn2High) - n * (times * kLn2Low);
+}
+
+// Rounding with this leaves the exponent field of 2^n in the lowest bits.
+constexpr Real kPowerRounder = kRounder + (Limits::max_exponent - 1);
+RNNCELLS_INLINE Vec as_power(Vec rounded) { return (Vec)((Bits)rounded << kMantissa); }
+
+// With exp(-x) = 2^(n - 1) * above / below, which overflows just where exp(-x) does.
+RNNCELLS_INLINE Vec sigmoid(Vec x) {
+  x = clamp(x, -kExpMost, 80);
+  const Vec rounded = x * (-1 / kLn2) + (kPowerRounder - 1), r = reduced(x, rounded - (kPowerRounder - 1), -1);
+  const Vec above = coth_series(r, 0.5, 2, 2 - r), below = above * Real(0.5) + r;
+  return below / (as_power(rounded) * above + below);
+}
+
+// With exp(2x) = 2^n * half / (half - r). This form keeps the relative accuracy near 0, and never passes 1.
 RNNCELLS_INLINE Vec tanh(Vec x) {
-  const Vec e = bounded_expm1(clamp(x + x, -40, 40));
-  return e / (e + 2);
+  x = clamp(x, -20, 20);
+  const Vec rounded = x * (2 / kLn2) + kPowerRounder, r = reduced(x, rounded - kPowerRounder, 0.5);
+  const Vec half = coth_series(r, 1, 0.5, r * Real(0.5) + Real(0.5)), power = as_power(rounded);
+  return ((power - 1) * half + r) / ((power + 1) * half - r);
 }
 
 // log(m) = 2 atanh((m - 1) / (m + 1)) by its series.

@@ -1,23 +1,13 @@
-// Interprets map and sum stages. Each instruction runs over a tile that stays in L1, so the
-// cost of dispatching it is spread over many elements.
+// Runs map and sum stages. A map stage goes tile by tile, so that its values stay in L1: it fills the
+// tile's buffers from tensors, runs the instructions, and stores the results.
 #pragma once
 
-#include "functions.h"
+#include "chain.h"
+#include "layout.h"
 #include "team.h"
 
 namespace rnncells {
 namespace {
-
-constexpr Index kTileVectors = 32, kTile = kTileVectors * kLanes;
-
-// Rows per tile. Narrow rows that are not split among threads are stored end to end, and run as one long row.
-inline Index tile_rows(Index width, const Member& member) {
-  return member.size == 1 && vectors_in(width) < kTileVectors / 2 ? kTileVectors / vectors_in(width) : 1;
-}
-
-inline Index row_stride(Index width, const Member& member) {
-  return tile_rows(width, member) > 1 ? vectors_in(width) * kLanes : padded_stride(width);
-}
 
 struct Token {
   Index step, row;
@@ -30,6 +20,8 @@ struct Frame {
   const Tensor* params;  // of this direction
   const Token* tokens;   // one for each row of the buffers
   Index lookahead;       // how many steps ahead to prefetch; negative in reverse
+  bool is_in_order;      // the tokens of a step are neighbouring batch rows
+  Real** tiles;          // where the current tile starts in each buffer
 
   template <class T = Stored>
   T* at(const Block& block, Token token, Index column) const {
@@ -38,92 +30,89 @@ struct Frame {
   }
 };
 
-// Where a tile starts in a buffer. A negative stride marks a buffer that holds only the current tile.
-RNNCELLS_INLINE Real* locate(Rows buffer, Index row, Index column) {
-  return buffer.stride < 0 ? buffer.data : buffer.at(row, column);
-}
+// `count` columns from `column` on, of `rows` rows from `row` on. Its rows are `stride` apart in every buffer.
+class MapTile {
+ public:
+  const Frame& frame;
+  Index row, rows, column, count, stride;
 
-// Several independent vectors go through the function together, which hides its latency.
-template <class Function>
-RNNCELLS_INLINE void apply(Real* to, const Real* a, const Real* b, const Real* c, Index size, Function function) {
-  constexpr Index kTogether = kRegisters / 8;
-  Index j = 0;
-  for (; j + kTogether * kLanes <= size; j += kTogether * kLanes) {
-    Vec results[kTogether];
-    RNNCELLS_UNROLL
-    for (Index i = 0, k = j; i < kTogether; ++i, k += kLanes) results[i] = function(load(a + k), load(b + k), load(c + k));
-    RNNCELLS_UNROLL
-    for (Index i = 0; i < kTogether; ++i) store(to + j + i * kLanes, results[i]);
+  RNNCELLS_INLINE void run(const Stage& stage) const {
+    for (const Index i : stage.buffers) {  // a negative stride marks a buffer that holds only the current tile
+      const Rows buffer = frame.buffers[i];
+      frame.tiles[i] = buffer.stride < 0 ? buffer.data : buffer.at(row, column);
+    }
+    for (const Move& x : stage.fills) fill(x);
+    for (const Move& x : stage.stores) alias(x);
+    if (!stage.instructions.empty()) run_chain(stage, frame.tiles, size());
+    for (const Move& x : stage.stores) transfer<false>(x);
   }
-  for (; j < size; j += kLanes) store(to + j, function(load(a + j), load(b + j), load(c + j)));
-}
 
-// Runs the instructions on `count` columns from `column` on, of `rows` rows from `row` on.
-inline void run_instructions(const Stage& stage, const Frame& frame, Index row, Index rows, Index column, Index count) {
-  const Index padded = vectors_in(count) * kLanes, size = rows * padded;
-  for (const Instruction& instruction : stage.instructions) {
-    auto operand = [&](Index buffer) __attribute__((always_inline)) { return locate(frame.buffers[buffer], row, column); };
-    auto with_spread = [&](Index narrow, Index wide, auto function) __attribute__((always_inline)) {
-      Real* to = operand(instruction.target);
-      const Real* from = operand(wide);
-      const Rows values = frame.buffers[narrow];
-      for (Index r = 0; r < rows; ++r, to += padded, from += padded) {
-        const Vec value = splat(*values.at(row + r));
-        for (Index j = 0; j < padded; j += kLanes) store(to + j, function(load(from + j), value));
-      }
-    };
-    switch (instruction.op) {
-#define X(name, arity, expression)                                                         \
-  case Op::name##_: {                                                                      \
-    Real* to = operand(instruction.target);                                                \
-    const Real* first = operand(instruction.operands[0]);                                  \
-    const Real* second = arity > 1 ? operand(instruction.operands[1]) : first;             \
-    const Real* third = arity > 2 ? operand(instruction.operands[2]) : first;              \
-    apply(to, first, second, third, size, [](Vec a, Vec b, Vec c) __attribute__((always_inline)) { return expression; }); \
-    break;                                                                                 \
-  }
-      RNNCELLS_ELEMENTWISE(X)
-#undef X
-      case Op::const_:
-        std::fill_n(operand(instruction.target), size, Real(instruction.value));
-        break;
-      case Op::vector_:
-        with_corner<Stored>(frame.params, instruction.block,
-                            [&](auto from) { copy_in(operand(instruction.target), from.data + column, count); });
-        break;
-      case Op::spread_:
-        with_spread(instruction.operands[0], instruction.target, [](Vec, Vec b) { return b; });
-        break;
-      case Op::sub_spread_:
-        with_spread(instruction.operands[1], instruction.operands[0], [](Vec a, Vec b) { return a - b; });
-        break;
-      case Op::mul_spread_:
-        with_spread(instruction.operands[1], instruction.operands[0], [](Vec a, Vec b) { return a * b; });
-        break;
-      case Op::load_:
-      case Op::store_: {
-        const bool is_load = instruction.op == Op::load_;
-        Real* tile = operand(is_load ? instruction.target : instruction.operands[0]);
-        const Tensor& array = frame.arrays[instruction.block.array];
-        const Index ahead = frame.lookahead * array.step;
-        with_type<Stored>(array, [&](auto item) __attribute__((always_inline)) {
-          for (Index r = 0; r < rows; ++r, tile += padded) {
-            auto* outside = frame.at<decltype(item)>(instruction.block, frame.tokens[row + r], column);
-            if (ahead)
-              for (Index j = 0; j < count; j += kLineBytes / sizeof item) __builtin_prefetch(outside + ahead + j, 0, 2);
-            is_load ? copy_in(tile, outside, count) : copy_out(outside, tile, count);
-          }
-        });
-        break;
-      }
+ private:
+  Index size() const { return (rows - 1) * stride + count; }
+
+  RNNCELLS_INLINE void fill(const Move& x) const {
+    Real* to = frame.tiles[x.buffer];
+    if (x.op == Op::load_) {
+      alias(x), transfer<true>(x);
+    } else if (x.op == Op::spread_) {
+      const Rows values = frame.buffers[x.source];
+      for (Index r = 0; r < rows; ++r) repeat(to + r * stride, *values.at(row + r));
+    } else if (x.op == Op::const_) {
+      for (Index r = 0; r < rows; ++r) repeat(to + r * stride, x.value);
+    } else {
+      with_corner<Stored>(frame.params, x.block, [&](auto from) { copy_in(to, from.data + column, count); });
     }
   }
-}
 
-inline void run_map(const Stage& stage, const Frame& frame, Index rows, Range columns, Index tile_rows) {
-  for (Index row = 0; row < rows; row += tile_rows)
-    for (Index column = columns.begin; column < columns.end; column += kTile)
-      run_instructions(stage, frame, row, std::min(tile_rows, rows - row), column, std::min(kTile, columns.end - column));
+  RNNCELLS_INLINE void repeat(Real* to, Real value) const {
+    for (Index j = 0, end = count; j < end; j += kLanes) store(to + j, splat(value));
+  }
+
+  // Whether the tile is one run of numbers, in the tensor as in the buffers.
+  RNNCELLS_INLINE bool is_one_run(const Tensor& array) const {
+    if (rows == 1) return true;
+    return frame.is_in_order && array.row == count && stride == count && frame.tokens[row].step == frame.tokens[row + rows - 1].step;
+  }
+
+  // Lets the instructions read or write the tensor itself, if the tile is whole vectors of it.
+  RNNCELLS_INLINE void alias(const Move& x) const {
+    const Tensor& array = frame.arrays[x.block.array];
+    if (x.may_alias && (std::is_same_v<Stored, Real> || array.is_float) && size() % kLanes == 0 && is_one_run(array))
+      frame.tiles[x.buffer] = frame.at<Real>(x.block, frame.tokens[row], column);
+  }
+
+  // Copies between the tensor and the buffer, unless they are the same memory, and prefetches a later step.
+  template <bool Loads>
+  RNNCELLS_INLINE void transfer(const Move& x) const {
+    const Tensor& array = frame.arrays[x.block.array];
+    const bool is_run = is_one_run(array);
+    const Index runs = is_run ? 1 : rows, length = is_run ? size() : count, apart = stride;
+    const Index step = array.step, across = array.row, ahead = frame.lookahead * step;
+    const Token* tokens = frame.tokens + row;
+    Real* inside = frame.tiles[x.buffer];
+    with_type<Stored>(array, [&](auto item) __attribute__((always_inline)) {
+      auto* first = frame.at<decltype(item)>(x.block, {0, 0}, column);
+      for (Index r = 0; r < runs; ++r, inside += apart) {
+        auto* outside = first + tokens[r].step * step + tokens[r].row * across;
+        if (ahead)
+          for (Index j = 0; j < length; j += kLineBytes / sizeof item) __builtin_prefetch(outside + ahead + j, 0, 2);
+        if (static_cast<void*>(outside) != inside) Loads ? copy_in(inside, outside, length) : copy_out(outside, inside, length);
+      }
+    });
+  }
+};
+
+// How a map stage is cut into tiles.
+struct Tiling {
+  Range columns;
+  Index rows, stride;
+};
+
+inline void run_map(const Stage& stage, const Frame& frame, Index rows, const Tiling& tiling) {
+  constexpr Index kWidest = 32 * kLanes;
+  for (Index row = 0; row < rows; row += tiling.rows)
+    for (Index column = tiling.columns.begin; column < tiling.columns.end; column += kWidest)
+      MapTile{frame, row, std::min(tiling.rows, rows - row), column, std::min(kWidest, tiling.columns.end - column), tiling.stride}.run(stage);
 }
 
 template <class Term>

@@ -12,6 +12,7 @@ class Outer {
  public:
   // `rows` is the most that a run will have.
   Outer(const Program& program, const Stage& stage, Index rows, Arena& arena) : program_(&program), stage_(&stage) {
+    vectors_ = best_vectors(program.buffers[stage.results[0].source].width, vectors_in(stage.width));
     if constexpr (kGroup > 1) {  // lower.py gives all left sides of a stage the same width
       const Index widths[] = {program.buffers[stage.results[0].source].width, stage.width};
       for (int i : {0, 1}) {
@@ -23,10 +24,9 @@ class Outer {
 
   // Adds the products over `rows` rows of the buffers.
   void run(const Member& member, const Rows* buffers, Index rows, const Tensor* params) const {
-    constexpr Index kVectors = tile_vectors(kMostRows);
     const Index width = stage_->width, depth = words_in(rows);
-    const Parts panels(vectors_in(width), kVectors);
-    const Index per_block = std::max<Index>(1, machine.cache_bytes / 4 / (depth * kVectors * kVectorBytes));  // panels that fit in L2
+    const Parts panels(vectors_in(width), vectors_);
+    const Index per_block = std::max<Index>(1, machine.cache_bytes / 4 / (depth * vectors_ * kVectorBytes));  // panels that fit in L2
     const Rows right = as_words(buffers[stage_->factors[0]], rows, {0, width}, words_[1]);
     for (const Result& result : stage_->results) {
       const Range own = member.columns(program_->buffers[result.source].width);
@@ -54,6 +54,7 @@ class Outer {
 
   const Program* program_;
   const Stage* stage_;
+  Index vectors_;       // of a tile
   Rows words_[2] = {};  // the left and the right side
 };
 

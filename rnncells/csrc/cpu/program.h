@@ -43,8 +43,8 @@ constexpr Index kNone = -1;
   X(sigmoid_grad, 2, a * ((1 - b) * b))              \
   X(tanh_grad, 2, a * (1 - b * b))
 
-// The other instructions. The last three broadcast a width-1 value: alone, or as sub's or mul's second operand.
-#define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(store) X(spread) X(sub_spread) X(mul_spread)
+// The other rows that a map stage takes. `total` is an Instruction, and the rest are Moves.
+#define RNNCELLS_MOVES(X) X(const) X(vector) X(load) X(spread) X(store) X(total)
 
 enum class Op : Index {
 #define X(name, ...) name##_,
@@ -68,11 +68,21 @@ struct Block { Index array, column, row, transposed; };
 struct Carry { Index buffer, initial, final, column; };  // a piece of the state, and its arrays
 struct Total { Index buffer; Block block; };             // a sum over rows, and where it is added
 
-struct Instruction {
+// Fills a buffer's tile, or stores it.
+struct Move {
   Op op;
-  Index target, operands[3];  // buffers
-  Block block;                // for vector, load and store
-  double value;               // for const
+  Index buffer, source;  // the source is a spread's width-1 buffer
+  Index may_alias;       // the buffer may be the tensor's own memory
+  Block block;           // for vector, load and store
+  double value;          // for const
+};
+
+// Replaces the running value, which stays in registers from one instruction to the next, by an operation's result.
+struct Instruction {
+  Index code;       // 3 * the operation + which of its operands the running value is
+  Index start;      // a buffer that the running value is read from first, or kNone
+  Index others[2];  // the buffers of the other operands; for `total`, the one that it adds to
+  Index target;     // a buffer that takes the result too, or kNone
 };
 
 // dot:   target = source (if any) + the sum of the stage's factors[i] times blocks[i]
@@ -88,10 +98,15 @@ struct Stage {
   StageKind kind;
   Index width;
   bool meets;  // threads that split the columns need a barrier before it
+  std::vector<Index> buffers;  // a map stage's: all that it uses but the sources of spreads
+  std::vector<Move> fills;
   std::vector<Instruction> instructions;
+  std::vector<Move> stores;
   std::vector<Index> factors;
   std::vector<Result> results;
   bool only_loads;
+
+  Index operations() const { return fills.size() + instructions.size() + stores.size(); }
 };
 
 struct Section {

@@ -88,9 +88,10 @@ RNNCELLS_INLINE void store(Real* to, Vec x, Index count) {
   else _mm512_mask_storeu_pd(to, (1u << count) - 1, (__m512d)x);
 #else
   if (count == kLanes) return store(to, x);  // AVX2's masked store is very slow on AMD
+  const char* from = reinterpret_cast<const char*>(&x);
   RNNCELLS_UNROLL
-  for (Index i = 0; i < kLanes - 1; ++i)
-    if (i < count) to[i] = x[i];
+  for (Index part = kLanes / 2; part > 0; part /= 2)
+    if (count & part) std::memcpy(to, from, part * sizeof(Real)), to += part, from += part * sizeof(Real);
 #endif
 }
 

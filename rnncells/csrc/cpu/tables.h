@@ -63,9 +63,9 @@ class Reader : public Words<Reader> {
   }
   void read(Result& x) { each(x.target, x.source, x.blocks, x.squares); }
   void read(Stage& x) {
-    each(x.kind, x.width, x.meets, x.instructions, x.factors, x.results);
-    x.only_loads = x.kind == StageKind::map;
-    for (const Instruction& instruction : x.instructions) x.only_loads &= instruction.op == Op::load_;
+    each(x.kind, x.width, x.meets, x.buffers, x.fills, x.instructions, x.stores, x.factors, x.results);
+    x.only_loads = x.kind == StageKind::map && x.instructions.empty() && x.stores.empty();
+    for (const Move& fill : x.fills) x.only_loads &= fill.op == Op::load_;
   }
   void read(Section& x) { each(x.reads_states, x.stages); }
 
@@ -84,9 +84,9 @@ class Reader : public Words<Reader> {
           }
     for (const Section* section : {&program.before, &program.loop, &program.after})
       for (const Stage& stage : section->stages)
-        program.work += (stage.width + 16.0) * (stage.results.size() * program.depth(stage) + 4.0 * stage.instructions.size());
+        program.work += (stage.width + 16.0) * (stage.results.size() * program.depth(stage) + 4.0 * stage.operations());
     for (const Stage& stage : program.once.stages)
-      for (const Instruction& x : stage.instructions)
+      for (const Move& x : stage.fills)
         if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;
   }
 
@@ -97,9 +97,9 @@ class Reader : public Words<Reader> {
     for (const Stage& stage : program.loop.stages) {
       found &= stage.kind == StageKind::map || stage.kind == StageKind::dot;
       for (Index factor : stage.factors) found &= is_given.at(factor);
-      for (const Instruction& x : stage.instructions) {
-        found &= x.op != Op::spread_ && x.op != Op::sub_spread_ && x.op != Op::mul_spread_;
-        if (stage.only_loads) found &= is_given.at(x.target) = program.buffers.at(x.target).is_shared;
+      for (const Move& x : stage.fills) {
+        found &= x.op != Op::spread_;
+        if (stage.only_loads) found &= is_given.at(x.buffer) = program.buffers.at(x.buffer).is_shared;
       }
     }
     return found;

@@ -75,7 +75,7 @@ struct Costs {
         const bool in_loop = section == &program.loop;
         const Index vectors = vectors_in(stage.width);
         meetings += in_loop && stage.meets;
-        elementwise += vectors * stage.instructions.size();
+        elementwise += vectors * stage.operations();
         widest = std::max(widest, stage.kind == StageKind::map ? 1 : stage.width);
         if (stage.kind == StageKind::dot)
           (in_loop ? loop_weights : other_weights) += vectors * stage.results.size() * words_in(program.depth(stage));

@@ -9,7 +9,7 @@
 namespace rnncells {
 namespace {
 
-constexpr int kMostRows = 8, kMostVectors = 4, kMostTerms = 8;
+constexpr int kMostRows = 8, kMostVectors = 4;
 
 #if defined(RNNCELLS_BY_LANE)
 // The tallest tile that leaves a register for each row's factors, and one for weights.
@@ -85,14 +85,25 @@ RNNCELLS_INLINE void accumulate_rows(Vec (&sums)[R][N], Rows a, RowsOf<T> b, Ind
   if (whole * kGroup < width) add(sums, whole, width - whole * kGroup);
 }
 
+// Some columns of a buffer, wherever that stands at this step.
+struct Place {
+  const Rows* buffer;
+  Index first;
+  RNNCELLS_INLINE Rows rows() const { return buffer->from(first); }
+};
+
+// Some words of one factor.
+struct Term {
+  Place words;
+  Index depth, factor;
+};
+
 // targets = sources + the sum over terms of factors times packed weights.
 struct ProductTile {
-  Index terms;
-  Rows factors[kMostTerms];
-  Index depths[kMostTerms];
-  const Real* weights;  // [all depths, V * kLanes]
-  Rows sources[kMostVectors], targets[kMostVectors];
-  const char* ahead;  // the weights that will be needed next
+  const Term *terms, *end;
+  const Real* weights;             // [all depths, V * kLanes]
+  const Place *sources, *targets;  // [V]
+  const char* ahead;               // the weights that will be needed next
   Index ahead_step;
 
   template <int R, int V>
@@ -101,18 +112,18 @@ struct ProductTile {
     RNNCELLS_UNROLL
     for (int v = 0; v < V; ++v)
       RNNCELLS_UNROLL
-      for (int r = 0; r < R; ++r) sums[r][v] = load(tile.sources[v].at(row + r));
+      for (int r = 0; r < R; ++r) sums[r][v] = load(tile.sources[v].rows().at(row + r));
     const Real* weights = tile.weights;
     const char* ahead = tile.ahead;
-    for (Index i = 0; i < tile.terms; ++i) {
-      const Rows factor = tile.factors[i];
-      accumulate(sums, factor.at(row), factor.stride, 1, weights, V * kLanes, tile.depths[i], ahead, tile.ahead_step);
-      weights += tile.depths[i] * V * kLanes;
+    for (const Term* term = tile.terms; term < tile.end; ++term) {
+      const Rows factor = term->words.rows();
+      accumulate(sums, factor.at(row), factor.stride, 1, weights, V * kLanes, term->depth, ahead, tile.ahead_step);
+      weights += term->depth * V * kLanes;
     }
     tile.ahead = ahead;
     RNNCELLS_UNROLL
     for (int v = 0; v < V; ++v) {
-      const Rows target = tile.targets[v];
+      const Rows target = tile.targets[v].rows();
       RNNCELLS_UNROLL
       for (int r = 0; r < R; ++r) store(target.at(row + r), sums[r][v]);
     }
@@ -199,6 +210,23 @@ constexpr Index tile_vectors(Index rows) {
   return 4;  // a narrower tile would be hardly any taller
 #endif
   return rows <= most_rows(4) ? 4 : rows <= most_rows(3) || kRegisters > 16 ? 3 : 2;
+}
+
+// The tile width that multiplies `rows` by `vectors` soonest. A step of a tile waits for its multiply-adds,
+// for its loads, or for the last step's sums; each costs two units a cycle. A small tile also stalls more.
+inline Index best_vectors(Index rows, Index vectors) {
+  auto cost = [&](Index most) {
+    const Parts panels(vectors, most), tiles(rows, most_rows(panels.length(0)));
+    Index sum = 0;
+    for (const auto& [v, across] : {std::pair{panels.size + 1, panels.larger}, {panels.size, panels.count - panels.larger}})
+      for (const auto& [r, down] : {std::pair{tiles.size + 1, tiles.larger}, {tiles.size, tiles.count - tiles.larger}})
+        sum += across * down * (std::max({r * v, r + v, Index{r * v < 8 && 2 * r * v + v < kRegisters ? 4 : 9}}) + 1);
+    return sum;
+  };
+  Index best = tile_vectors(rows);
+  for (Index most = 2; most <= kMostVectors && vectors > 1; ++most)
+    if (cost(most) < cost(best)) best = most;
+  return best;
 }
 
 }  // namespace

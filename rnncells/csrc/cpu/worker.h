@@ -28,7 +28,9 @@ class Worker {
     part_ = thread / division.members % division.parts;
     direction_ = thread / division.members / division.parts;
     choose_rows(costs, arena);
+    layout_ = {division.members == 1, packs_ && call.steps > 1 && pass_rows_ > 1};
     buffers_ = arena.take<Rows>(program_.buffers.size());
+    tiles_ = arena.take<Real*>(program_.buffers.size());
     homes_ = arena.take<Rows>(program_.buffers.size());
     arrays_ = arena.take<Tensor>(program_.arrays.size());
     params_ = arena.take<Tensor>(program_.params.size());
@@ -79,14 +81,18 @@ class Worker {
 
   struct Task {
     const Stage* stage;
-    Range columns;
-    Index tile_rows;
+    Tiling tiling;
     Product* product;
     Outer* outer;
   };
 
   bool is_shared(Index buffer) const {
     return program_.buffers[buffer].is_shared && program_.buffers[buffer].lifetime != Lifetime::once;
+  }
+
+  // In a team, one member may start a step while another still reads the last, so a value has two places.
+  bool alternates(Index buffer) const {
+    return member_.size > 1 && program_.buffers[buffer].lifetime == Lifetime::step && is_shared(buffer);
   }
 
   // Deals the sorted rows to the teams in turn, which evens their work. Rows go through time in groups
@@ -121,17 +127,22 @@ class Worker {
       if (lifetime == Lifetime::tile) homes_[i] = {arena.take<Real>(kTile), -1};
       if (lifetime == Lifetime::tile || (is_shared(i) && !leads)) continue;
       const Range own = is_shared(i) || lifetime == Lifetime::once ? Range{0, width} : member_.columns(width);
-      const Index stride = row_stride(own.size(), member_);
-      if (lifetime == Lifetime::once) homes_[i] = {arena.take<Real>(repeats(width) * stride), 0};
-      else if (lifetime == Lifetime::total) homes_[i] = {arena.zeros(repeats(width) * stride), 0};
-      else if (lifetime == Lifetime::chunk) homes_[i] = {arena.take<Real>(chunk_rows_ * stride), stride};
-      else homes_[i] = {arena.take<Real>((lifetime == Lifetime::step ? 2 : 1) * pass_rows_ * stride), stride};
-      homes_[i].data -= own.begin;
+      const bool is_repeated = lifetime == Lifetime::once || lifetime == Lifetime::total;
+      const Index rows = is_repeated ? repeats(width) : lifetime == Lifetime::chunk ? chunk_rows_ : pass_rows_ * (1 + alternates(i));
+      const Index stride = layout_.stride(own.size()), size = rows * stride;
+      // Stale numbers past the last dense row would go through the instructions, and denormal ones are slow.
+      Real* memory = layout_.is_dense(width) ? arena.zeros(size + kLanes) : lifetime == Lifetime::total ? arena.zeros(size) : arena.take<Real>(size);
+      homes_[i] = {memory - own.begin, is_repeated ? 0 : stride};
+    }
+    for (auto [list, lifetime] : {std::pair{&chunked_, Lifetime::chunk}, {&alternating_, Lifetime::step}}) {
+      *list = {arena.take<Index>(program_.buffers.size()), 0};
+      for (Index i = 0; i < Index(program_.buffers.size()); ++i)
+        if (program_.buffers[i].lifetime == lifetime && (lifetime == Lifetime::chunk || alternates(i))) (*list)[list->size++] = i;
     }
   }
 
   // The rows of a `once` or `total` buffer: one tile's worth, so that a map stage can treat it as any other.
-  Index repeats(Index width) const { return std::min(tile_rows(width, member_), chunk_rows_); }
+  Index repeats(Index width) const { return std::min(layout_.tile_rows(width), chunk_rows_); }
 
   void allocate_gradients(Arena& arena) {
     const Index count = program_.params.size();
@@ -145,11 +156,12 @@ class Worker {
   Span<Task> prepare(const Section& section, Index rows, bool streamed, Arena& arena) const {
     Span<Task> tasks{arena.take<Task>(section.stages.size()), 0};
     for (const Stage& stage : section.stages) {
-      Task& task = tasks[tasks.size++] = {&stage, member_.columns(stage.width), tile_rows(stage.width, member_), nullptr, nullptr};
-      if (is_apart_ && stage.only_loads) task.columns = {0, stage.width};
+      Task& task = tasks[tasks.size++] = {&stage, {}, nullptr, nullptr};
+      const Range columns = is_apart_ && stage.only_loads ? Range{0, stage.width} : member_.columns(stage.width);
+      task.tiling = {columns, layout_.tile_rows(stage.width), layout_.stride(stage.width)};
       const bool packs = packs_ && !(call_.steps == 1 && Product::can_stream(stage));
       if (stage.kind == StageKind::dot)
-        task.product = new (arena.take<Product>(1)) Product(program_, stage, task.columns, rows, packs, streamed, arena);
+        task.product = new (arena.take<Product>(1)) Product(program_, stage, buffers_, {columns, rows, packs, streamed, layout_.is_dense(stage.width)}, arena);
       if (stage.kind == StageKind::outer) task.outer = new (arena.take<Outer>(1)) Outer(program_, stage, rows, arena);
     }
     return tasks;
@@ -175,18 +187,17 @@ class Worker {
 
   // Every member runs the `once` section for itself, and copies the results to each row of a tile.
   void run_once() {
-    for (const Stage& stage : program_.once.stages) run_map(stage, frame(0, 0), 1, {0, stage.width}, 1);
+    for (const Stage& stage : program_.once.stages) run_map(stage, frame(0, 0), 1, {{0, stage.width}, 1, 0});
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
       const auto [lifetime, width, _] = program_.buffers[i];
       if (lifetime != Lifetime::once) continue;
-      const Index stride = row_stride(width, member_);
-      for (Index row = 1; row < repeats(width); ++row)
-        copy_in(buffers_[i].data + row * stride, buffers_[i].data, stride);
+      const Index stride = layout_.stride(width);
+      for (Index row = 1, rows = repeats(width); row < rows; ++row) std::copy_n(buffers_[i].data, stride, buffers_[i].data + row * stride);
     }
   }
 
   Frame frame(Index first_token, Index lookahead) const {
-    return {buffers_, arrays_, params_, tokens_ + first_token, lookahead};
+    return {buffers_, arrays_, params_, tokens_ + first_token, lookahead, !call_.order, tiles_};
   }
 
   Token token(Index step, const Row& row) const {
@@ -235,18 +246,13 @@ class Worker {
     if ((unflushed_ += tokens) > 2048) flush_totals();
   }
 
-  // Points the buffers at the step that starts at this token of the chunk. In a team, one member
-  // may start a step while another still reads the last, so values alternate between two places.
+  // Points the buffers at the step that starts at this token of the chunk.
   void advance(Index first_token, bool stepped = true) {
-    odd_step_ ^= stepped && member_.size > 1;
-    for (Index i = 0; i < Index(program_.buffers.size()); ++i) switch (program_.buffers[i].lifetime) {
-        case Lifetime::chunk: buffers_[i].data = homes_[i].at(first_token); break;
-        case Lifetime::step: buffers_[i].data = homes_[i].at(odd_step_ && is_shared(i) ? pass_rows_ : 0); break;
-        case Lifetime::state:
-          if (stepped) std::swap(buffers_[i], buffers_[i + 1]);
-          break;
-        default: break;
-      }
+    for (const Index i : chunked_) buffers_[i].data = homes_[i].at(first_token);
+    if (!stepped) return;
+    for (const Carry& carry : program_.carries) std::swap(buffers_[carry.buffer].data, buffers_[carry.buffer + 1].data);
+    odd_step_ = !odd_step_;
+    for (const Index i : alternating_) buffers_[i].data = homes_[i].at(odd_step_ ? pass_rows_ : 0);
   }
 
   // Alternate the read direction each step, so that recent weights stay cached. Unpacked weights also
@@ -255,10 +261,10 @@ class Worker {
     for (const Task& task : tasks) {
       if (task.stage->meets) member_.meet();
       if (task.outer) task.outer->run(member_, buffers_, rows, params_);
-      else if (task.columns.size() == 0) continue;
-      else if (task.stage->kind == StageKind::map) run_map(*task.stage, frame, rows, task.columns, task.tile_rows);
+      else if (task.tiling.columns.size() == 0) continue;
+      else if (task.stage->kind == StageKind::map) run_map(*task.stage, frame, rows, task.tiling);
       else if (task.stage->kind == StageKind::sum) run_sums(program_, *task.stage, buffers_, rows);
-      else task.product->run(buffers_, rows, step != kNone && (step + (task.product->is_packed() ? 0 : call_.number)) % 2);
+      else task.product->run(rows, step != kNone && (step + (task.product->is_packed() ? 0 : call_.number)) % 2);
     }
   }
 
@@ -301,7 +307,7 @@ class Worker {
         const Index width = program_.buffers[total.buffer].width;
         const Range own = member_.columns(width);
         for (Index row = 0; row < repeats(width) && own.size(); ++row) {
-          Real* sums = buffers_[total.buffer].data + row * row_stride(width, member_) + own.begin;
+          Real* sums = buffers_[total.buffer].data + row * layout_.stride(width) + own.begin;
           if (adding) add_out(corner<Real>(params_, total.block).data + own.begin, sums, own.size());
           else std::fill_n(sums, own.size(), Real{0});
         }
@@ -313,6 +319,7 @@ class Worker {
   const Program& program_;
   const Division& division_;
   Member member_;
+  Layout layout_;
   Team team_{};
   Index part_, direction_;
   Span<Row> rows_;
@@ -320,6 +327,8 @@ class Worker {
   Index pass_rows_, chunk_rows_;
   Span<Task> before_, loop_, after_;
   Rows *homes_, *buffers_;    // where each buffer starts, and where it stands for this step
+  Span<Index> chunked_, alternating_;  // the buffers that move from step to step, beside the states
+  Real** tiles_;
   Tensor *arrays_, *params_;  // of the current direction
   Token* tokens_;             // [chunk_rows_]
   Index* counts_;             // [chunk_rows_]

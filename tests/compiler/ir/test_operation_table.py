@@ -48,7 +48,7 @@ def test_all_but_the_rows_whose_value_is_given_have_a_meaning():
 
 
 def test_the_engine_takes_every_row():
-    fused = ["mul_add", "sub_spread", "mul_spread"]  # each stands for two rows
+    fused = ["mul_add"]  # it stands for two rows
     taken = [*cpu.engine().operations().split(), *WITHOUT_INSTRUCTION]
     assert sorted(taken) == sorted([*IN_FLAT_PROGRAMS, *fused])
 
