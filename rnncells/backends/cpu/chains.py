@@ -24,9 +24,7 @@ def steps(nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]]) -> list
     ordered: list[Step] = []
     followers: list[Step] = []
     while waiting:
-        ready = [
-            x for x in followers if x.node in waiting and waiting.keys().isdisjoint(x.args)
-        ]
+        ready = [x for x in followers if x.node in waiting and waiting.keys().isdisjoint(x.args)]
         # A total leaves the value at hand, so it goes first.
         step = min(ready, key=lambda x: x.op != "total", default=next(iter(waiting.values())))
         ordered.append(waiting.pop(step.node))

@@ -16,6 +16,7 @@ from rnncells.backends.cpu import chains
 from rnncells.compiler.ir.graph import Block, Node, ancestors, descendants, users
 from rnncells.compiler.ir.operations import has, whole_row_args
 from rnncells.compiler.ir.program import SECTIONS, Program, Stage
+from rnncells.compiler.planning import plan
 
 # The engine takes the operations that ``program.h`` has an instruction for, and these.
 WITHOUT_INSTRUCTION = ("state", "next", "dot", "sum", "outer")
@@ -43,7 +44,9 @@ class Lifetime(enum.IntEnum):
 
 def lower(program: Program, operations: Sequence[str]) -> bytes:
     """``operations`` names the engine's instructions in the order of their codes."""
-    return as_words(_Lowering(program, operations).tables())
+    other = plan.unhoisted(program)
+    others = [(*_Lowering(other, operations).tables(), [])] if other else []
+    return as_words((*_Lowering(program, operations).tables(), others))
 
 
 def as_words(tables: tuple[Any, ...]) -> bytes:
@@ -249,7 +252,9 @@ class _Lowering:
         computed = [x for x in nodes if x.op not in (*_FILLS, "store")]
         # Stores follow all the instructions, so a stored value keeps its register to the end.
         for x in computed:
-            if any(r.op in ("store", "next") or self.place[r][1] is not stage for r in self.readers[x]):
+            if any(
+                r.op in ("store", "next") or self.place[r][1] is not stage for r in self.readers[x]
+            ):
                 self._result(x, free)
         instructions = self._instructions(chains.steps(computed, self.readers), free)
         stores, unstored = [], set(computed)

@@ -99,8 +99,10 @@ def _program(
     hoist: bool = True,
 ) -> Program:
     if not graph.is_shaped:
-        once, before, loop, after = schedule(_runnable(graph, effects), hoist)
-        return Program(tuple(arrays), params, once, before, loop, after, graph.is_layer)
+        effects = tuple(_runnable(graph, effects))
+        once, before, loop, after = schedule(effects, hoist)
+        flat = once, before, loop, after
+        return Program(tuple(arrays), params, *flat, graph.is_layer, effects=effects)
     checks = any(x.op == "check" for x in ancestors(effects))
     effects = with_fewer_passes(simplified(values_only(effects, Block(len(params))), params))
     params += ((len(ERRORS),),) * checks
@@ -109,6 +111,17 @@ def _program(
     once, before, loop, after, again = ((Stage("shaped", (*x,)),) if x else () for x in parts)
     stages = once, before, loop, after
     return Program(tuple(arrays), params, *stages, is_shaped=True, replay=again, checks=checks)
+
+
+def unhoisted(program: Program) -> Program | None:
+    """A flat program with all its work in the loop, if that lets products join."""
+    if not program.effects or not any(stage.kind == "dot" for stage in program.before):
+        return None
+    once, before, loop, after = schedule(program.effects, hoist=False)
+    found = dataclasses.replace(
+        program, once=once, before=before, loop=loop, after=after, effects=(), compiled={}
+    )
+    return found if len(found.nodes("dot")) < len(program.nodes("dot")) else None
 
 
 def _runnable(graph: Graph, effects: Sequence[Node]) -> list[Node]:

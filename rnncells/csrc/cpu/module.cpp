@@ -43,6 +43,15 @@ void parallel_for(Index count, RangeFunction function, void* context) {
 
 Index threads_from(PyObject* number) { return std::min<Index>(PyLong_AsLongLong(number), forked ? 1 : host.most_threads); }
 
+// Hoisting a product out of the loop makes its tiles tall, and reads its weights less often. If each thread
+// has a tile's rows anyway, and the weights stay in its cache, that only costs a trip through memory.
+const Program* best_form(const Call& call) {
+  const Program& program = *call.program;
+  const bool is_tall = call.tokens * call.directions >= 6 * call.steps * std::max(call.threads, call.directions);
+  const bool is_cached = program.weights * Index{sizeof(float)} <= machine.cache_bytes;
+  return is_tall && is_cached && !program.unhoisted.empty() ? &program.unhoisted[0] : &program;
+}
+
 // Runs checked calls one after another.
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index most = threads_from(threads);
@@ -52,6 +61,7 @@ void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   double work = 0;
   for (Call* call = calls; call < calls + count; ++call) {
     call->threads = most, call->levels = count, call->number = number;
+    call->program = best_form(*call);
     work += call->program->work * call->tokens * call->directions;
   }
   const RetakeGil retake;

@@ -144,10 +144,20 @@ class Product {
   void separate(const Column& column, Index rows) const {
     const Index lanes = plan_.is_dense && column.first ? column.lanes : kLanes;  // a whole vector would hit the next row's start
     for (Index j = 0; j < column.results; ++j) {
-      const Rows from = source(column.result[j], column.first).rows(), to = buffers_[column.result[j].target].from(column.first);
-      const Real* sums = column.joint.data + j * column.lanes;
-      for (Index row = 0; row < rows; ++row) store(to.at(row), add_sums(load(from.at(row)), load(sums + row * kLanes)), lanes);
+      const Rows to = buffers_[column.result[j].target].from(column.first), sums = column.joint.from(j * column.lanes);
+      add_columns(to, source(column.result[j], column.first).rows(), sums, rows, lanes);
     }
+  }
+
+  // to = a + b in the first `lanes` columns, by a pass for each power of two in that number.
+  template <Index Part = kLanes>
+  static RNNCELLS_INLINE void add_columns(Rows to, Rows a, Rows b, Index rows, Index lanes) {
+    const Index done = lanes & Part;
+    for (Index row = 0; done && row < rows; ++row) {
+      const Vec sum = add_sums(load(a.at(row)), load(b.at(row)));
+      std::memcpy(to.at(row), &sum, Part * sizeof(Real));
+    }
+    if constexpr (Part > 1) add_columns<Part / 2>(to.from(done), a.from(done), b.from(done), rows, lanes);
   }
 
   // Cuts the factors into slabs, and gives their total depth.
@@ -206,12 +216,14 @@ class Product {
   }
 
   RNNCELLS_INLINE void run_slab(const Slab& slab, bool first, bool backward) const {
+    const Index middle = tiles_.begin(tiles_.larger);  // the tiles above it are a row taller
     for (Index i = 0; i < panels_.count; ++i) {
       const Index p = backward ? panels_.count - 1 - i : i, column = panels_.begin(p);
       const Real* next = weights(slab, backward ? std::max<Index>(p - 1, 0) : p + 1);
       ProductTile tile{slab.terms, slab.terms + slab.count, weights(slab, p), (first ? sources_ : targets_) + column,
                        targets_ + column, reinterpret_cast<const char*>(next), ahead_step_};
-      for (Index t = 0; t < tiles_.count; ++t) run_tile(tile, tiles_.begin(t), tiles_.length(t), panels_.length(p));
+      if ((tile.end_row = middle) > 0) run_tile(tile, 0, tiles_.size + 1, panels_.length(p));
+      tile.end_row = cut_rows_, run_tile(tile, middle, tiles_.size, panels_.length(p));
     }
   }
 

@@ -56,8 +56,8 @@ class Reader : public Words<Reader> {
   using Words::Words;
 
   void read(Program& x) {
-    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
-    finish();
+    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes, x.unhoisted);
+    finish();  // an unhoisted program is the last thing in its parent
     classify(x);
     x.needs_no_barrier = needs_no_barrier(x);
   }
@@ -85,6 +85,8 @@ class Reader : public Words<Reader> {
     for (const Section* section : {&program.before, &program.loop, &program.after})
       for (const Stage& stage : section->stages)
         program.work += (stage.width + 16.0) * (stage.results.size() * program.depth(stage) + 4.0 * stage.operations());
+    for (Index i = 0; i < Index(program.params.size()); ++i)
+      if (program.roles[i].is_weight) program.weights += program.params[i].rows * program.params[i].columns;
     for (const Stage& stage : program.once.stages)
       for (const Move& x : stage.fills)
         if (x.op == Op::vector_) program.roles.at(x.block.array).is_vector = true;

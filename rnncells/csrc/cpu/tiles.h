@@ -105,28 +105,33 @@ struct ProductTile {
   const Place *sources, *targets;  // [V]
   const char* ahead;               // the weights that will be needed next
   Index ahead_step;
+  Index end_row;  // tiles follow each other down to it
 
   template <int R, int V>
   static void run(ProductTile& tile, Index row) {
-    Vec sums[R][V];
-    RNNCELLS_UNROLL
-    for (int v = 0; v < V; ++v)
-      RNNCELLS_UNROLL
-      for (int r = 0; r < R; ++r) sums[r][v] = load(tile.sources[v].rows().at(row + r));
-    const Real* weights = tile.weights;
     const char* ahead = tile.ahead;
-    for (const Term* term = tile.terms; term < tile.end; ++term) {
-      const Rows factor = term->words.rows();
-      accumulate(sums, factor.at(row), factor.stride, 1, weights, V * kLanes, term->depth, ahead, tile.ahead_step);
-      weights += term->depth * V * kLanes;
-    }
-    tile.ahead = ahead;
-    RNNCELLS_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const Rows target = tile.targets[v].rows();
+    do {
+      Vec sums[R][V];
       RNNCELLS_UNROLL
-      for (int r = 0; r < R; ++r) store(target.at(row + r), sums[r][v]);
-    }
+      for (int v = 0; v < V; ++v) {
+        const Rows source = tile.sources[v].rows();
+        RNNCELLS_UNROLL
+        for (int r = 0; r < R; ++r) sums[r][v] = load(source.at(row + r));
+      }
+      const Real* weights = tile.weights;
+      for (const Term* term = tile.terms; term < tile.end; ++term) {
+        const Rows factor = term->words.rows();
+        accumulate(sums, factor.at(row), factor.stride, 1, weights, V * kLanes, term->depth, ahead, tile.ahead_step);
+        weights += term->depth * V * kLanes;
+      }
+      RNNCELLS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Rows target = tile.targets[v].rows();
+        RNNCELLS_UNROLL
+        for (int r = 0; r < R; ++r) store(target.at(row + r), sums[r][v]);
+      }
+    } while ((row += R) < tile.end_row);
+    tile.ahead = ahead;
   }
 };
 
