@@ -258,7 +258,7 @@ class _Lowering:
                 self._result(x, free)
         instructions = self._instructions(chains.steps(computed, self.readers), free)
         stores, unstored = [], set(computed)
-        for x in (x for x in nodes if x.op == "store"):
+        for x in [y for y in nodes if y.op == "store"]:
             stores.append(self._move(x, self._read(x.args[0]), x.args[0] in unstored))
             unstored.discard(x.args[0])
         used = {move[1] for move in fills + stores}.union(*(x[1:] for x in instructions))

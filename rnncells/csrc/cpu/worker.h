@@ -124,7 +124,7 @@ class Worker {
     if (leads && part_ > 0) allocate_gradients(arena);
     for (Index i = 0; i < Index(program_.buffers.size()); ++i) {
       const auto [lifetime, width, _] = program_.buffers[i];
-      if (lifetime == Lifetime::tile) homes_[i] = {arena.take<Real>(kTile), -1};
+      if (lifetime == Lifetime::tile) homes_[i] = {arena.take<Real>(kTile + kLanes), -1};
       if (lifetime == Lifetime::tile || (is_shared(i) && !leads)) continue;
       const Range own = is_shared(i) || lifetime == Lifetime::once ? Range{0, width} : member_.columns(width);
       const bool is_repeated = lifetime == Lifetime::once || lifetime == Lifetime::total;
