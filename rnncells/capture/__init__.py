@@ -29,7 +29,7 @@ from rnncells.capture.step import ROWS_MEET, Step, plain_step
 from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed, transform_in_use
 from rnncells.compat.probes import constant, lacking
-from rnncells.compat.trees import tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compat.trees import replaced, tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable, ancestors
 from rnncells.compiler.tracing.strided import part_of
@@ -63,7 +63,7 @@ def unfused(reason: str, function: StepCallable, x: Any, state: Any, walk: Walk)
     if not may_carry(reason, walk):
         return plain_step(for_walk(function, x, state, walk), x, state, warn(function, reason))
     carrier = Carrier(function, walk, reason, attempt, warn)
-    return plain_step(function, x, state, reason)._replace(outer=carrier)
+    return replaced(plain_step(function, x, state, reason), outer=carrier)
 
 
 def may_carry(reason: str, walk: Walk) -> bool:
@@ -111,7 +111,7 @@ def _with_edges(step: Step, seen: Seen, x: Any, state: Any, walk: Walk) -> Step:
         return plain_step(for_walk(function, x, state, walk), x, state, "it has no tokens")
     fixed = [seen.values[i] for i in seen.edges.fixed]
     whole = functools.partial(_whole, function, x, state, walk)
-    return step._replace(outer=Around(seen.edges, fixed, walk, whole))
+    return replaced(step, outer=Around(seen.edges, fixed, walk, whole))
 
 
 def output_like(function: StepCallable, x: Any, state: Any) -> Any:

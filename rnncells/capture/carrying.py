@@ -21,7 +21,14 @@ from rnncells.capture import refusals
 from rnncells.capture.looking import tensors_read
 from rnncells.capture.step import Step, run_plainly
 from rnncells.compat import dispatch, dynamo, effects
-from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from rnncells.compat.trees import (
+    map_leaves,
+    replaced,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 from rnncells.runtime import plain, routing
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.reach import SCALARS, Reach
@@ -68,7 +75,7 @@ class Carrier:
 
     def as_part(self, step: Step, inputs: Any, is_read: bool) -> Step:
         self._warn(self._reason)
-        return step._replace(outer=None)
+        return replaced(step, outer=None)
 
     @dynamo.untraced
     def run(

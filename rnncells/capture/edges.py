@@ -17,7 +17,7 @@ from rnncells.backends.walk import Walk, select
 from rnncells.capture.choice import Edges
 from rnncells.capture.step import Step
 from rnncells.compat.modes import has_values
-from rnncells.compat.trees import tree_leaves
+from rnncells.compat.trees import replaced, tree_leaves
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
 from rnncells.runtime.rows import Repeats
 
@@ -36,7 +36,7 @@ class Around:
         given, assemble = self._begin(step, inputs)
         if not (tree_leaves(state) or step.equations[2]):  # nothing is left for the loop to give
             return assemble([]), state
-        step = step._replace(assemble=assemble, function=None, outer=None)
+        step = replaced(step, assemble=assemble, function=None, outer=None)
         return step.run(given, state, self._walk, resets, fresh)
 
     def as_part(self, step: Step, inputs: Any, is_read: bool) -> Step:
@@ -46,11 +46,11 @@ class Around:
             return self._whole()
         if inputs is None:
             after = functools.partial(self._after, step.assemble, [])
-            return step._replace(assemble=after, outer=None)
+            return replaced(step, assemble=after, outer=None)
         given, assemble = self._begin(step, inputs)
         equations = (_past_inputs, len(tree_leaves(inputs)), step.equations)
         extras = [*given, *step.extras]
-        return step._replace(equations=equations, extras=extras, assemble=assemble, outer=None)
+        return replaced(step, equations=equations, extras=extras, assemble=assemble, outer=None)
 
     def _begin(self, step: Step, inputs: Any) -> tuple[Tensors, Callable[[Tensors], Any]]:
         """The loop's inputs, and the function that makes the step's output from the loop's."""

@@ -13,7 +13,7 @@ from rnncells.cells.composite import Composite
 from rnncells.cells.equations import Results, Tensors
 from rnncells.cells.runners import ByHand, ByParts, entries
 from rnncells.compat.layers import children
-from rnncells.compat.trees import arranged_like, tree_flatten, tree_leaves, tree_unflatten
+from rnncells.compat.trees import arranged_like, replaced, tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import Equations, call
 from rnncells.runtime import entrance
@@ -174,7 +174,7 @@ def _run_together(
         params,
         [*tree_leaves(inputs), *extras],
         [torch.stack(h) for h in zip(tree_leaves(l_state), tree_leaves(r_state), strict=True)],
-        walk._replace(reverse=walk.reverse + turned.reverse),
+        replaced(walk, reverse=walk.reverse + turned.reverse),
         resets,
         dtypes=step.dtypes,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk, select
 from rnncells.cells.gated import LSTMState
-from rnncells.compat.trees import tree_leaves, tree_map
+from rnncells.compat.trees import replaced, tree_leaves, tree_map
 from rnncells.runtime.dtypes import result_dtype, state_dtype
 from rnncells.runtime.masks import directed_resets
 from rnncells.runtime.states import conform
@@ -66,7 +66,7 @@ class FusedBase:
             raise ValueError("a fused layer needs one tensor of inputs, with one feature axis")
         if fresh is not None:
             raise ValueError("a fused layer resets to zeros, not to an overridden initial_state")
-        x, own = walk.time_major(inputs), walk._replace(batch_first=self.layer.batch_first)
+        x, own = walk.time_major(inputs), replaced(walk, batch_first=self.layer.batch_first)
         if walk.reverse[0]:
             x = walk.flipped(x)
             resets = None if resets is None else walk.flipped(directed_resets(resets, walk)[0])

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rnncells.backends.walk import Walk
 from rnncells.cells.base import first_step, zero_padding
-from rnncells.compat.trees import arranged_like, map_leaves, tree_leaves, tree_map_only
+from rnncells.compat.trees import arranged_like, map_leaves, replaced, tree_leaves, tree_map_only
 from rnncells.runtime.states import describe
 
 Draw = Callable[[Sequence[int], float, Tensor], Tensor]  # (shape, rate, like), as in masks.py
@@ -103,7 +103,7 @@ class ByParts(OverWalk):
             self.walk,
         )
         if walk.lengths is not None and not walk.lengths.is_cpu:
-            walk = walk._replace(lengths=walk.lengths.to(device))
+            walk = replaced(walk, lengths=walk.lengths.to(device))
         return cell._unroll(x, state, walk, resets, fresh)
 
     def split(self, state: Any, count: int, what: str) -> list[tuple[ByHand, Any]]:

@@ -7,11 +7,13 @@ Python's own containers.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from rnncells.compat.probes import optional
+
+_Record = TypeVar("_Record", bound=NamedTuple)
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -110,3 +112,9 @@ def outline(tree: Any) -> Any:
 
 def tree_structure(tree: Any) -> Any:
     return tree_flatten(tree)[1]
+
+
+def replaced(record: _Record, **changes: Any) -> _Record:
+    """A named tuple's ``_replace``, whose result torch 2.11 cannot carry over a graph break."""
+    kind: Any = type(record)
+    return kind(**{**record._asdict(), **changes})
