@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from rnncells.backends.precision import HALVES
 from rnncells.capture import reasons
-from rnncells.compat import dispatch, dynamo
+from rnncells.compat import dispatch, dynamo, exported
 from rnncells.compat.guarded import without_warning
 
 Function = Callable[..., list[Tensor]]
@@ -117,6 +117,8 @@ def _can_map(module: fx.GraphModule, fixed: int) -> bool:
 
 
 def _can_map_any_length(module: fx.GraphModule, fixed: int) -> bool:
+    if dynamo.is_exporting() and not exported.SAVES_VMAP:
+        return False
     with dispatch.new_fakes(2) as steps:
         return _trial(
             module, fixed, steps

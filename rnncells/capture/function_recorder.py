@@ -7,27 +7,19 @@ other code, and its backward pass is found through the ``grad_fn`` of a result t
 from __future__ import annotations
 
 import itertools
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import BackwardCFunction
 
-from rnncells.compat.dispatch import count_function_results
-from rnncells.runtime.recording import CUSTOM_FUNCTION, Recorder, record
+from rnncells.compat.dispatch import count_function_results, is_in_custom_function
+from rnncells.runtime.recording import CUSTOM_FUNCTION, Recorder
 
 
 def autograd_function_apply(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any) -> Any:
     """The node's target. It runs only if the step does not fuse; otherwise it is traced."""
     return forward(*args)[0]
-
-
-def _is_applying() -> bool:
-    """Whether a function's ``apply`` is under way in the step; it makes calls after ``forward``."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    in_step = itertools.takewhile(lambda code: code is not record.__code__, codes)
-    return Function.apply.__code__ in in_step
 
 
 class FunctionRecorder(Recorder):
@@ -42,13 +34,13 @@ class FunctionRecorder(Recorder):
         return torch.is_inference_mode_enabled()  # which leaves no ``grad_fn``
 
     def define(self, node: fx.Node, value: Any) -> None:
-        if isinstance(value, Tensor) and node.op != "placeholder" and _is_applying():
+        if isinstance(value, Tensor) and node.op != "placeholder" and is_in_custom_function():
             self._inside.add(id(value))
         super().define(node, value)
 
     def node_of(self, value: Any) -> Any:
         node = super().node_of(value)
-        if not isinstance(value, Tensor) or node.op == "placeholder" or _is_applying():
+        if not isinstance(value, Tensor) or node.op == "placeholder" or is_in_custom_function():
             return node
         if isinstance(value.grad_fn, BackwardCFunction):
             if value.grad_fn not in self._joined:

@@ -56,7 +56,9 @@ def _is_lazy_property(output: Any, source: Any) -> bool:
     base = getattr(source, "base", None)
     if base is None or _is_lazy_property(output, base):
         return base is not None
-    owner = output.resolve_source_value(base) if getattr(source, "member", "") in _LAZY else None
+    if getattr(source, "member", "") not in _LAZY:
+        return False
+    owner = base.get_value({"G": output.root_tx.f_globals, "L": output.root_tx.f_locals}, {}, {})
     is_class = isinstance(owner, type) and issubclass(owner, torch.distributions.Distribution)
     return is_class and isinstance(getattr(owner, source.member), lazy_property)
 
@@ -83,7 +85,9 @@ def _differs_only_at(variable: Any, keys: set[str]) -> bool:
     if not isinstance(before, dict) or len(before) != len(variable.items):
         return False
     if variable.python_type() is set:
-        return before.keys() == variable.items.keys()
+        # Torch 2.11 keeps the first members without the wrappers that compare them.
+        members = zip(before, variable.items, strict=True)
+        return before.keys() == variable.items.keys() or all(old is new.vt for old, new in members)
     pairs = zip(before.items(), variable.items.items(), strict=True)
     return all(
         key is new_key.vt and (value is new or key.as_python_constant() in keys)

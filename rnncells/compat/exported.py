@@ -1,4 +1,4 @@
-"""The real parameters behind the fake tensors of an export that runs Python as it is."""
+"""What an export can save, and the real parameters behind its fake tensors if it is not strict."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from rnncells.compat.probes import optional
 
 # Without it, or a name that is read below, no parameter is found.
 on_real_tensors = optional("torch.utils._python_dispatch:_disable_current_modes")
+
+SAVES_VMAP = torch.__version__ >= "2.13"  # in 2.11, ``torch.export.save`` raises at a call of it
 
 
 def parameter_behind(x: Any) -> Tensor | None:

@@ -7,6 +7,7 @@ The graph looks like one of Dynamo's: it holds torch's Python-level calls, each 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import pickle
 import random
@@ -167,6 +168,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if _is_dispatching():
+            return func(*args, **kwargs)
         _check_len(func, args)
         self.refusal = self.refusal or self._refusal(func, name)
         if self.refusal:  # raising here would upset the export's record of module calls
@@ -212,6 +215,16 @@ class Recorder(TorchFunctionMode):
                 self.define(self.graph.call_function(operator.getitem, (node, i)), item)
         else:
             self.nodes.setdefault(id(value), node)
+
+
+def _is_dispatching() -> bool:
+    """Whether a call is from a fake tensor's own code, and not from the step.
+
+    A recorder sees those when an ``autograd.Function`` saves tensors, which it does in C++.
+    """
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    in_step = itertools.takewhile(lambda code: code is not record.__code__, codes)
+    return any(code.co_name == "__torch_dispatch__" for code in in_step)
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Any operation fuses if it is off the recurrent path: PyTorch runs it before or after the loop."""
 
+import contextlib
 import copy
 import io
 
@@ -13,6 +14,7 @@ from helpers.support import assert_close, evaluate
 from helpers.tracing import Counter, check_compiled
 from rnncells.backends.walk import Walk
 from rnncells.capture import choice
+from rnncells.compat.exported import SAVES_VMAP
 from rnncells.compiler.ir import stored
 
 pytestmark = pytest.mark.filterwarnings("error:this step runs", "error:There is a performance")
@@ -255,8 +257,9 @@ def test_one_compiled_graph_with_edges_serves_all_sizes():
 def test_an_exported_program_with_edges_is_saved_and_takes_any_size():
     layer, file = rnncells.Recurrent(Edged(lambda c, x: no_rule(x), readout)), io.BytesIO()
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
-    program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes)
-    assert "rnncells.loop" in str(program.graph)
+    with contextlib.nullcontext() if SAVES_VMAP else pytest.warns(UserWarning, match="slow"):
+        program = torch.export.export(layer, (padded(),), dynamic_shapes=sizes)
+    assert ("rnncells.loop" in str(program.graph)) == SAVES_VMAP
     torch.export.save(program, file)
     x = torch.randn(7, 2, 4)
     assert_close(torch.export.load(file).module()(x), layer(x))
