@@ -29,7 +29,7 @@ arm-check: $(VENV)/.release
 	$(RUN) -m tools.arm $(ARGS)
 
 ptx-check: $(VENV)/.dev
-	RNNCELLS_PTX_CHECK=1 $(RUN) -m pytest -q -n 2 tests/backends \
+	RNNCELLS_FULL=1 $(RUN) -m pytest -q -n 2 tests/backends \
 		-k 'ptx or cuda or triton_compile' $(ARGS)
 
 bench: $(VENV)/.bench engine
@@ -40,16 +40,19 @@ bench: $(VENV)/.bench engine
 gpu-check:
 	$(PYTHON) -m bench.gpu $(ARGS)
 
-engine: $(VENV)/.base
+engine: $(VENV)/.tools
 	$(RUN) setup.py --quiet build_ext --inplace
 
 # --system-site-packages does not reach into an active environment, so its folder is linked.
-$(VENV)/.base:
+$(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
 		> "$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')/installed.pth"
-	$(RUN) -c 'import torch' 2>/dev/null || $(RUN) -m pip install --quiet '$(TORCH)'
 	$(RUN) -m pip install --quiet 'setuptools>=77' ninja
+	touch $@
+
+$(VENV)/.base: $(VENV)/.tools
+	$(RUN) -c 'import torch' 2>/dev/null || $(RUN) -m pip install --quiet '$(TORCH)'
 	touch $@
 
 # torch's CUDA wheels bring their own Triton and NVRTC. Other builds get those of torch 2.13.
