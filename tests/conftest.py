@@ -12,11 +12,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
-from helpers.support import TARGETS, on_target
+from helpers import overheads, sampling
+from helpers.support import IS_FULL, TARGETS, on_target
 from rnncells.backends import cpu
 from rnncells.backends.cpu import recycle
 from rnncells.backends.gpu.call import GpuCall
 from rnncells.capture import graphs
+from rnncells.compat.imports import after_import
 from rnncells.runtime import fused
 from rnncells.runtime.floor import repeats
 
@@ -29,6 +31,19 @@ def poisoned(allocate):
 # no fixture because the engine keeps the functions that it is given when it is loaded.
 cpu.empty, recycle.empty = poisoned(cpu.empty), poisoned(recycle.empty)
 fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.allocate)
+
+after_import("torch._dynamo.guards", overheads.skip_timing_of_guards)
+after_import("triton.runtime.interpreter", overheads.trim_interpreter)
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that the sample is of the cases that it selects
+def pytest_collection_modifyitems(config, items):
+    if not (IS_FULL or torch.cuda.is_available()):
+        left_out = sampling.left_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+    # The longest tests start first, so that no worker waits for one at the end.
+    items.sort(key=lambda item: item.path.parent.name != "system")
 
 
 @pytest.fixture(autouse=True, scope="module")

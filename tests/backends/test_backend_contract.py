@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import (
     EMULATED_TARGETS,
     GPU_TARGETS,
@@ -51,6 +52,7 @@ def test_weights_changed_through_data_reach_a_cell_and_its_gradients(device, mak
         assert_is_its_loop(cell, lambda x: python_loop(cell, x), device)
 
 
+@one_in(2)
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_changed_cell_gets_new_kernels(device, compiled):
     """``test_changed_cells`` has the many ways, which Dynamo notices for all back ends."""

@@ -1,6 +1,6 @@
 """The real PTX of both GPU back ends, run on the CPU against the float64 reference.
 
-The suite takes a few cases. ``make ptx-check`` sets ``RNNCELLS_PTX_CHECK``, and takes them all.
+The suite takes a few cases. ``make ptx-check`` sets ``RNNCELLS_FULL``, and takes them all.
 """
 
 import itertools

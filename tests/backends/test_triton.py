@@ -35,6 +35,7 @@ from helpers.graphs import (
     stock,
     summed_state,
 )
+from helpers.sampling import one_in
 from helpers.support import assert_close, check, evaluate, on_target, random_state, tf32, twins
 from rnncells.backends import triton as backend
 from rnncells.backends.gpu import tasks
@@ -85,6 +86,7 @@ WALKS = {
 }
 
 
+@one_in(3)
 @pytest.mark.parametrize("walk", WALKS)
 @pytest.mark.parametrize(
     "make", [layer_norm, chained, narrow, elementwise, no_parameter, no_input_read, summed_state]
@@ -103,6 +105,7 @@ def test_a_step_with_no_product_is_one_launch(device, launches):
     assert launches.count("all_steps") == 3 and set(launches) <= {"all_steps", "all_tokens"}
 
 
+@one_in(2)
 @pytest.mark.parametrize(("kind", "batch"), [("lstm", 3), ("lstmp", 3), ("gru", 33)])
 def test_layers_with_masks_in_each_regime(device, regime, kind, batch):
     layer, _ = twins(kind, 5, 21, bidirectional=True)
@@ -113,6 +116,7 @@ def test_layers_with_masks_in_each_regime(device, regime, kind, batch):
     check(layer, args, expected, device, **masks)
 
 
+@one_in(2)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_packed_in_each_regime_and_dtype(device, regime, dtype):
     walk = Walk(4, 3, (False, True), batch_sizes=torch.tensor([3, 2, 2, 1]))

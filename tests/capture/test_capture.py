@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import assert_close
 from helpers.tracing import Counter, gradients, python_loop
 from helpers.user_cells import (
@@ -52,6 +53,7 @@ def test_randomness_is_fresh_at_each_step_when_compiled():
     assert (y.mean(0) - 1).abs().max() < 0.25
 
 
+@one_in(2, compiled=True)
 @pytest.mark.parametrize("name", PLAIN)
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_steps_that_need_the_plain_loop(name, compiled):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import assert_close
 from helpers.tracing import Counter, gradients, python_loop
 from helpers.user_cells import Custom, compare
@@ -36,6 +37,7 @@ def test_einsums_and_sizes_read_from_the_batch_fuse(name):
     assert counter.graphs == (3 if name == "counts rows" else 1)
 
 
+@one_in(2, compiled=True)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_interleaved_gates(target, compiled):
     linear, u = nn.Linear(4, 3 * 70, device=target), torch.randn(70, 3 * 70, device=target) / 8

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import assert_close
 from helpers.tracing import Counter, gradients, python_loop
 from rnncells import (
@@ -153,6 +154,7 @@ def hand_loop(cell, xs):
     return tree_map(lambda *ys: torch.stack(ys), *outputs), state
 
 
+@one_in(2)
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("name", TREES)
 def test_one_call_for_each_step_and_one_initial_state_unless_it_is_given(name, backend):
@@ -168,6 +170,7 @@ def test_one_call_for_each_step_and_one_initial_state_unless_it_is_given(name, b
     assert tree_leaves(y)[0].shape == (0, 2, 4)
 
 
+@one_in(2)
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("kind", [Busy, Mean])
 @pytest.mark.parametrize("name", TREES)

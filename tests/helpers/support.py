@@ -21,8 +21,8 @@ TARGETS = ["reference", "interpreter", *CPU_TARGETS, *GPU_TARGETS]
 # With no card, "cuda" runs on the PTX emulator, where each new kernel takes a run of NVRTC.
 IS_EMULATED = GPU_TARGETS == ["triton"] and importlib.util.find_spec("cuda") is not None
 EMULATED_TARGETS = ["cuda"] if IS_EMULATED else []
-# ``make ptx-check`` compiles and emulates every kernel, where the suite takes a sample.
-IS_FULL = "RNNCELLS_PTX_CHECK" in os.environ
+# A full run takes every case and every kernel, where the suite takes a sample.
+IS_FULL = "RNNCELLS_FULL" in os.environ
 
 # For 4 steps of 3 rows.
 MASKS = {"lengths": [4, 0, 2], "resets": [[1, 0, 0], [0, 1, 1], [1, 0, 1], [0, 0, 0]]}

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rnncells
 from helpers.engine_calls import operand_types
+from helpers.sampling import one_in
 from helpers.support import (
     CPU_TARGETS,
     GPU_TARGETS,
@@ -58,6 +59,7 @@ def slow_lstm():
     return layer
 
 
+@one_in(2)
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("route", ROUTES)
 @torch.no_grad()
@@ -74,6 +76,7 @@ def test_a_streamed_lstm_matches_its_whole_run(route, dtype):
     torch.testing.assert_close(state, expected, rtol=1e-3, atol=0)
 
 
+@one_in(2)
 @pytest.mark.parametrize("masks", [{}, {"lengths": MASKS["lengths"]}, MASKS], ids=len)
 @pytest.mark.parametrize("given", [F32, BF16], ids=str)
 @pytest.mark.parametrize("route", ROUTES)

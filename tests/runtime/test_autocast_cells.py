@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import assert_close
 from helpers.tracing import gradients, python_loop
 
@@ -27,6 +28,7 @@ def dtypes(tree):
     return [leaf.dtype for leaf in tree_leaves(tree)]
 
 
+@one_in(2)
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_a_fused_step_has_its_loops_dtypes(name, narrow):

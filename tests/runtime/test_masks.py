@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import assert_close, check, evaluate, random_state, twins
 from helpers.tracing import python_loop
 from helpers.user_cells import Custom
@@ -55,6 +56,7 @@ def padded_with_nan(lengths, steps, width):
     return x
 
 
+@one_in(3, target="triton")
 @pytest.mark.parametrize("kind", ["lstmp", "gru", "relu"])
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize("masks", [["lengths"], ["resets"], ["lengths", "resets"]], ids="+".join)

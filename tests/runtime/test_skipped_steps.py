@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 import rnncells
 from helpers.exported import Gated, Masked, Unfused, arguments, free_sizes
+from helpers.sampling import one_in
 from helpers.support import assert_close, check, evaluate, random_state, threads, twins
 from rnncells import Recurrent, Stateful
 from rnncells.runtime import routing
@@ -121,6 +122,7 @@ CELLS = {
 }
 
 
+@one_in(2)
 @pytest.mark.parametrize(("given", "reverse"), [({"mask": MASK}, True), (ALL, False)])
 @pytest.mark.parametrize("name", CELLS)
 def test_unroll(name, given, reverse):

@@ -9,6 +9,8 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnncells
+from helpers.isolated import isolated, linux_only
+from helpers.sampling import one_in
 from helpers.support import KINDS, assert_close, evaluate, random_state, twins
 from helpers.tracing import Counter, gradients
 from rnncells.backends import cpu
@@ -25,6 +27,7 @@ def assert_same_as_eager(compiled, module, x, *args, **kwargs):
     assert_close(actual, gradients(module(x, *args, **kwargs), sources))
 
 
+@one_in(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_graph_serves_every_length_and_batch(kind):
     layer, _ = twins(kind, 4, 6, 2, bidirectional=True, batch_first=kind == "gru")
@@ -109,10 +112,12 @@ def test_torchs_own_layers_are_still_refused():
         torch.compile(torch.nn.LSTM(4, 6), fullgraph=True, backend="eager")(torch.randn(3, 2, 4))
 
 
+@linux_only
 @pytest.mark.parametrize("imports", ["rnncells, torch._dynamo", "torch._dynamo, rnncells"])
 def test_either_order_of_imports(imports):
     call = "torch.compile(rnncells.GRU(2, 3), fullgraph=True, backend='eager')(torch.ones(4, 1, 2))"
-    subprocess.run([sys.executable, "-c", f"import {imports}; {call}"], check=True)
+    absent = "assert not {'rnncells', 'torch._dynamo'} & set(__import__('sys').modules)"
+    isolated(exec, f"{absent}; import {imports}; {call}", {})
 
 
 def test_training_in_eager_mode_imports_neither_dynamo_nor_triton():

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.backends import cpu
 from rnncells.compat import probes
@@ -212,6 +213,7 @@ def penalty(layer, x, state, **given):
     return torch.autograd.grad(sum(y.sin().sum() for y in results), sources, create_graph=True)
 
 
+@one_in(2)
 @pytest.mark.parametrize("route", ["short", "general", "watched"])
 @pytest.mark.parametrize("form", ["plain", "lengths", "lengths, resets"])
 @pytest.mark.parametrize("kind", KINDS)
@@ -273,6 +275,7 @@ def test_function_transforms_use_torchs_operation_where_it_supports_them(kind, n
         assert_close(run(), expected)
 
 
+@one_in(2)
 @pytest.mark.parametrize("form", ["plain", "lengths, resets", "packed"])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_one_compiled_graph_serves_all_sizes_with_one_forward_pass(no_engine, kind, form):

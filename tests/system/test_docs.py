@@ -45,7 +45,7 @@ GIVEN = {"weights.md": old_models, "gpu.md": layer_on_a_card}
 @pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Dynamo looks for a captured step's globals in the module that its __name__ gives.
+    # torch.compile looks for a function's globals in the module that its __name__ gives.
     monkeypatch.setattr("__main__.torch", torch, raising=False)
     torch.compiler.reset()
     namespace = {"__name__": "__main__", **GIVEN.get(page.name, dict)()}

@@ -5,6 +5,7 @@ import torch
 
 import rnncells
 from examples.gallery import CELLS
+from helpers.sampling import one_in
 from helpers.support import assert_close, check, evaluate
 from helpers.tracing import Counter, gradients, python_loop, unroll
 
@@ -17,6 +18,7 @@ def test_matches_the_plain_loop(target, kind):
     check(cell, args, evaluate(cell, args, call=python_loop), target, call=unroll)
 
 
+@one_in(2)
 @every_cell
 @pytest.mark.parametrize(("hidden", "batch"), [(6, 1), (300, 5)])
 def test_float64_with_masks_and_threads(kind, hidden, batch):
@@ -29,6 +31,7 @@ def test_float64_with_masks_and_threads(kind, hidden, batch):
         check(cell, args, expected, "cpu", torch.float64, **options)
 
 
+@one_in(2)
 @every_cell
 def test_compiles_to_one_graph(kind):
     torch.compiler.reset()

@@ -1,8 +1,9 @@
 """``make gpu-check``, with no card: a dry run, its time limits, and its verdicts."""
 
+import select
 import subprocess
 import sys
-import time
+import types
 
 import pytest
 import torch
@@ -57,11 +58,18 @@ def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, factor):
     assert "on auto, first of 6" in str(Report(path))
 
 
-def test_a_hang_or_a_crash_loses_only_its_own_part(tmp_path):
+def test_a_hang_or_a_crash_loses_only_its_own_part(tmp_path, monkeypatch):
+    class Started(subprocess.Popen):
+        def __enter__(self):
+            select.select([self.stdout], [], [])  # its time counts from its first output
+            return self
+
+    monkeypatch.setattr(subprocess, "Popen", Started)
+    monkeypatch.setattr(gpu, "time", types.SimpleNamespace(monotonic=lambda: 0))
     runner = gpu.Runner(tmp_path)
     hang = "import signal; signal.signal(2, signal.SIG_IGN); print('so far'); signal.pause()"
-    for code, seconds in [(hang, 2), ("1 / 0", 60), ("pass", 60), ("pass", 0)]:
-        runner.run(gpu.Part(code, ["-c", code]), time.monotonic() + seconds)
+    for code, seconds in [(hang, 0.1), ("1 / 0", 60), ("pass", 60), ("pass", 0)]:
+        runner.run(gpu.Part(code, ["-c", code]), seconds)
     outcomes = [part["outcome"] for part in read(runner.results, "part")]
     assert outcomes == ["out of time", "failed", "passed", "not started, for lack of time"]
     assert "\nso far\n" in runner.log.read_text()

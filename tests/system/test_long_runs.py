@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from helpers.sampling import one_in
 from helpers.support import CPU_TARGETS, TOLERANCE, on_target, threads, twins
 from helpers.tracing import python_loop
 from helpers.user_cells import Custom
@@ -58,6 +59,7 @@ TWINS = {
 }
 
 
+@one_in(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", TWINS)
 def test_a_layer_trains_as_torchs_does(name, dtype):
