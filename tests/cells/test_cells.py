@@ -6,6 +6,7 @@ from torch.nn.utils import prune
 from torch.utils._pytree import tree_map
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import CELLS, MASKS, assert_close, check, evaluate, twins
 from helpers.tracing import gradients, python_loop, unroll
 from helpers.user_cells import compare
@@ -159,6 +160,7 @@ IN_PLACE = {
 }
 
 
+@one_in(2)
 @pytest.mark.filterwarnings("ignore:this step runs")
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("name", IN_PLACE)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import CPU_TARGETS, MASKS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, gradients, python_loop, unroll
 from rnncells.runtime import entrance
@@ -93,6 +94,7 @@ def test_two_directions_are_joined_on_the_channels(batch_first):
         check(cell, args, expected, device, call=unroll, **options)
 
 
+@one_in(2)
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_compile_makes_one_graph(name):
     cell = WRAPPERS[name](rnncells.Conv2DLSTMCell(2, 3, 3, 3, i2h_pad=1))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import MASKS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, python_loop, unroll
 from helpers.user_cells import PLAIN, Custom
@@ -122,6 +123,7 @@ def test_unroll_is_the_loop_by_hand(name, reverse):
         check(cell, args, expected, "cpu", call=unroll, reverse=reverse, **MASKS)
 
 
+@one_in(2, target="triton")
 @pytest.mark.parametrize("name", TREES)
 def test_training_is_the_same_on_every_back_end(target, name):
     cell = TREES[name]()
@@ -274,6 +276,7 @@ def test_bad_arguments(call, error, message):
         call()
 
 
+@one_in(2)
 @pytest.mark.parametrize("name", TREES)
 def test_compile_makes_one_graph(name):
     check_compiled(rnncells.Recurrent(TREES[name]()), (4,), "eager")

@@ -1,7 +1,8 @@
 """Whichever private name a release of torch drops, rnncells and torch go on giving right results.
 
 Each name is hidden from the probes in a child of its own. Some are also deleted from torch, which
-shows that nothing reaches them but through a probe.
+shows that nothing reaches them but through a probe. A short run takes a quarter of these cases, and
+one in which all names are hidden at once.
 """
 
 import ast
@@ -13,7 +14,6 @@ import sys
 import traceback
 import warnings
 
-import pytest
 import torch
 
 from helpers.isolated import isolated, linux_only
@@ -45,13 +45,14 @@ DELETED = [
 
 
 def remove(path, is_deleted):
+    """With a ``path`` of None, every name is hidden."""
     if is_deleted:
         module, _, names = path.partition(":")
         owner, _, name = names.rpartition(".")
         delattr(pkgutil.resolve_name(f"{module}:{owner}"), name)
         return
     resolve = pkgutil.resolve_name
-    pkgutil.resolve_name = lambda name: resolve(name + "_is_gone" * (name == path))
+    pkgutil.resolve_name = lambda name: resolve(name + "_is_gone" * (path in (name, None)))
 
 
 def train_a_little():
@@ -97,9 +98,9 @@ def failures(cases):
 
 
 @linux_only
-@pytest.mark.parametrize("half", [0, 1])
-def test_results_are_right_without_any_one_private_name(half):
+def test_results_are_right_without_any_one_private_name():
     cases = [(path, False) for path in probed_paths()] + [(path, True) for path in DELETED]
     cases += [(f"torch.utils._pytree:tree_{x}", False) for x in ("flatten", "leaves", "map_only")]
     assert len(cases) > 60
-    assert isolated(failures, cases[half::2]) == []
+    cases = [(None, False), *(cases if "RNNCELLS_FULL" in os.environ else cases[::4])]
+    assert isolated(failures, cases, seconds=30 * len(cases)) == []
