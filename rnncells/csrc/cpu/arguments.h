@@ -158,6 +158,7 @@ class Arguments {
       if (x.axes == 0 || !(is_float ? x.type == kFloat : agree(type, x.type))) return false;
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
+      if (array.kind == ArrayKind::saved && !lay_out_saved(array, x, tensors_[i])) return false;
       tensors_[i].is_float = is_float;
       if (array.kind == ArrayKind::output || array.kind == ArrayKind::saved) x.ask_for_huge_pages();
     }
@@ -213,6 +214,16 @@ class Arguments {
     const int time = walk.batch_first && array.kind != ArrayKind::saved;
     tensor = {x.data, x.strides[time], x.strides[1 - time], direction};
     return x.shape[time] == call_.steps && x.shape[1 - time] == call_.batch;
+  }
+
+  // Padding stays where the shape puts it, since runtime/operators.py clears it.
+  bool lay_out_saved(const Array& array, const View& x, Tensor& tensor) const {
+    if (!call_.starts && call_.tokens < call_.steps * call_.batch) return true;
+    tensor = {x.data, call_.starts ? 1 : call_.batch, 1, array.width * call_.tokens, false, call_.tokens};
+    Index size = 1;
+    for (int i = x.axes - 1; i >= 0; size *= x.shape[i--])
+      if (x.shape[i] > 1 && x.strides[i] != size) return false;
+    return true;
   }
 
   Call call_{};

@@ -41,19 +41,39 @@ class MapTile {
       const Rows buffer = frame.buffers[i];
       frame.tiles[i] = buffer.stride < 0 ? buffer.data : buffer.at(row, column);
     }
-    for (const Move& x : stage.fills) fill(x);
-    for (const Move& x : stage.stores) alias(x);
+    for (const Move& x : stage.fills) fill(x, stage.width);
+    for (const Move& x : stage.stores)
+      if (x.may_alias) alias(x, locate(x, stage.width));
     if (!stage.instructions.empty()) run_chain(stage, frame.tiles, size());
-    for (const Move& x : stage.stores) transfer<false>(x);
+    for (const Move& x : stage.stores) transfer<false>(x, locate(x, stage.width));
   }
 
  private:
+  // Where the tile's columns lie in a tensor, in elements.
+  struct Outside {
+    const Tensor& array;
+    Index first, step, row;
+    bool is_one_run;  // the tile is one run of numbers, there as in the buffers
+    Index of(Token token) const { return first + token.step * step + token.row * row; }
+  };
+
   Index size() const { return (rows - 1) * stride + count; }
 
-  RNNCELLS_INLINE void fill(const Move& x) const {
+  RNNCELLS_INLINE Outside locate(const Move& x, Index width) const {
+    const Tensor& array = frame.arrays[x.block.array];
+    const Index scale = array.tokens ? width : 1;
+    Outside found{array, x.block.column * std::max<Index>(array.tokens, 1) + column, array.step * scale, array.row * scale, rows == 1};
+    if (rows > 1 && frame.is_in_order && found.row == count && stride == count)
+      found.is_one_run = found.of(frame.tokens[row + rows - 1]) - found.of(frame.tokens[row]) == (rows - 1) * count;
+    return found;
+  }
+
+  RNNCELLS_INLINE void fill(const Move& x, Index width) const {
     Real* to = frame.tiles[x.buffer];
     if (x.op == Op::load_) {
-      alias(x), transfer<true>(x);
+      const Outside outside = locate(x, width);
+      if (x.may_alias) alias(x, outside);
+      transfer<true>(x, outside);
     } else if (x.op == Op::spread_) {
       const Rows values = frame.buffers[x.source];
       for (Index r = 0; r < rows; ++r) repeat(to + r * stride, *values.at(row + r));
@@ -68,35 +88,26 @@ class MapTile {
     for (Index j = 0, end = count; j < end; j += kLanes) store(to + j, splat(value));
   }
 
-  // Whether the tile is one run of numbers, in the tensor as in the buffers.
-  RNNCELLS_INLINE bool is_one_run(const Tensor& array) const {
-    if (rows == 1) return true;
-    return frame.is_in_order && array.row == count && stride == count && frame.tokens[row].step == frame.tokens[row + rows - 1].step;
-  }
-
   // Lets the instructions read or write the tensor itself, if the tile is whole vectors of it.
-  RNNCELLS_INLINE void alias(const Move& x) const {
-    const Tensor& array = frame.arrays[x.block.array];
-    if (x.may_alias && (std::is_same_v<Stored, Real> || array.is_float) && size() % kLanes == 0 && is_one_run(array))
-      frame.tiles[x.buffer] = frame.at<Real>(x.block, frame.tokens[row], column);
+  RNNCELLS_INLINE void alias(const Move& x, const Outside& outside) const {
+    if ((std::is_same_v<Stored, Real> || outside.array.is_float) && outside.is_one_run && size() % kLanes == 0)
+      frame.tiles[x.buffer] = static_cast<Real*>(outside.array.data) + outside.of(frame.tokens[row]);
   }
 
   // Copies between the tensor and the buffer, unless they are the same memory, and prefetches a later step.
   template <bool Loads>
-  RNNCELLS_INLINE void transfer(const Move& x) const {
-    const Tensor& array = frame.arrays[x.block.array];
-    const bool is_run = is_one_run(array);
-    const Index runs = is_run ? 1 : rows, length = is_run ? size() : count, apart = stride;
-    const Index step = array.step, across = array.row, ahead = frame.lookahead * step;
+  RNNCELLS_INLINE void transfer(const Move& x, const Outside& outside) const {
+    const Index runs = outside.is_one_run ? 1 : rows, length = outside.is_one_run ? size() : count;
+    const Index apart = stride, ahead = frame.lookahead * outside.step;
     const Token* tokens = frame.tokens + row;
     Real* inside = frame.tiles[x.buffer];
-    with_type<Stored>(array, [&](auto item) __attribute__((always_inline)) {
-      auto* first = frame.at<decltype(item)>(x.block, {0, 0}, column);
+    with_type<Stored>(outside.array, [&](auto item) __attribute__((always_inline)) {
+      auto* data = static_cast<decltype(item)*>(outside.array.data);
       for (Index r = 0; r < runs; ++r, inside += apart) {
-        auto* outside = first + tokens[r].step * step + tokens[r].row * across;
+        auto* at = data + outside.of(tokens[r]);
         if (ahead)
-          for (Index j = 0; j < length; j += kLineBytes / sizeof item) __builtin_prefetch(outside + ahead + j, 0, 2);
-        if (static_cast<void*>(outside) != inside) Loads ? copy_in(inside, outside, length) : copy_out(outside, inside, length);
+          for (Index j = 0; j < length; j += kLineBytes / sizeof item) __builtin_prefetch(at + ahead + j, 0, 2);
+        if (static_cast<void*>(at) != inside) Loads ? copy_in(inside, at, length) : copy_out(at, inside, length);
       }
     });
   }

@@ -148,6 +148,9 @@ struct Tensor {
   Index row;        // from one batch row, or one row of a parameter, to the next
   Index direction;  // from the first direction's part to the second's
   bool is_float = false;  // float32 in a bfloat16 call, as the saved values always are
+  // Saved values with no padding lie piece by piece, each as [tokens, its width], so that a tile is one run of
+  // memory. Then this is the number of tokens, and `step` and `row` count tokens. Otherwise it is 0.
+  Index tokens = 0;
 };
 
 struct Call {
