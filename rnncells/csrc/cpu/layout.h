@@ -13,8 +13,10 @@ struct Layout {
   bool may_be_dense;    // there are several rows, and every product is packed
 
   // Narrow rows are stored end to end, and a tile of them runs as one long row.
+  bool is_narrow(Index width) const { return has_whole_rows && vectors_in(width) < 16; }
+
   Index tile_rows(Index width) const {
-    if (!has_whole_rows || vectors_in(width) >= 16) return 1;
+    if (!is_narrow(width)) return 1;
     Index rows = 2;
     for (const Index most = std::min(kTile / stride(width), Index{128}); 2 * rows <= most;) rows *= 2;
     return rows;
@@ -28,7 +30,7 @@ struct Layout {
 
   Index stride(Index width) const {
     if (is_dense(width)) return width;
-    return has_whole_rows && vectors_in(width) < 16 ? vectors_in(width) * kLanes : padded_stride(width);
+    return is_narrow(width) ? vectors_in(width) * kLanes : padded_stride(width);
   }
 };
 

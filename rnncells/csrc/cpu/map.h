@@ -126,15 +126,21 @@ inline void run_map(const Stage& stage, const Frame& frame, Index rows, const Ti
       MapTile{frame, row, std::min(tiling.rows, rows - row), column, std::min(kWidest, tiling.columns.end - column), tiling.stride}.run(stage);
 }
 
-template <class Term>
-RNNCELLS_INLINE void sum_rows(Rows target, Rows source, Index rows, Index width, Term term) {
+// Sums N rows at a time, which hides the latency of each sum and leaves its order alone.
+template <int N = 4, class Term>
+RNNCELLS_INLINE void sum_rows(Rows target, Rows source, Index rows, Index width, Term term, Index row = 0) {
   const Index whole = (width - 1) / kLanes * kLanes;
-  for (Index row = 0; row < rows; ++row) {
-    const Real* from = source.at(row);
-    Vec sum = term(load(from + whole, width - whole));
-    for (Index j = 0; j < whole; j += kLanes) sum += term(load(from + j));
-    store(target.at(row), across_lanes(sum, [](Vec a, Vec b) { return a + b; }));
+  for (; row + N <= rows; row += N) {
+    Vec sums[N];
+    RNNCELLS_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] = term(load(source.at(row + i, whole), width - whole));
+    for (Index j = 0; j < whole; j += kLanes)
+      RNNCELLS_UNROLL
+      for (int i = 0; i < N; ++i) sums[i] += term(load(source.at(row + i, j)));
+    RNNCELLS_UNROLL
+    for (int i = 0; i < N; ++i) store(target.at(row + i), across_lanes(sums[i], [](Vec a, Vec b) { return a + b; }));
   }
+  if constexpr (N > 1) sum_rows<1>(target, source, rows, width, term, row);
 }
 
 inline void run_sums(const Program& program, const Stage& stage, const Rows* buffers, Index rows) {
