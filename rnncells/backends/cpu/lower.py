@@ -24,6 +24,7 @@ WITHOUT_INSTRUCTION = ("state", "next", "dot", "sum", "outer")
 _ARRAY_KINDS = ("input", "output", "saved", "initial", "final")
 _STAGE_KINDS = ("map", "dot", "sum", "outer")
 _NONE = -1
+_WIDEST_TINY_STEP = 64  # four of the widest vectors; see best_form in module.cpp
 _NOWHERE = Block(0)
 _FILLS = ("const", "vector", "load", "spread")
 _NO_MAP: tuple[list[Any], ...] = ([], [], [], [])
@@ -44,9 +45,22 @@ class Lifetime(enum.IntEnum):
 
 def lower(program: Program, operations: Sequence[str]) -> bytes:
     """``operations`` names the engine's instructions in the order of their codes."""
-    other = plan.unhoisted(program)
-    others = [(*_Lowering(other, operations).tables(), [])] if other else []
-    return as_words((*_Lowering(program, operations).tables(), others))
+    forms = (program, _for_many_rows(program), _for_tiny_steps(program))
+    return as_words(tuple([_Lowering(x, operations).tables()] if x else [] for x in forms))
+
+
+def _for_many_rows(program: Program) -> Program | None:
+    """With all its work in the loop, if that joins the inputs' products to the state's."""
+    if not any(stage.kind == "dot" for stage in program.before) or not program.effects:
+        return None
+    joined = plan.rescheduled(program, hoist=False)
+    return joined if len(joined.nodes("dot")) < len(program.nodes("dot")) else None
+
+
+def _for_tiny_steps(program: Program) -> Program | None:
+    """With all that can leave the loop outside it, where each instruction covers many steps."""
+    widest = max((x.width for x in program.nodes("next")), default=0)
+    return plan.rescheduled(program, True, bare=True) if 0 < widest <= _WIDEST_TINY_STEP else None
 
 
 def as_words(tables: tuple[Any, ...]) -> bytes:

@@ -113,15 +113,12 @@ def _program(
     return Program(tuple(arrays), params, *stages, is_shaped=True, replay=again, checks=checks)
 
 
-def unhoisted(program: Program) -> Program | None:
-    """A flat program with all its work in the loop, if that lets products join."""
-    if not program.effects or not any(stage.kind == "dot" for stage in program.before):
-        return None
-    once, before, loop, after = schedule(program.effects, hoist=False)
-    found = dataclasses.replace(
-        program, once=once, before=before, loop=loop, after=after, effects=(), compiled={}
+def rescheduled(program: Program, hoist: bool, bare: bool = False) -> Program:
+    """The same flat program in other sections; see ``schedule``."""
+    once, before, loop, after = schedule(program.effects, hoist, bare)
+    return dataclasses.replace(
+        program, once=once, before=before, loop=loop, after=after, compiled={}
     )
-    return found if len(found.nodes("dot")) < len(program.nodes("dot")) else None
 
 
 def _runnable(graph: Graph, effects: Sequence[Node]) -> list[Node]:

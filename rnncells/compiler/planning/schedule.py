@@ -11,10 +11,13 @@ from rnncells.compiler.ir.operations import has, whole_row_args
 from rnncells.compiler.ir.program import SECTIONS, Stage
 
 
-def schedule(effects: Sequence[Node], hoist: bool) -> list[tuple[Stage, ...]]:
-    """The stages of each section. Without ``hoist``, all products stay in the loop."""
+def schedule(effects: Sequence[Node], hoist: bool, bare: bool = False) -> list[tuple[Stage, ...]]:
+    """The stages of each section. Without ``hoist``, all products stay in the loop.
+
+    A ``bare`` loop holds only what leads from one state to the next, and no loads or stores.
+    """
     nodes = ancestors(_merge_products(effects, hoist))
-    sections = _separate(_choose_sections(nodes, hoist))
+    sections = _separate(_choose_sections(nodes, hoist, bare), bare)
     return [_stages(sections[name]) for name in SECTIONS]
 
 
@@ -66,17 +69,12 @@ def _chain(fixed: list[Node], early: list[Node], late: list[Node], rest: list[No
     return add_all(carried + rest)
 
 
-def _choose_sections(nodes: Sequence[Node], hoist: bool) -> dict[Node, str]:
+def _choose_sections(nodes: Sequence[Node], hoist: bool, bare: bool) -> dict[Node, str]:
     varying, recurrent = _dependence(nodes)
     awaited = set(ancestors(x for x in nodes if x.op == "next"))
     # Elementwise work on inputs stays with its reader, which spares a trip through memory.
-    hoisted = set(
-        ancestors(
-            x
-            for x in nodes
-            if hoist and x in awaited and x not in recurrent and (x.op == "dot" or x.width == 1)
-        )
-    )
+    early = awaited - recurrent if hoist else ()
+    hoisted = set(ancestors(x for x in early if bare or x.op == "dot" or x.width == 1))
     section: dict[Node, str] = {}
     for x in nodes:
         sources = {section[arg] for arg in x.args if arg.op != "load"}
@@ -88,21 +86,21 @@ def _choose_sections(nodes: Sequence[Node], hoist: bool) -> dict[Node, str]:
             section[x] = "after"
         elif x in awaited or x.op == "state" or not hoist:
             section[x] = "loop"
-        elif has(x, "whole_row"):
+        elif bare or has(x, "whole_row"):
             section[x] = "after"
         else:
             section[x] = next((name for name in ("loop", "before") if name in sources), "after")
     return section
 
 
-def _separate(section: dict[Node, str]) -> dict[str, list[Node]]:
+def _separate(section: dict[Node, str], bare: bool) -> dict[str, list[Node]]:
     """The nodes of each section. Each gets its own loads, and copies of what it cannot read."""
     members: dict[str, list[Node]] = {name: [] for name in SECTIONS}
     new: dict[Node, Node] = {}
     stand_ins: dict[tuple[Node, str], Node] = {}
 
     def is_own_load(x: Node) -> bool:
-        return x.op == "load" and (x.width > 1 or section[x] != "before")
+        return x.op == "load" and ((x.width > 1 and not bare) or section[x] != "before")
 
     def stand_in(arg: Node, name: str) -> Node:
         if (arg, name) not in stand_ins:

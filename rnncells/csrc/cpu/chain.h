@@ -2,6 +2,7 @@
 // that dispatch is paid once for the block, and a value that only the next instruction reads is never stored.
 #pragma once
 
+#include "format.h"
 #include "functions.h"
 
 namespace rnncells {
@@ -34,21 +35,21 @@ __attribute__((noinline)) void apply_in_memory(Real* to, const Real* a, const Re
 
 // Replaces `values`, which are operand number `Place`, by the results.
 template <Op Operation, int Place, int N>
-RNNCELLS_INLINE void apply(Vec (&values)[N], const Instruction& x, Real* const* tiles, Index offset) {
+RNNCELLS_INLINE void apply(Vec (&values)[N], const Instruction& x, const Rows* tiles, Index offset) {
   constexpr int kArity = Formula<Operation>::kArity;
   if constexpr (Place >= kArity) {
     __builtin_unreachable();
   } else if constexpr (is_rare(Operation)) {
     alignas(kVectorBytes) Real own[N * kLanes];
-    const Real* other = kArity > 1 ? tiles[x.others[0]] + offset : own;
+    const Real* other = kArity > 1 ? tiles[x.others[0]].data + offset : own;
     RNNCELLS_UNROLL
     for (int i = 0; i < N; ++i) store(own + i * kLanes, values[i]);
     apply_in_memory<Operation>(own, Place ? other : own, Place ? own : other, N * kLanes);
     RNNCELLS_UNROLL
     for (int i = 0; i < N; ++i) values[i] = load(own + i * kLanes);
   } else {
-    const Real* first = kArity > 1 ? tiles[x.others[0]] + offset : nullptr;
-    const Real* second = kArity > 2 ? tiles[x.others[1]] + offset : nullptr;
+    const Real* first = kArity > 1 ? tiles[x.others[0]].data + offset : nullptr;
+    const Real* second = kArity > 2 ? tiles[x.others[1]].data + offset : nullptr;
     RNNCELLS_UNROLL
     for (int i = 0; i < N; ++i) {
       const Vec own = values[i], a = kArity > 1 ? load(first + i * kLanes) : own, b = kArity > 2 ? load(second + i * kLanes) : own;
@@ -59,13 +60,13 @@ RNNCELLS_INLINE void apply(Vec (&values)[N], const Instruction& x, Real* const* 
 
 // Runs blocks of N vectors from `offset` on, while they fit in `size` numbers rounded up to a vector.
 template <int N>
-__attribute__((noinline)) Index run_blocks(const Stage& stage, Real* const* tiles, Index offset, Index size) {
+__attribute__((noinline)) Index run_blocks(const Stage& stage, const Rows* tiles, Index offset, Index size) {
   const Instruction *begin = stage.instructions.data(), *end = begin + stage.instructions.size();
   for (; offset + (N - 1) * kLanes < size; offset += N * kLanes) {
     Vec values[N] = {};
     for (const Instruction* x = begin; x < end; ++x) {
       if (x->start != kNone) {
-        const Real* from = tiles[x->start] + offset;
+        const Real* from = tiles[x->start].data + offset;
         RNNCELLS_UNROLL
         for (int i = 0; i < N; ++i) values[i] = load(from + i * kLanes);
       }
@@ -77,7 +78,7 @@ __attribute__((noinline)) Index run_blocks(const Stage& stage, Real* const* tile
         RNNCELLS_ELEMENTWISE(X)
 #undef X
         case 3 * Index(Op::total_): {  // lanes past the end would add to the sums of other rows
-          Real* sums = tiles[x->others[0]] + offset;
+          Real* sums = tiles[x->others[0]].data + offset;
           const Mask is_real = kLaneNumbers < Integer(size - offset - (N - 1) * kLanes);
           RNNCELLS_UNROLL
           for (int i = 0; i < N; ++i)
@@ -87,7 +88,7 @@ __attribute__((noinline)) Index run_blocks(const Stage& stage, Real* const* tile
         default: __builtin_unreachable();
       }
       if (x->target != kNone) {
-        Real* to = tiles[x->target] + offset;
+        Real* to = tiles[x->target].data + offset;
         RNNCELLS_UNROLL
         for (int i = 0; i < N; ++i) store(to + i * kLanes, values[i]);
       }
@@ -98,7 +99,7 @@ __attribute__((noinline)) Index run_blocks(const Stage& stage, Real* const* tile
 
 // `tiles` says where each buffer's `size` numbers start. The rest of the last vector is overwritten too.
 template <int N = kBlockVectors>
-RNNCELLS_INLINE void run_chain(const Stage& stage, Real* const* tiles, Index size, Index offset = 0) {
+RNNCELLS_INLINE void run_chain(const Stage& stage, const Rows* tiles, Index size, Index offset = 0) {
   if (offset + (N - 1) * kLanes < size) offset = run_blocks<N>(stage, tiles, offset, size);
   if constexpr (N > 1) run_chain<N / 2>(stage, tiles, size, offset);
 }

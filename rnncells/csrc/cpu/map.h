@@ -21,7 +21,7 @@ struct Frame {
   const Token* tokens;   // one for each row of the buffers
   Index lookahead;       // how many steps ahead to prefetch; negative in reverse
   bool is_in_order;      // the tokens of a step are neighbouring batch rows
-  Real** tiles;          // where the current tile starts in each buffer
+  Rows* tiles;           // where the current tile starts in each buffer
 
   template <class T = Stored>
   T* at(const Block& block, Token token, Index column) const {
@@ -39,7 +39,7 @@ class MapTile {
   RNNCELLS_INLINE void run(const Stage& stage) const {
     for (const Index i : stage.buffers) {  // a negative stride marks a buffer that holds only the current tile
       const Rows buffer = frame.buffers[i];
-      frame.tiles[i] = buffer.stride < 0 ? buffer.data : buffer.at(row, column);
+      frame.tiles[i].data = buffer.stride < 0 ? buffer.data : buffer.at(row, column);
     }
     for (const Move& x : stage.fills) fill(x, stage.width);
     for (const Move& x : stage.stores)
@@ -69,7 +69,7 @@ class MapTile {
   }
 
   RNNCELLS_INLINE void fill(const Move& x, Index width) const {
-    Real* to = frame.tiles[x.buffer];
+    Real* to = frame.tiles[x.buffer].data;
     if (x.op == Op::load_) {
       const Outside outside = locate(x, width);
       if (x.may_alias) alias(x, outside);
@@ -91,7 +91,7 @@ class MapTile {
   // Lets the instructions read or write the tensor itself, if the tile is whole vectors of it.
   RNNCELLS_INLINE void alias(const Move& x, const Outside& outside) const {
     if ((std::is_same_v<Stored, Real> || outside.array.is_float) && outside.is_one_run && size() % kLanes == 0)
-      frame.tiles[x.buffer] = static_cast<Real*>(outside.array.data) + outside.of(frame.tokens[row]);
+      frame.tiles[x.buffer].data = static_cast<Real*>(outside.array.data) + outside.of(frame.tokens[row]);
   }
 
   // Copies between the tensor and the buffer, unless they are the same memory, and prefetches a later step.
@@ -100,7 +100,7 @@ class MapTile {
     const Index runs = outside.is_one_run ? 1 : rows, length = outside.is_one_run ? size() : count;
     const Index apart = stride, ahead = frame.lookahead * outside.step;
     const Token* tokens = frame.tokens + row;
-    Real* inside = frame.tiles[x.buffer];
+    Real* inside = frame.tiles[x.buffer].data;
     with_type<Stored>(outside.array, [&](auto item) __attribute__((always_inline)) {
       auto* data = static_cast<decltype(item)*>(outside.array.data);
       for (Index r = 0; r < runs; ++r, inside += apart) {
@@ -119,11 +119,19 @@ struct Tiling {
   Index rows, stride;
 };
 
-inline void run_map(const Stage& stage, const Frame& frame, Index rows, const Tiling& tiling) {
-  constexpr Index kWidest = 32 * kLanes;
+constexpr Index kWidest = 32 * kLanes;  // columns of a tile
+
+inline void run_tiles(const Stage& stage, const Frame& frame, Index rows, const Tiling& tiling) {
   for (Index row = 0; row < rows; row += tiling.rows)
     for (Index column = tiling.columns.begin; column < tiling.columns.end; column += kWidest)
       MapTile{frame, row, std::min(tiling.rows, rows - row), column, std::min(kWidest, tiling.columns.end - column), tiling.stride}.run(stage);
+}
+
+// A lone tile with nothing to move starts where the buffers do. That shortcut counts in a tiny step.
+RNNCELLS_INLINE void run_map(const Stage& stage, const Frame& frame, Index rows, const Tiling& tiling) {
+  const bool is_lone = rows <= tiling.rows && tiling.columns.begin == 0 && tiling.columns.end <= kWidest;
+  if (is_lone && stage.fills.empty() && stage.stores.empty()) run_chain(stage, frame.buffers, (rows - 1) * tiling.stride + tiling.columns.end);
+  else run_tiles(stage, frame, rows, tiling);
 }
 
 // Sums N rows at a time, which hides the latency of each sum and leaves its order alone.

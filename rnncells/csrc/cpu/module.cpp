@@ -43,13 +43,16 @@ void parallel_for(Index count, RangeFunction function, void* context) {
 
 Index threads_from(PyObject* number) { return std::min<Index>(PyLong_AsLongLong(number), forked ? 1 : host.most_threads); }
 
-// Hoisting a product out of the loop makes its tiles tall, and reads its weights less often. If each thread
-// has a tile's rows anyway, and the weights stay in its cache, that only costs a trip through memory.
+// Work that leaves the loop runs on many steps at a time, and pays for that with a trip through memory. That is
+// no gain if each thread has a product's tile of rows anyway, and the weights stay in its cache. If a whole step
+// is a few vectors, it is a gain even for loads and stores.
 const Program* best_form(const Call& call) {
   const Program& program = *call.program;
-  const bool is_tall = call.tokens * call.directions >= 6 * call.steps * std::max(call.threads, call.directions);
-  const bool is_cached = program.weights * Index{sizeof(float)} <= machine.cache_bytes;
-  return is_tall && is_cached && !program.unhoisted.empty() ? &program.unhoisted[0] : &program;
+  const Index rows = call.tokens * call.directions / (call.steps * std::max(call.threads, call.directions));
+  if (!program.for_many_rows.empty() && rows >= 6 && program.weights * Index{sizeof(float)} <= machine.cache_bytes)
+    return &program.for_many_rows[0];
+  const bool is_tiny = call.batch * program.widest_state * Index{sizeof(float)} <= 4 * RNNCELLS_VECTOR_BYTES;
+  return !program.for_tiny_steps.empty() && is_tiny && call.steps >= 8 ? &program.for_tiny_steps[0] : &program;
 }
 
 // Runs checked calls one after another.

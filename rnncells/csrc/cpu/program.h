@@ -122,9 +122,10 @@ struct Program {
   std::vector<Total> totals;
   Section once, before, loop, after;
   bool flushes;  // denormal numbers count as zero
-  std::vector<Program> unhoisted;  // none, or the same work with the products of `before` joined to the loop's
+  std::vector<Program> for_many_rows, for_tiny_steps;  // none or one each: the same work in other sections
   std::vector<Role> roles;  // per parameter
   double work;              // per token, roughly, in multiply-adds
+  Index widest_state;       // of the carries
   Index weights;            // how many numbers the products' parameters have
   bool needs_no_barrier;  // a step's products read only its inputs and its old state, and it sums no row
   bool takes_int8;  // no product has a source, two factors or a transposed block

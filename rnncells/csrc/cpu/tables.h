@@ -1,6 +1,7 @@
 // Reads a Program from the words that backends/cpu/lower.py writes.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -56,10 +57,11 @@ class Reader : public Words<Reader> {
   using Words::Words;
 
   void read(Program& x) {
-    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes, x.unhoisted);
-    finish();  // an unhoisted program is the last thing in its parent
-    classify(x);
-    x.needs_no_barrier = needs_no_barrier(x);
+    expect(has_form());
+    read_form(x);
+    for (std::vector<Program>* other : {&x.for_many_rows, &x.for_tiny_steps})
+      if (has_form()) read_form(other->emplace_back());
+    finish();
   }
   void read(Result& x) { each(x.target, x.source, x.blocks, x.squares); }
   void read(Stage& x) {
@@ -70,9 +72,22 @@ class Reader : public Words<Reader> {
   void read(Section& x) { each(x.reads_states, x.stages); }
 
  private:
+  bool has_form() {
+    bool found;
+    read(found);
+    return found;
+  }
+
+  void read_form(Program& x) {
+    each(x.arrays, x.params, x.buffers, x.carries, x.totals, x.once, x.before, x.loop, x.after, x.flushes);
+    classify(x);
+    x.needs_no_barrier = needs_no_barrier(x);
+  }
+
   static void classify(Program& program) {
     program.roles.resize(program.params.size());
     program.takes_int8 = true;
+    for (const Carry& carry : program.carries) program.widest_state = std::max(program.widest_state, program.buffers.at(carry.buffer).width);
     for (const Total& total : program.totals) program.roles.at(total.block.array).is_gradient = true;
     for (const Section* section : {&program.before, &program.loop, &program.after})
       for (const Stage& stage : section->stages)

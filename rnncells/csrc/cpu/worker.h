@@ -30,7 +30,7 @@ class Worker {
     choose_rows(costs, arena);
     layout_ = {division.members == 1, packs_ && call.steps > 1 && pass_rows_ > 1};
     buffers_ = arena.take<Rows>(program_.buffers.size());
-    tiles_ = arena.take<Real*>(program_.buffers.size());
+    tiles_ = arena.take<Rows>(program_.buffers.size());
     homes_ = arena.take<Rows>(program_.buffers.size());
     arrays_ = arena.take<Tensor>(program_.arrays.size());
     params_ = arena.take<Tensor>(program_.params.size());
@@ -328,7 +328,7 @@ class Worker {
   Span<Task> before_, loop_, after_;
   Rows *homes_, *buffers_;    // where each buffer starts, and where it stands for this step
   Span<Index> chunked_, alternating_;  // the buffers that move from step to step, beside the states
-  Real** tiles_;
+  Rows* tiles_;
   Tensor *arrays_, *params_;  // of the current direction
   Token* tokens_;             // [chunk_rows_]
   Index* counts_;             // [chunk_rows_]
