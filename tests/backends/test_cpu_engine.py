@@ -60,6 +60,29 @@ def test_results_hold_for_every_size_and_thread_count(kind, sizes, steps, batch,
                 check(layer, args, expected, device, **masks)
 
 
+# With 2 to 16 lanes, these widths leave each kind of rest, and fill a tile to its last number.
+@pytest.mark.parametrize("hidden", [1, 3, 6, 12, 19, 24, 56])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_narrow_layers_in_each_form_of_their_program(hidden, dtype):
+    has_norm = dtype == torch.float64  # a norm of a few numbers magnifies float32's rounding
+    layer = rnncells.Recurrent(rnncells.LSTMCell(5, hidden, layer_norm=has_norm))
+    for batch, lengths in [(1, None), (3, None), (70, None), (70, torch.randint(10, (70,)))]:
+        args = (torch.randn(9, batch, 5),)
+        with rnncells.use_backend("reference"):
+            expected = evaluate(layer, args, lengths=lengths)
+        for name in CPU_TARGETS:
+            with on_target(name) as device:
+                check(layer, args, expected, device, dtype, lengths=lengths)
+
+
+@pytest.mark.parametrize("hidden", [3, 12, 20])
+def test_int8_rows_without_padding_give_what_each_gives_alone(build, hidden):
+    layer, x = rnncells.quantize(rnncells.LSTM(5, hidden)), torch.randn(1, 40, 5).expand(2, -1, -1)
+    with torch.no_grad():
+        alone = torch.cat([layer(row)[0] for row in x.split(1, 1)], 1)
+        torch.testing.assert_close(layer(x)[0], alone)
+
+
 @pytest.mark.parametrize(("hidden", "steps", "batch"), [(600, 1, 2), (600, 9, 4), (24, 50, 64)])
 def test_the_same_call_gives_the_same_bits(hidden, steps, batch):
     layer, args = rnncells.LSTM(8, hidden), (torch.randn(steps, batch, 8),)

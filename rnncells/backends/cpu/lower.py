@@ -45,19 +45,20 @@ class Lifetime(enum.IntEnum):
 
 def lower(program: Program, operations: Sequence[str]) -> bytes:
     """``operations`` names the engine's instructions in the order of their codes."""
-    forms = (program, _for_many_rows(program), _for_tiny_steps(program))
-    return as_words(tuple([_Lowering(x, operations).tables()] if x else [] for x in forms))
+    others = [make(program) if program.effects else None for make in (_for_many_rows, _for_tiny)]
+    forms = ([_Lowering(x, operations).tables()] if x else [] for x in (program, *others))
+    return as_words(tuple(forms))
 
 
 def _for_many_rows(program: Program) -> Program | None:
     """With all its work in the loop, if that joins the inputs' products to the state's."""
-    if not any(stage.kind == "dot" for stage in program.before) or not program.effects:
+    if not any(stage.kind == "dot" for stage in program.before):
         return None
     joined = plan.rescheduled(program, hoist=False)
     return joined if len(joined.nodes("dot")) < len(program.nodes("dot")) else None
 
 
-def _for_tiny_steps(program: Program) -> Program | None:
+def _for_tiny(program: Program) -> Program | None:
     """With all that can leave the loop outside it, where each instruction covers many steps."""
     widest = max((x.width for x in program.nodes("next")), default=0)
     return plan.rescheduled(program, True, bare=True) if 0 < widest <= _WIDEST_TINY_STEP else None
@@ -259,7 +260,7 @@ class _Lowering:
         """The buffers that it uses, what fills them, the instructions, and what stores them."""
         nodes = [x for x in stage.nodes if x not in self.squares and x not in self.respread]
         free, fills = self.registers[::-1], []
-        for x in dict.fromkeys(arg for x in nodes for arg in x.args if arg in self.respread):
+        for x in dict.fromkeys(arg for y in nodes for arg in y.args if arg in self.respread):
             self.home[x] = self._register(free)
             fills.append(self._move(x, self.home[x]))
         fills += [self._move(x, self._result(x, free), True) for x in nodes if x.op in _FILLS]
@@ -272,7 +273,7 @@ class _Lowering:
                 self._result(x, free)
         instructions = self._instructions(chains.steps(computed, self.readers), free)
         stores, unstored = [], set(computed)
-        for x in [y for y in nodes if y.op == "store"]:
+        for x in (y for y in nodes if y.op == "store"):
             stores.append(self._move(x, self._read(x.args[0]), x.args[0] in unstored))
             unstored.discard(x.args[0])
         used = {move[1] for move in fills + stores}.union(*(x[1:] for x in instructions))

@@ -66,7 +66,7 @@ class Program:
     replay: tuple[Stage, ...] = ()
     checks: bool = False
     ends_early: bool = False  # copied from the graph, in inference
-    effects: tuple[Node, ...] = field(default=(), repr=False)  # a flat one's, unscheduled
+    effects: tuple[Node, ...] = field(default=(), repr=False)  # unscheduled, if flat and hoisted
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False)  # each back end's cache
 
     def stages(self) -> Iterator[tuple[str, Stage]]:

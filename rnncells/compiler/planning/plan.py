@@ -101,8 +101,8 @@ def _program(
     if not graph.is_shaped:
         effects = tuple(_runnable(graph, effects))
         once, before, loop, after = schedule(effects, hoist)
-        flat = once, before, loop, after
-        return Program(tuple(arrays), params, *flat, graph.is_layer, effects=effects)
+        stages, kept = (once, before, loop, after), effects if hoist else ()
+        return Program(tuple(arrays), params, *stages, graph.is_layer, effects=kept)
     checks = any(x.op == "check" for x in ancestors(effects))
     effects = with_fewer_passes(simplified(values_only(effects, Block(len(params))), params))
     params += ((len(ERRORS),),) * checks

@@ -158,7 +158,7 @@ class Arguments {
       if (x.axes == 0 || !(is_float ? x.type == kFloat : agree(type, x.type))) return false;
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
-      if (array.kind == ArrayKind::saved && !lay_out_saved(array, x, tensors_[i])) return false;
+      if (array.kind == ArrayKind::saved && array.width && !lay_out_saved(array, x, tensors_[i])) return false;
       tensors_[i].is_float = is_float;
       if (array.kind == ArrayKind::output || array.kind == ArrayKind::saved) x.ask_for_huge_pages();
     }

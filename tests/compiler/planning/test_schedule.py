@@ -6,11 +6,11 @@ from rnncells.compiler.ir.program import SECTIONS
 from rnncells.compiler.planning.schedule import schedule
 
 
-def scheduled(new, *outputs, hoist=True):
+def scheduled(new, *outputs, hoist=True, bare=False):
     """The stages of each section, for a step with one input and one state."""
     effects = [node("next", new.width, [new], [Block(1), Block(2)])]
     effects += [store(y, Block(i)) for i, y in enumerate(outputs, 3)]
-    return dict(zip(SECTIONS, schedule(effects, hoist), strict=True))
+    return dict(zip(SECTIONS, schedule(effects, hoist, bare), strict=True))
 
 
 def ops(stages):
@@ -30,6 +30,16 @@ def test_the_bias_the_input_product_and_the_state_product_form_a_chain():
     assert ops(found["loop"]) == [["dot"], ["tanh", "next"]]
     early, late = found["before"][1].nodes[0], found["loop"][0].nodes[0]
     assert late.addend is early and early.addend.op == "vector"
+
+
+def test_a_bare_loop_neither_loads_nor_stores():
+    step, new = elman()
+    y = new * tanh(step.leaves[1] * step.vector(4))
+    gate = tanh(node("load", 4, blocks=[Block(4)]))
+    found = scheduled(new * gate, y, bare=True)
+    assert ops(found["loop"]) == [["copy"], ["dot"], ["tanh", "mul", "next"]]
+    assert {"load", "tanh"} <= {op for stage in ops(found["before"]) for op in stage}
+    assert ops(found["after"]) == [["mul", "tanh", "mul", "store"]]
 
 
 def test_without_hoisting_both_products_are_one_dot_in_the_loop():
