@@ -50,7 +50,8 @@ if PLATFORM.endswith(("aarch64", "arm64", "universal2")):
     if PLATFORM.startswith("linux"):  # see has_fast_bfdot in platform.h
         FORMATS["bfloat16"] = FORMATS["float"] + " -DRNNCELLS_BFLOAT16"
 
-FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
+FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast"
+WARNINGS = "-Wall -Wno-parentheses"  # Clang would ask for them in `a & b ? c : d`
 
 ZIG_TARGETS = {  # the oldest systems that torch's own wheels serve
     "linux-x86_64": "x86_64-linux-gnu.2.28",
@@ -94,7 +95,7 @@ def rules() -> str:
     )
     return f"""
 rule compile
-  command = {cxx} {FLAGS} $flags {cxxflags} -MMD -MF $out.d -c $in -o $out
+  command = {cxx} {FLAGS} {WARNINGS} $flags {cxxflags} -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = compiling $out

@@ -14,8 +14,8 @@ using Run = void (*)(const Call*, Index);
 inline Run engine_for(Type arrays, Type weights) {
   Run int8 = run_int8, bfloat16 = nullptr;
 #ifdef RNNCELLS_AVX512
-  if (__builtin_cpu_supports("avx512vnni")) int8 = run_vnni;
-  if (__builtin_cpu_supports("avx512bf16")) bfloat16 = run_bfloat16;
+  if (has_vnni()) int8 = run_vnni;
+  if (has_avx512_bfloat16()) bfloat16 = run_bfloat16;
 #elif defined(__aarch64__)
   if (has_sdot()) int8 = run_sdot;
 #ifdef __linux__

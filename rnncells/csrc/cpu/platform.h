@@ -14,6 +14,9 @@
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#ifdef RNNCELLS_AVX512
+#include <cpuid.h>
+#endif
 
 namespace rnncells {
 
@@ -72,6 +75,25 @@ inline void relax() {
   asm volatile("isb");  // `yield` does nothing on most cores
 #endif
 }
+
+#ifdef RNNCELLS_AVX512
+// Not __builtin_cpu_supports, which is always false in a library that Zig has linked.
+struct Features {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  explicit Features(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+
+// A virtual machine takes microseconds over cpuid, so the answers are kept.
+inline bool has_vnni() {
+  static const bool found = Features(0).ecx & bit_AVX512VNNI;
+  return found;
+}
+
+inline bool has_avx512_bfloat16() {
+  static const bool found = Features(1).eax & bit_AVX512BF16;
+  return found;
+}
+#endif
 
 #if defined(__aarch64__) && defined(__linux__)
 // The bits are Linux's HWCAP_ASIMDDP, HWCAP_CPUID and HWCAP2_BF16, which older headers do not all name.

@@ -154,7 +154,8 @@ class Reduction {
   }
 
   RNNCELLS_INLINE void emit(Real* to, Index stride, Vec x, Index count) const {
-    if (stride == 1 && count == kLanes) return store(to, is_fresh_ ? x : Combine::of(load(to), x));
+    // If Clang sees that a maximum keeps lanes of `to`, it makes a masked store, which is very slow on AMD.
+    if (stride == 1 && count == kLanes) return store(to, is_fresh_ ? x : Combine::of(unfused(load(to)), x));
     for (Index i = 0; i < count; ++i, to += stride) *to = is_fresh_ ? x[i] : Combine::of(*to, x[i]);
   }
 
