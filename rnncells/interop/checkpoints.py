@@ -63,7 +63,7 @@ def _in_folder(folder: Path) -> Path:
     prefixes = sorted(path.with_suffix("") for path in folder.glob("*.index"))
     if (folder / "checkpoint").is_file():
         # It names the newest by its path on the machine that trained it; only the name is used.
-        text = (folder / "checkpoint").read_text(errors="replace")
+        text = (folder / "checkpoint").read_text(encoding="utf-8", errors="replace")
         if newest := re.match(r'model_checkpoint_path: "(?:.*[/\\])?(.+)"', text):
             path = folder / newest[1]
             prefixes = [path] if path in prefixes or path.is_file() else prefixes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import sysconfig
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 import torch
 
 _OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+# Not the folder that sysconfig gives, which may differ in case on Windows.
+_STANDARD = (str(Path(functools.__file__).parent), "<frozen")
 
 
 def is_users(file: str) -> bool:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import math
 import mmap
+import sys
 import weakref
 
 import torch
@@ -19,6 +20,8 @@ from rnncells.backends.precision import precise
 
 LEAST_BYTES = 1 << 18
 MOST_IDLE_BYTES = 1 << 28
+# A forked child must get its own copy. Windows has no fork, and would copy each page for nothing.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 
 # Oldest first. A block comes back whenever its tensor dies, in any thread, so there is no lock:
 # whoever succeeds in removing a block owns it.
@@ -46,7 +49,7 @@ def _take(size: int) -> mmap.mmap | None:
                 _idle.remove(block)
                 return block
     try:
-        block = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+        block = mmap.mmap(-1, capacity, access=_PRIVATE)
     except OSError:
         return None
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages to offer

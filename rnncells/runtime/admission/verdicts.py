@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -96,6 +97,8 @@ def _keep(device: torch.device, case: Case, verdict: Verdict) -> None:
 
 
 def _settle(device: torch.device, case: Case, names: Sequence[str]) -> None:
+    if not hasattr(os, "fork"):
+        raise RuntimeError("a trial needs fork, which Windows lacks")
     if len(_troubles) >= _MOST_TROUBLES:
         raise RuntimeError("several trials have failed before")
     label, kind = store.label(case), card.describe(device)
