@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import sys
 
 # Idle OpenMP threads would spin, on the core that another worker needs. Torch reads this on import.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -58,6 +60,12 @@ def short_garbage_collections():
 def own_compile_cache(tmp_path_factory):
     """Inductor's cache would keep graphs from before a change to the planner."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@pytest.fixture(autouse=True)
+def compiler_for_inductor(request):
+    if "inductor" in request.node.name and sys.platform == "win32" and not shutil.which("cl"):
+        pytest.skip("on Windows, Inductor needs MSVC")
 
 
 @pytest.fixture(autouse=True)

@@ -16,12 +16,13 @@ pytest.importorskip("cuda.bindings")
 
 import rnncells
 from bench import stub_driver
-from helpers.isolated import isolated
+from helpers.isolated import isolated, linux_only
 from helpers.paths import ROOT
 from rnncells.backends import cuda
 from rnncells.backends.cuda import driver
 from rnncells.compat import streams
 
+pytestmark = linux_only
 LIBRARY = """
 extern "C" {
 void* (*find)(const char*);

@@ -9,6 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+
+pytest.importorskip("triton")
+
 import triton
 from torch.torch_version import TorchVersion
 

@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
-from helpers.isolated import isolated
+from helpers.isolated import isolated, linux_only
 from helpers.support import assert_close
 from helpers.tracing import gradients, python_loop
 from rnncells.capture import graphs
@@ -303,6 +303,7 @@ def settings_around_a_capture(validates):
     return kept, sample(ones).shape == ones.shape
 
 
+@linux_only
 @pytest.mark.parametrize("validates", [True, False])
 def test_capture_leaves_distributions_and_a_later_compile_as_they_were(validates):
     assert isolated(settings_around_a_capture, validates) == (validates, True)

@@ -23,7 +23,7 @@ PATH = re.compile(r"torch[\w.]*:[\w.]+")
 
 
 def probed_paths():
-    trees = [ast.parse(file.read_text()) for file in (PACKAGE / "compat").glob("*.py")]
+    trees = [ast.parse(file.read_bytes()) for file in (PACKAGE / "compat").glob("*.py")]
     texts = [x.value for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Constant)]
     return sorted({text for text in texts if isinstance(text, str) and PATH.fullmatch(text)})
 

@@ -5,10 +5,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
-import triton
 
 from rnncells.backends.gpu.call import Variant
+
+triton = pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one block
 

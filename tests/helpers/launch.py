@@ -4,11 +4,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from helpers.paths import ROOT, TESTS
 
 
 def torchrun(script, *args):
     """What the processes print."""
+    if sys.platform == "win32":
+        pytest.skip("the loopback interface has no fixed name on Windows")
     options = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
     command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
     folders = [str(ROOT), str(TESTS), os.environ.get("PYTHONPATH")]

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rnncells
 from helpers import fake_card
 from helpers.fake_card import configure, forget, launches
+from helpers.isolated import linux_only
 from helpers.paths import PACKAGE
 from helpers.support import assert_close, evaluate, tensors
 from rnncells import __main__ as self_test
@@ -24,7 +25,7 @@ from rnncells.backends.gpu import timeouts
 from rnncells.runtime import admission
 from rnncells.runtime.admission import card, helper, store, verdicts
 
-pytestmark = pytest.mark.filterwarnings("error:rnncells")
+pytestmark = [linux_only, pytest.mark.filterwarnings("error:rnncells")]
 CPU = torch.device("cpu")
 BOTH_WAYS = ("forward", "backward")
 

@@ -12,10 +12,12 @@ import rnncells
 from bench import loops
 from helpers import fake_card
 from helpers.fake_card import configure, launches
+from helpers.isolated import linux_only
 from helpers.support import assert_close, evaluate
 from rnncells.compiler.ir import evaluate as graph_meaning
 from rnncells.runtime.admission import card, contenders, helper, judge, trial
 
+pytestmark = linux_only
 CPU = torch.device("cpu")
 NEITHER = {"cuda": "refusal", "triton": "refusal"}
 

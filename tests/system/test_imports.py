@@ -79,4 +79,4 @@ def test_only_compat_reads_private_attributes_of_torchs_objects():
 def test_only_compat_names_private_parts_of_torch_and_triton():
     private = re.compile(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import _")
     files = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "compat"]
-    assert [file.name for file in files if private.search(file.read_text())] == []
+    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == []
