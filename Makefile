@@ -4,7 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint sanitize package-check arm-check ptx-check bench gpu-check engine
+.PHONY: demo test lint sanitize wheels package-check arm-check windows-check ptx-check bench
+.PHONY: gpu-check engine
 
 demo: $(VENV)/.demo engine
 	$(RUN) examples/language_model.py $(if $(TEXT),"$(TEXT)")
@@ -22,8 +23,14 @@ lint: $(VENV)/.dev
 sanitize: $(VENV)/.dev
 	$(RUN) -m tools.sanitize $(ARGS)
 
+wheels: $(VENV)/.release
+	$(RUN) -m tools.package wheels $(if $(ONLY),--only $(ONLY))
+
 package-check: $(VENV)/.release
-	$(RUN) -m tools.package '$(TORCH)'
+	$(RUN) -m tools.package sources '$(TORCH)'
+
+windows-check: $(VENV)/.release
+	$(RUN) -m tools.windows $(ARGS)
 
 arm-check: $(VENV)/.release
 	$(RUN) -m tools.arm $(ARGS)
@@ -63,6 +70,12 @@ $(VENV)/.gpu: $(VENV)/.base
 
 $(VENV)/.dev: $(VENV)/.gpu
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench $(VENV)/.release: $(VENV)/.%: pyproject.toml $(VENV)/.base
+# These targets build in copies of the tree, so the package itself is not installed.
+$(VENV)/.release: pyproject.toml $(VENV)/.base
+	$(RUN) -m pip install --quiet 'pip>=25.1'
+	$(RUN) -m pip install --quiet --group release
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.base
 	$(RUN) -m pip install --quiet --no-build-isolation --editable '.[$*]'
 	touch $@

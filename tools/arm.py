@@ -59,11 +59,16 @@ def write_launcher() -> str:
     return str(launcher)
 
 
-def main() -> None:
+def prepare() -> str:
+    """Gives a script that runs Arm's Python."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     download()
     describe_the_processor()
-    python, headers = write_launcher(), shlex.quote(str(SYSTEM / "usr" / "include"))
+    return write_launcher()
+
+
+def main() -> None:
+    python, headers = prepare(), shlex.quote(str(SYSTEM / "usr" / "include"))
     tree = variant.build(
         "arm",
         RNNCELLS_BUILDS="portable",

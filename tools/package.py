@@ -1,90 +1,145 @@
-"""Builds the sdist and the wheel into ``dist/``, and installs the package in every way a user can.
-
-The argument is pip's requirement for torch. The git URL gives the last commit, not the tree.
-"""
+"""Builds packages into ``dist/``, and installs and self-tests each outside the checkout."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 import tempfile
 import venv
 import zipfile
 from pathlib import Path
 
-from tools.variant import ROOT, run
+from tools import arm, variant, windows
+from tools.variant import ROOT, require, run
 
 DIST = ROOT / "dist"
-ENGINE = re.compile(r"rnncells/backends/cpu/_\w+\.abi3\.so")
 METADATA = re.compile(r"rnncells[^/]*\.(dist|egg)-info/.*|PKG-INFO|setup\.cfg")
-BUILD_FILES = {"CHANGELOG.md", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
+X86_BUILDS = ("avx512", "avx2", "portable")
 
 
-def require(condition: object, complaint: str) -> None:
-    if not condition:
-        sys.exit(complaint)
+def tracked_files() -> set[str]:
+    listing = subprocess.check_output(["git", "ls-files", "rnncells"], cwd=ROOT, text=True)
+    return set(listing.splitlines())
 
 
 def compare(archive: Path, names: list[str], expected: set[str]) -> None:
-    found = {name for name in names if not METADATA.fullmatch(name)}
+    found = {name for name in names if not (METADATA.fullmatch(name) or name.endswith("/"))}
     complaint = f"lacks {sorted(expected - found)} and has the strays {sorted(found - expected)}"
     require(found == expected, f"{archive.name} {complaint}")
 
 
-def check_contents(sdist: Path, wheel: Path) -> None:
-    listing = subprocess.check_output(["git", "ls-files", "rnncells"], cwd=ROOT, text=True)
-    sources = set(listing.splitlines())
+def make_sdist() -> Path:
+    for old in DIST.glob("*.tar.gz"):
+        old.unlink()
+    run(sys.executable, "-m", "build", "--quiet", "--sdist")
+    (sdist,) = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as tar:
-        compare(sdist, [x.name.partition("/")[2] for x in tar if x.isfile()], sources | BUILD_FILES)
+        names = [member.name.partition("/")[2] for member in tar if member.isfile()]
+    compare(sdist, names, {*tracked_files(), *variant.BUILD_FILES})
+    return sdist
+
+
+def make_wheel(name: str, tag: str, libraries: list[str], **environment: str) -> Path:
+    """Builds in the copy of the tree with this name, and compares the wheel's files with git's."""
+    print(f"== {tag}", flush=True)
+    tree = variant.copy(name)
+    for old in (*tree.glob("dist"), *tree.glob("build/lib.*")):  # it may hold files since deleted
+        shutil.rmtree(old)
+    for old in DIST.glob(f"*-{tag}.whl"):
+        old.unlink()
+    run(sys.executable, "-m", "build", "--quiet", "--wheel", "-n", cwd=tree, **environment)
+    (built,) = tree.glob("dist/*.whl")
+    if tag.startswith("manylinux"):  # this refuses a library that needs a later system
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # patchelf
+        run("auditwheel", "repair", "-w", DIST, built, PATH=path)
+    else:
+        shutil.copy(built, DIST)
+    (wheel,) = DIST.glob(f"*-cp310-abi3-*{tag}.whl")
+    expected = {file for file in tracked_files() if not file.startswith("rnncells/csrc/cpu/")}
+    expected |= {f"rnncells/backends/cpu/_{library}" for library in libraries}
     with zipfile.ZipFile(wheel) as archive:
-        names = [name for name in archive.namelist() if not ENGINE.fullmatch(name)]
-    compare(wheel, names, {name for name in sources if not name.startswith("rnncells/csrc/cpu/")})
-    system = re.sub(r"\W.*", "", sysconfig.get_platform())
-    require(f"-cp310-abi3-{system}_" in wheel.name, f"{wheel.name} has the wrong tags")
+        compare(wheel, archive.namelist(), expected)
+    return wheel
 
 
-def check_install(home: Path, source: str | Path, compiler: bool = True) -> None:
+def check_wheel(wheel: Path, tag: str, python: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        options = ("--quiet", "--no-deps", "--no-compile", f"--platform={tag}", "--target", folder)
+        run(sys.executable, "-m", "pip", "install", *options, wheel)
+        variant.self_test(Path(folder), python)
+
+
+def for_linux(machine: str, system: Path, python: str, builds: tuple[str, ...]) -> None:
+    tag = f"manylinux_2_28_{machine}"
+    # glibc ends a thread through GCC's unwinder, and Zig's own would then crash in our frames.
+    unwinder = system / "lib" / f"{machine}-linux-gnu" / "libgcc_s.so.1"
+    libraries = [f"{build}.abi3.so" for build in builds]
+    environment = variant.with_zig(f"linux-{machine}") | {"LDFLAGS": shlex.quote(str(unwinder))}
+    check_wheel(make_wheel(tag, tag, libraries, **environment), tag, python)
+
+
+def for_windows() -> None:
+    python, libraries = windows.prepare(), [f"{build}.pyd" for build in X86_BUILDS]
+    check_wheel(make_wheel("windows", "win_amd64", libraries, **windows.BUILD), "win_amd64", python)
+
+
+def for_macos() -> None:
+    """Nothing here can run it, so it is compiled and linked but makes no wheel."""
+    print("== macOS", flush=True)
+    variant.build("macos", **variant.with_zig("macosx-11.0-arm64"))
+
+
+PLATFORMS = {
+    "linux": lambda: for_linux("x86_64", Path("/"), sys.executable, X86_BUILDS),
+    "arm": lambda: for_linux("aarch64", arm.SYSTEM, arm.prepare(), ("portable",)),
+    "windows": for_windows,
+    "macos": for_macos,
+}
+
+
+def check_source(home: Path, source: str | Path, compiler: bool = True) -> None:
     """Installs into the environment at ``home``, runs the self-test there, and uninstalls."""
     print(f"== {source}{'' if compiler else ', with no compiler'}", flush=True)
     python = home / "bin" / "python"
-    hidden = {"PYTHONPATH": ""} | ({} if compiler else {"PATH": str(python.parent), "CXX": ""})
+    hidden = {} if compiler else {"PATH": str(python.parent), "CXX": ""}
     pip = (python, "-m", "pip", "--quiet")
-    run(*pip, "install", "--no-cache-dir", source, cwd=home, **hidden)
-    done = subprocess.run(
-        [python, "-W", "always", "-m", "rnncells"],
-        cwd=home,
-        env=os.environ | hidden,
-        capture_output=True,
-        text=True,
-    )
-    print(done.stdout + done.stderr, flush=True)
-    require(done.returncode == 0, "the self-test failed")
-    backend = "cpu" if compiler else "reference"
-    require(re.search(f"LSTM +{backend} +matches", done.stdout), f"{backend} did not run")
-    said = done.stderr.count("without its CPU engine")
-    require(said == (0 if compiler else 1), f"it said {said} times that the engine is missing")
-    run(*pip, "uninstall", "--yes", "rnncells", cwd=home, **hidden)
+    run(*pip, "install", "--no-cache-dir", source, cwd=home, PYTHONPATH="", **hidden)
+    variant.self_test(home, python, has_engine=compiler, **hidden)
+    run(*pip, "uninstall", "--yes", "rnncells", cwd=home, PYTHONPATH="")
 
 
-def main() -> None:
-    shutil.rmtree(DIST, ignore_errors=True)
-    run(sys.executable, "-m", "build", "--quiet", RNNCELLS_BUILDS="all")  # the wheel from the sdist
-    (sdist,), (wheel,) = DIST.glob("*.tar.gz"), DIST.glob("*.whl")
-    check_contents(sdist, wheel)
+def check_sources(sdist: Path, torch: str) -> None:
+    """The git URL gives the last commit, not the tree."""
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         venv.create(home, with_pip=True)
-        run(home / "bin" / "python", "-m", "pip", "install", "-q", "--no-compile", sys.argv[1])
-        check_install(home, wheel)
-        check_install(home, sdist, compiler=False)
-        check_install(home, sdist)
-        check_install(home, f"git+{ROOT.as_uri()}@{commit}")
+        run(home / "bin" / "python", "-m", "pip", "install", "-q", "--no-compile", torch)
+        check_source(home, sdist, compiler=False)
+        check_source(home, sdist)
+        check_source(home, f"git+{ROOT.as_uri()}@{commit}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    wheels = commands.add_parser("wheels", help="build the wheels, on x86-64 Debian")
+    wheels.add_argument("--only", nargs="+", choices=PLATFORMS, default=PLATFORMS)
+    sources = commands.add_parser("sources", help="install from source in each way")
+    sources.add_argument("torch", help="pip's requirement for it")
+    options = parser.parse_args()
+    sdist = make_sdist()
+    if options.command == "sources":
+        check_sources(sdist, options.torch)
+    else:
+        for name in options.only:
+            PLATFORMS[name]()
 
 
 if __name__ == "__main__":
