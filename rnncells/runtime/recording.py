@@ -168,7 +168,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if _is_dispatching():
+        if _is_saving():
             return func(*args, **kwargs)
         _check_len(func, args)
         self.refusal = self.refusal or self._refusal(func, name)
@@ -217,14 +217,17 @@ class Recorder(TorchFunctionMode):
             self.nodes.setdefault(id(value), node)
 
 
-def _is_dispatching() -> bool:
-    """Whether a call is from a fake tensor's own code, and not from the step.
+def _is_saving() -> bool:
+    """Whether a call is from a fake tensor's own code for ``detach``, and not from the step.
 
-    A recorder sees those when an ``autograd.Function`` saves tensors, which it does in C++.
+    A recorder sees those when an ``autograd.Function`` saves a result, which it does in C++.
     """
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    in_step = itertools.takewhile(lambda code: code is not record.__code__, codes)
-    return any(code.co_name == "__torch_dispatch__" for code in in_step)
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_code.co_name == "__torch_dispatch__"
+        and frame.f_locals.get("func") is torch.ops.aten.detach.default
+        for frame in itertools.takewhile(lambda x: x.f_code is not record.__code__, frames)
+    )
 
 
 def _holds_tensors(value: Any) -> bool:
