@@ -21,7 +21,7 @@ from helpers.literature import (
     shortened,
 )
 from helpers.properties import scattered
-from helpers.support import CPU_TARGETS, on_target
+from helpers.support import CPU_TARGETS, IS_FULL, on_target
 from rnncells.compiler.ir.program import Program
 
 # Rows in lanes or not, teams, members of each, rows in a pass, and steps in a chunk.
@@ -61,7 +61,8 @@ def test_every_division_and_instruction_set(name):
         for target in ("interpreter", CPU_TARGETS[0]):
             with on_target(target):
                 check(c, call, wanted)
-        for i, division in enumerate(DIVISIONS, turn):
+        # In a short run the two calls share the divisions.
+        for i, division in enumerate(DIVISIONS if IS_FULL else DIVISIONS[turn::2], turn):
             with on_target(CPU_TARGETS[i % len(CPU_TARGETS)]), divided(*division) as calls:
                 assert_same(found(c, call), wanted)
             if not calls:  # the step is flat

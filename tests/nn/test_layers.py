@@ -5,11 +5,13 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, twins
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
+@one_in(2, target="triton")
 @every_kind
 @pytest.mark.parametrize(
     ("sizes", "steps", "batch", "options"),
@@ -45,6 +47,7 @@ def test_unbatched(target, kind, batch_first):
     check(ours, args, evaluate(theirs, args), target)
 
 
+@one_in(2, target="triton")
 @every_kind
 @pytest.mark.parametrize("lengths", [[4, 4, 2, 1], [2, 4, 1, 3]])
 def test_packed(target, kind, lengths):
