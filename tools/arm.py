@@ -1,6 +1,7 @@
 """Cross-compiles the engine for aarch64 and runs its tests under QEMU, with real Python and torch.
 
-Needs Debian's qemu-user, g++-aarch64-linux-gnu and mmdebstrap. Arguments go to pytest.
+Needs Debian's qemu-user, g++-aarch64-linux-gnu, llvm-19 and mmdebstrap. Any arguments go to
+pytest, which then runs once: on Clang's build, and on the processor that QEMU_CPU may name.
 """
 
 from __future__ import annotations
@@ -8,8 +9,9 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from pathlib import Path
 
-from tools import variant
+from tools import arm_loops, variant
 
 FOLDER = variant.ROOT / "build" / "arm"
 SYSTEM, PACKAGES = FOLDER / "root", FOLDER / "site"
@@ -17,6 +19,21 @@ DEBIAN, PYTHON = "bookworm", "3.11"  # the second is the first's
 REQUIREMENTS = ("torch==2.13.0", "numpy", "networkx", "pytest", "pytest-xdist", "hypothesis")
 # With sdot and bfdot, and with neither. The options only spare QEMU slow work.
 NEW_CORE, OLD_CORE = "max,sve=off,sme=off,pauth=off", "cortex-a72"
+
+# Clang's build, which wheels have, gets TESTS. GCC's gets TILE_TESTS, on both cores.
+TILE_TESTS = [
+    "tests/backends/test_cpu_tiles.py",
+    "tests/backends/test_cpu_engine.py::test_elementwise_operations_over_their_whole_range",
+]
+TESTS = [
+    "tests/backends/test_cpu_tiles.py",
+    "tests/backends/test_cpu_engine.py",
+    "tests/backends/test_bfloat16_and_int8.py",
+    "tests/backends/test_shaped_engine.py::test_float32_with_more_rows_than_lanes",
+]
+TOO_SLOW = (
+    "tanh-sizes3 or (every_size and False)"  # the largest layers, and each size's unmasked run
+)
 
 
 def download() -> None:
@@ -67,16 +84,27 @@ def prepare() -> str:
     return write_launcher()
 
 
-def main() -> None:
-    python, headers = prepare(), shlex.quote(str(SYSTEM / "usr" / "include"))
-    tree = variant.build(
-        "arm",
+def build(name: str, compiler: str) -> Path:
+    headers = shlex.quote(str(SYSTEM / "usr" / "include"))
+    return variant.build(
+        f"arm/{name}",
         RNNCELLS_BUILDS="portable",
         _PYTHON_HOST_PLATFORM="linux-aarch64",
-        # Part of the compiler's name, so that Arm's Python.h is found before this machine's.
-        CXX=f"aarch64-linux-gnu-g++ -I{headers}/python{PYTHON} -idirafter {headers}",
+        CXX=compiler,
+        CXXFLAGS=f"-I{headers}/python{PYTHON} -idirafter {headers}",
     )
-    variant.test(tree, python, sys.argv[1:] or variant.ENGINE_TESTS)
+
+
+def main() -> None:
+    python, by_clang = prepare(), build("clang", "ziglang")
+    if sys.argv[1:]:
+        return variant.test(by_clang, python, sys.argv[1:])
+    arm_loops.main()
+    options = ["-n", "0", "-k", f"not ({variant.NOT_THE_ENGINE} or {TOO_SLOW})"]
+    variant.test(by_clang, python, [*options, *TESTS], QEMU_CPU=NEW_CORE)
+    by_gcc = build("gcc", "aarch64-linux-gnu-g++")
+    for core in (NEW_CORE, OLD_CORE):
+        variant.test(by_gcc, python, [*options, *TILE_TESTS], QEMU_CPU=core)
 
 
 if __name__ == "__main__":

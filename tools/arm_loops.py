@@ -1,4 +1,4 @@
-"""Checks the engine's NEON inner loops, as GCC and Clang compile them, on llvm-mca's models of cores.
+"""Checks the NEON inner loops that GCC and Clang make, on llvm-mca's models of Arm cores.
 
 No tile's loop may touch the stack, and the tiles that do most of a large product must keep the
 multiply-add pipes busy. Needs Debian's g++-aarch64-linux-gnu and llvm-19, or a later llvm-mca
@@ -42,11 +42,7 @@ FORMATS = {
     "sdot": ("REAL=float INT8 SDOT", ("ProductTile",), CORES),
     "bfloat16": ("REAL=float BFLOAT16", ("ProductTile", "OuterTile"), ("neoverse-v2",)),
 }
-MAIN_SHAPES = (
-    (4, 4),
-    (5, 4),
-    (6, 4),
-)  # rows and vectors; all that a product of 8 rows or more needs
+MAIN_SHAPES = ((4, 4), (5, 4), (6, 4), (7, 3))  # the rows and vectors of large products' tiles
 MULTIPLY_ADD = re.compile(r"(fmla|sdot|bfdot)\s")
 
 Loop = list[str]
@@ -76,7 +72,7 @@ def main_loops(text: str) -> Iterator[tuple[str, tuple[int, int], Loop]]:
 
 
 def straight_loops(lines: list[str]) -> Iterator[Loop]:
-    """The runs of instructions from a label to a branch back to it, with no other branch between."""
+    """The instructions from each label to a branch back to it, if no other branch lies between."""
     starts: dict[str, int] = {}
     for i, line in enumerate(lines):
         if line.endswith(":"):
@@ -101,7 +97,7 @@ def cycles(loop: Loop, core: str) -> float:
 
 
 def share_of_peak(loop: Loop, core: str) -> float:
-    """The peak is the rate of the loop's own multiply-add, on 28 sums, with nothing else to do."""
+    """The peak is the rate of the loop's own multiply-add on 28 sums, with nothing else to do."""
     instruction = next(filter(MULTIPLY_ADD.match, loop))
     alone = [re.sub(r"v\d+(.*)v\d+(.*)v\d+", rf"v{i}\1v30\2v31", instruction) for i in range(28)]
     return multiply_adds(loop) / cycles(loop, core) / (len(alone) / cycles(alone, core))

@@ -6,7 +6,7 @@ import torch
 import rnncells
 from helpers.support import CPU_TARGETS, on_target
 
-# Inputs and hidden units. Together they leave each remainder of 16 bytes, in the depth and in the columns.
+# Inputs and hidden units. Their last vectors have every length from 1 to 16 numbers.
 WIDTHS = [(n, 19 - n) for n in range(1, 19, 2)] + [(n, n + 16) for n in (2, 6, 12, 14)]
 # Steps and rows. The first calls read the weights in place, and the others pack them.
 CALLS = [(1, rows) for rows in (1, 2, 3, 4, 5)] + [(13, 1), (7, 2), (5, 3), (2, 11), (2, 15)]
