@@ -21,7 +21,8 @@ from rnncells.backends.cpu import recycle
 from rnncells.backends.gpu.call import GpuCall
 from rnncells.capture import graphs
 from rnncells.compat.imports import after_import
-from rnncells.runtime import fused
+from rnncells.compat.probes import constant
+from rnncells.runtime import fused, matrix_units
 from rnncells.runtime.floor import repeats
 
 
@@ -33,6 +34,9 @@ def poisoned(allocate):
 # no fixture because the engine keeps the functions that it is given when it is loaded.
 cpu.empty, recycle.empty = poisoned(cpu.empty), poisoned(recycle.empty)
 fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.allocate)
+
+# Large calls are to test the engine, also on a processor where they would go to torch.
+matrix_units.dtype = constant(lambda: None)
 
 after_import("torch._dynamo.guards", overheads.skip_timing_of_guards)
 after_import("triton.runtime.interpreter", overheads.trim_interpreter)

@@ -1,4 +1,4 @@
-"""Torch's flags on the precision of CUDA products. Reading one never raises."""
+"""Torch's flags on the precision of products. Reading one never raises."""
 
 from __future__ import annotations
 
@@ -61,6 +61,13 @@ def allows_tf32(operation: Literal["matmul", "rnn"]) -> bool:
     with contextlib.suppress(AttributeError, RuntimeError):
         return bool(owner.allow_tf32)
     return False
+
+
+def allows_bfloat16(operation: Literal["matmul", "rnn"]) -> bool:
+    """Whether the CPU may multiply float32 as bfloat16, which torch does only through oneDNN."""
+    if _fp32_precision is None or _fp32_precision("mkldnn", operation) != "bf16":
+        return False
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def sums_in_float16() -> bool:

@@ -155,6 +155,7 @@ def _decide(call: Call, operands: Tensors, may_use_torch: bool) -> Route:
         lambda by_operator: _traced(call, by_operator),
         refusal,
         _request(call, operands) if card.holds(operands[0]) else None,
+        has_state=call.has_state,
     )
 
 

@@ -22,7 +22,7 @@ from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.ir.program import Program
 from rnncells.compiler.tracing.trace import Shapes, Tensors
-from rnncells.runtime import admission
+from rnncells.runtime import admission, matrix_units
 from rnncells.runtime.admission import Request, card, rules
 from rnncells.runtime.dtypes import FLOATS
 from rnncells.runtime.setting import NAMES, Refused, allow_fall_back, setting
@@ -66,6 +66,7 @@ def decide(
     refusal: str | None = None,
     request: Request | None = None,
     name: str | None = None,
+    has_state: bool = True,
 ) -> Route:
     """The route of one call. Raises ``Refused`` if a back end was named and cannot take it.
 
@@ -79,6 +80,7 @@ def decide(
         refusal: why the step must not be traced.
         request: the call as admission takes it, if it is on a card.
         name: the setting of ``use_backend``, if not this thread's.
+        has_state: false if a layer's states are zeros that stand for none.
     """
     name = name or setting.name
     if stock is not None and name == "auto":
@@ -88,6 +90,8 @@ def decide(
     if why := refusal or lacking() or transform_in_use():
         return _plain(name, why)
     if request is not None and name == "auto" and (route := _on_card(request, stock, trace)):
+        return route
+    if stock and name == "auto" and (route := _for_matrix_units(operands, stock, has_state)):
         return route
     if trace is None:
         return Route(OPERATOR, "its tensors are not known yet")
@@ -124,6 +128,18 @@ def _on_card(
             _warn_of(x.device, reason)
         return Route(TORCH, why, call) if call else Route(PLAIN, why, traced)
     return None if is_observed() else Route(backend, why, traced or (trace and trace(False)))
+
+
+def _for_matrix_units(operands: Tensors, stock: Callable[[], Any], has_state: bool) -> Route | None:
+    """The floor, for a stock call that torch's matrix units would run faster than the engine."""
+    if not matrix_units.are_in_question(operands):
+        return None
+    if is_dynamo_compiling():  # the rule reads the batch size
+        call = _is_run_here(operands[0]) and stock()
+        return Route(DEFERRED, "the call is compiled", call) if call else None
+    if is_eager() and _are_ordinary(operands) and matrix_units.win(operands, has_state):
+        return Route(TORCH, matrix_units.WHY, call) if (call := stock()) else None
+    return None
 
 
 def kernel_for(

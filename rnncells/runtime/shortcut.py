@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rnncells.backends import cpu
+from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.walk import Walk
 from rnncells.compat import autograd, checkpoints
 from rnncells.compat.layers import WEIGHT_NAMES, registered
@@ -25,7 +26,7 @@ from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan, single
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import derivatives, fused, routing, stepping
+from rnncells.runtime import derivatives, fused, matrix_units, routing, stepping
 from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
 
@@ -82,11 +83,12 @@ class Levels:
         self.training = [
             (_Programs(graphs, (wants_x, *others)), *layout) for wants_x in (False, True)
         ]
+        is_wide = self.lowest.states[0] >= matrix_units.LEAST_WIDTH
+        self.has_rival = is_wide and matrix_units.dtype() is not None
         self.step = functools.cache(self._step)
-        is_wide = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
-        self.step_limit = (
-            _MANY_ROWS * self.lowest.inputs[0] if is_wide else math.inf
-        )  # of x.numel()
+        is_large = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
+        # The limit is on x.numel().
+        self.step_limit = _MANY_ROWS * self.lowest.inputs[0] if is_large else math.inf
 
     def _step(self) -> stepping.Step:
         """One step of all levels: from x and the states, to any output, the new ones and a tape."""
@@ -127,7 +129,7 @@ def run(
         levels = _known.get(key) or _described(key, describe, module)
     except (KeyError, TypeError):  # an option is a module, is computed, or has no hash
         return None
-    if levels is None:
+    if levels is None or (levels.has_rival and _may_be_torchs(module, levels, x)):
         return None
     if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         if not levels.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
@@ -144,6 +146,18 @@ def run(
     return labelled(FORWARD, engine.run_stack)(
         levels.inference, x, state, weights or own, names, masks, may_mix, get_num_threads()
     )
+
+
+def _may_be_torchs(module: Any, levels: Levels, x: Tensor) -> bool:
+    """Whether the call may be one for torch's matrix units, which ``routing.decide`` settles.
+
+    A packed input's tokens stand in for its rows, of which there are no more.
+    """
+    if setting.name != "auto" or x.dim() < 2:
+        return False
+    rows = x.shape[x.dim() == 3 and not levels.batch_first]
+    is_large = matrix_units.may_win(x, rows, levels.lowest.states[0])
+    return is_large and Int8Weight not in map(type, module.parameters(False))
 
 
 def _described(key: Any, describe: Callable[..., Levels | None], module: Any) -> Levels | None:

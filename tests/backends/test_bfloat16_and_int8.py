@@ -11,7 +11,17 @@ from torch.nn.utils import prune
 import rnncells
 from examples.gallery import LEM, IndRNN
 from helpers.engine_calls import operand_types, shortcut_calls
-from helpers.support import CPU_TARGETS, assert_close, check, evaluate, on_target, threads, twins
+from helpers.support import (
+    CPU_TARGETS,
+    assert_close,
+    check,
+    evaluate,
+    float32_as_bfloat16,
+    on_target,
+    tensors,
+    threads,
+    twins,
+)
 from helpers.tracing import python_loop
 from rnncells.backends import cpu
 
@@ -50,7 +60,7 @@ def test_bfloat16(build, kind, sizes, steps, batch, options, autocast):
 
 
 @pytest.mark.skipif(not cpu.multiplies_in(torch.bfloat16), reason="no bfloat16 products")
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_reaches_the_engine_where_the_processor_has_it(compiled, autocast):
     torch.compiler.reset()
@@ -241,3 +251,28 @@ def test_the_reference_loop_keeps_a_16_bit_state_in_float32(route):
         with rnncells.use_backend("reference"), torch.autocast("cpu", enabled=route == "autocast"):
             h = layer(x)[1]
     assert (h.dtype, h.item()) == (torch.float32 if route == "autocast" else torch.bfloat16, 1000)
+
+
+def error_against_float64(module, x):
+    """The largest, of the output and each gradient."""
+    call = (lambda cell, x: cell.unroll(x)) if isinstance(module, rnncells.Cell) else None
+    with rnncells.use_backend("reference"):
+        expected = evaluate(module, (x,), call=call)
+    actual = evaluate(module, (x,), dtype=torch.float32, call=call)
+    assert_close(actual, expected, torch.bfloat16)
+    pairs = zip(tensors(actual), tensors(expected), strict=True)
+    assert all(a.dtype == torch.float32 for a in tensors(actual))
+    return max(((a - b).abs().max() / b.abs().max()).item() for a, b in pairs)
+
+
+@pytest.mark.parametrize("flag", ["matmul", "rnn"])
+@pytest.mark.parametrize(
+    ("make", "follows"),
+    [(rnncells.LSTM, "rnn"), (rnncells.GRU, "matmul"), (rnncells.LSTMCell, "matmul")],
+)
+def test_float32_is_multiplied_as_bfloat16_only_where_torchs_flag_allows(make, follows, flag):
+    module, x = make(67, 75), torch.randn(9, 5, 67)
+    with float32_as_bfloat16(flag), rnncells.use_backend("cpu"):
+        is_rounded = error_against_float64(module, x) > 1e-4
+        assert is_rounded == (flag == follows and cpu.multiplies_in(torch.bfloat16))
+        assert error_against_float64(module, x[:1]) < 1e-5

@@ -84,6 +84,17 @@ def tf32(allowed):
 
 
 @contextlib.contextmanager
+def float32_as_bfloat16(operation):
+    """Lets the CPU's "matmul" or "rnn" multiply in bfloat16."""
+    flags = getattr(torch.backends.mkldnn, operation)
+    before, flags.fp32_precision = flags.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        flags.fp32_precision = before
+
+
+@contextlib.contextmanager
 def threads(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,7 @@ from rnncells.backends.cpu.lower import lower
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.storage import check_storage
 from rnncells.backends.walk import Walk
-from rnncells.compat import tensors
+from rnncells.compat import flags, tensors
 from rnncells.compat.forks import delaying_forks
 from rnncells.compat.probes import constant
 from rnncells.compiler.ir.graph import Graph
@@ -25,6 +26,8 @@ from rnncells.compiler.ir.program import Program
 
 ABSENT = "the CPU engine was not built, or does not load"
 _BUILDS = ("avx512", "avx2", "portable")
+_FOLLOWS_RNN = functools.partial(flags.allows_bfloat16, "rnn")
+_FOLLOWS_MATMUL = functools.partial(flags.allows_bfloat16, "matmul")
 
 empty = tensors.empty_on_cpu
 
@@ -135,4 +138,15 @@ def lowered(program: Program) -> object:
         module = engine()
         assert module is not None
         program.compiled["cpu"] = module.read(lower(program, module.operations().split()))
+        if module.has_bfloat16():
+            module.set_bfloat16_test(program.compiled["cpu"], _bfloat16_test(program))
     return program.compiled["cpu"]
+
+
+def _bfloat16_test(program: Program) -> Callable[[], bool]:
+    """Whether torch's flags let float32 products be bfloat16. The engine asks in large calls.
+
+    Of torch's recurrent operations only the LSTM layer is oneDNN's. The rest are matrix products.
+    """
+    is_lstm = program.is_layer and sum(x.kind == "final" for x in program.arrays) == 2
+    return _FOLLOWS_RNN if is_lstm else _FOLLOWS_MATMUL

@@ -26,6 +26,14 @@ inline Run engine_for(Type arrays, Type weights) {
   return arrays == kFloat ? run_float : arrays == kDouble ? run_double : arrays == kBfloat16 ? bfloat16 : nullptr;
 }
 
+// Whether float32 calls are to multiply in bfloat16. That pays only if the weights are packed, which rounds
+// them once. So a short call, such as a streaming step, does not even ask.
+inline bool may_round(const Call& call) {
+  PyObject* test = static_cast<PyObject*>(call.program->bfloat16_test);
+  if (!test || call.steps == 1 || call.tokens < 16 || call.program->work * call.tokens < 1e6) return false;
+  return engine_for(kBfloat16, kBfloat16) && own(PyObject_CallNoArgs(test)).get() == Py_True;
+}
+
 // The steps that a call visits; see backends/walk.py.
 class Walk {
  public:
@@ -159,7 +167,7 @@ class Arguments {
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
       if (array.kind == ArrayKind::saved && array.width && !lay_out_saved(array, x, tensors_[i])) return false;
-      tensors_[i].is_float = is_float;
+      tensors_[i].is_float = x.type == kFloat;
       if (array.kind == ArrayKind::output || array.kind == ArrayKind::saved) x.ask_for_huge_pages();
     }
     for (Index d = 0, to = count; d < call_.directions; ++d)
@@ -172,7 +180,7 @@ class Arguments {
         const Type counted = is_float ? type : x.type;
         if ((role.is_weight && !agree(weights, counted)) || (role.is_vector && counted != type)) return false;
         if (role.is_gradient && x.type != (type == kBfloat16 ? kFloat : type)) return false;
-        tensors_[to++] = {x.data, 0, x.axes == 2 ? x.strides[0] : 0, 0, is_float};
+        tensors_[to++] = {x.data, 0, x.axes == 2 ? x.strides[0] : 0, 0, x.type == kFloat};
       }
     engine_ = engine_for(type, weights == kNone ? type : weights);
     return engine_ && (weights != kInt8 || program.takes_int8);

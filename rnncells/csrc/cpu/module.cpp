@@ -59,6 +59,7 @@ const Program* best_form(const Call& call) {
 void run_all(Run engine, Call* calls, Index count, PyObject* threads) {
   const Index most = threads_from(threads);
   if (PyErr_Occurred()) throw Raised();
+  if (engine == run_float && may_round(calls[0])) engine = engine_for(kBfloat16, kBfloat16);
   thread_local Index entries = 0;
   const Index number = ++entries;
   double work = 0;
@@ -177,6 +178,12 @@ Object accept(PyObject* const* args) {
 
 Object has_bfloat16(PyObject* const*) { return share(engine_for(kBfloat16, kBfloat16) ? Py_True : Py_False); }
 
+// set_bfloat16_test(program, function): see Program::bfloat16_test. The function is never released.
+Object set_bfloat16_test(PyObject* const* args) {
+  const_cast<Program&>(program_in(args[0])).bfloat16_test = share(args[1]).release();
+  return share(Py_None);
+}
+
 Object vector_bytes(PyObject* const*) { return own(PyLong_FromLong(RNNCELLS_VECTOR_BYTES)); }
 
 Object operations(PyObject* const*) {
@@ -203,6 +210,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) try {
 
 PyMethodDef methods[] = {
     RNNCELLS_METHOD(accept, 12), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
+    RNNCELLS_METHOD(set_bfloat16_test, 2),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
     RNNCELLS_METHOD(run_step, 5),

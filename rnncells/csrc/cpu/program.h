@@ -129,6 +129,7 @@ struct Program {
   Index weights;            // how many numbers the products' parameters have
   bool needs_no_barrier;  // a step's products read only its inputs and its old state, and it sums no row
   bool takes_int8;  // no product has a source, two factors or a transposed block
+  void* bfloat16_test = nullptr;  // a Python function: whether the user allows bfloat16 products of float32
 
   Index count(ArrayKind kind) const {
     Index sum = 0;
@@ -148,7 +149,7 @@ struct Tensor {
   Index step;       // from one time step, or one packed token, to the next
   Index row;        // from one batch row, or one row of a parameter, to the next
   Index direction;  // from the first direction's part to the second's
-  bool is_float = false;  // float32 in a bfloat16 call, as the saved values always are
+  bool is_float = false;  // float32, which only the bfloat16 format has to ask
   // Saved values with no padding lie piece by piece, each as [tokens, its width], so that a tile is one run of
   // memory. Then this is the number of tokens, and `step` and `row` count tokens. Otherwise it is 0.
   Index tokens = 0;

@@ -18,12 +18,12 @@ from rnncells.compat.modes import is_eager, is_forward_mode, transform_in_use
 from rnncells.compat.probes import lacking
 from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import opaque
+from rnncells.runtime import matrix_units, opaque
 from rnncells.runtime.dtypes import Dtypes, as_promised, cast, result_dtype
 from rnncells.runtime.floor import operation, padding
 from rnncells.runtime.floor.stock import Stock, by_reference, mode_of_graph
 
-ALWAYS_WIDENED = ("cpu",)  # the devices on which torch's operation never runs in 16 bits
+ALWAYS_WIDENED = ("cpu",)  # where torch's operation runs in 16 bits only on matrix units
 
 
 def run(
@@ -121,7 +121,8 @@ def _converted(call: Stock, operands: Tensors, has_state: bool) -> Tensors:
     """
     x, states, weights = call.split(operands)
     would_round = has_state if is_autocast(x) else states[0].dtype != x.dtype
-    if would_round or x.device.type in ALWAYS_WIDENED:
+    has_units = is_eager() and matrix_units.win(operands, has_state)
+    if would_round or (x.device.type in ALWAYS_WIDENED and not has_units):
         return cast(operands, precise(x.dtype))
     dtype = result_dtype(x)
     return cast([x, *states], dtype) + _cast_as_block(weights, dtype)
