@@ -128,40 +128,55 @@ RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
 #endif
 }
 
-#else
+#elif defined(__AVX512VNNI__)
 
-// x86's int8 instructions need one unsigned side, so weights are read as w + 128. Scaling subtracts the excess.
+// The instruction needs one unsigned side, so weights are read as w + 128. Scaling subtracts the excess.
 constexpr unsigned kWeightExcess = 128;
 
 RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = kVectorBytes) {
   Bits words{};
-#if defined(__AVX512F__)
   if (count < kVectorBytes) words = (Bits)_mm512_maskz_loadu_epi8((std::uint64_t{1} << count) - 1, from);
-#else
-  if (count < kVectorBytes) std::memcpy(&words, from, count);
-#endif
   else std::memcpy(&words, from, kVectorBytes);
   return (Vec)(words ^ 0x80808080u);
 }
 
 RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
-#if defined(__AVX512VNNI__)
   return (Vec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)factor);
+}
+
 #else
-  typedef std::int16_t Halves __attribute__((vector_size(kVectorBytes)));
-  auto pairs = [](Halves a, Halves b) __attribute__((always_inline)) {  // a[0] * b[0] + a[1] * b[1], and so on
+
+// Older byte products saturate, so words hold two numbers of 16 bits.
+#define RNNCELLS_WIDENED
+constexpr unsigned kWeightExcess = 0;
+typedef std::int16_t Halves __attribute__((vector_size(kVectorBytes)));
+
+RNNCELLS_INLINE Vec load_words(const Weight* from, Index count = 2 * kLanes) {
 #if defined(__AVX512F__)
-    return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-    return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  return (Vec)_mm512_cvtepi8_epi16(_mm256_maskz_loadu_epi8((Index{1} << count) - 1, from));
 #else
-    const Bits products = (Bits)(a * b);  // each fits in 16 bits
-    return (Bits)(((Mask)(products << 16) >> 16) + ((Mask)products >> 16));
+  typedef std::int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+  Bytes bytes{};
+  if (count == 2 * kLanes) std::memcpy(&bytes, from, sizeof bytes);
+  else std::memcpy(&bytes, from, count);
+#if defined(__AVX2__)
+  return (Vec)_mm256_cvtepi8_epi16((__m128i)bytes);  // GCC would convert it in halves
+#else
+  return (Vec) __builtin_convertvector(bytes, Halves);
 #endif
-  };
-  const Halves even = (Halves)((Bits)factor << 8) >> 8, odd = (Halves)factor >> 8;
-  return (Vec)((Bits)sum + pairs(even, (Halves)weights & 255) + pairs(odd, (Halves)((Bits)weights >> 8) & 255));
 #endif
+}
+
+RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) {
+#if defined(__AVX512F__)
+  const Bits pairs = (Bits)_mm512_madd_epi16((__m512i)factor, (__m512i)weights);
+#elif defined(__AVX2__)
+  const Bits pairs = (Bits)_mm256_madd_epi16((__m256i)factor, (__m256i)weights);
+#else
+  const Bits products = (Bits)((Halves)factor * (Halves)weights);  // each fits in 16 bits
+  const Bits pairs = (Bits)(((Mask)(products << 16) >> 16) + ((Mask)products >> 16));
+#endif
+  return (Vec)((Bits)sum + pairs);
 }
 
 #endif
@@ -180,7 +195,11 @@ RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return a + b; }
 
 #endif
 
+#if defined(RNNCELLS_WIDENED)
+constexpr Index kGroup = 2;
+#else
 constexpr Index kGroup = sizeof(Real) / sizeof(Weight);
+#endif
 
 constexpr Index words_in(Index width) { return ceil_div(width, kGroup); }
 
@@ -225,15 +244,15 @@ inline Scaling narrow(Real* words, const Real* row, Index width) {
   }
   const Real largest = ((Vec)across_lanes(most, [](Mask a, Mask b) { return a > b ? a : b; }))[0];
   const Real factor = largest > Real(1e-30) ? 127 / largest : 0, rounder = 3 << 22;
-  for (Index j = 0; j < vectors_in(words_in(width)) * kVectorBytes; j += kLanes) {
+  for (Index j = 0; j < vectors_in(words_in(width)) * kLanes * kGroup; j += kLanes) {
     const Mask whole = (Mask)((Bits)(part(j) * factor + rounder) - (Bits)splat(rounder));
 #if defined(__aarch64__)  // GCC would convert lane by lane
-    const int8x16_t bytes = vqtbl1q_s8((int8x16_t)whole, uint8x16_t{0, 4, 8, 12});
+    const int8x16_t codes = vqtbl1q_s8((int8x16_t)whole, uint8x16_t{0, 4, 8, 12});
 #else
-    typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
-    const Bytes bytes = __builtin_convertvector(whole, Bytes);
+    typedef std::conditional_t<kGroup == 2, std::int16_t, std::int8_t> Codes __attribute__((vector_size(kVectorBytes / kGroup)));
+    const Codes codes = __builtin_convertvector(whole, Codes);
 #endif
-    std::memcpy(reinterpret_cast<char*>(words) + j, &bytes, kLanes);
+    std::memcpy(words + j / kGroup, &codes, kVectorBytes / kGroup);
     sum = (Mask)((Bits)sum + (Bits)whole);
   }
   sum = across_lanes(sum, [](Mask a, Mask b) { return (Mask)((Bits)a + (Bits)b); });

@@ -88,13 +88,7 @@ class Product {
     } else {
       for (Index i = 0; i < columns_.size; ++i) run_unpacked(columns_[backward ? columns_.size - 1 - i : i], rows);
     }
-    if constexpr (std::is_same_v<Weight, std::int8_t>)  // such a stage has one factor and no sources
-      for (Index row = 0; row < rows; ++row)
-        for (const Column& column : columns_)
-          for (Index j = 0; j < column.results; ++j) {
-            Real* sums = buffers_[column.result[j].target].at(row, column.first);
-            store(sums, scalings_[row].apply(load(sums)), plan_.is_dense ? column.lanes : kLanes);
-          }
+    if constexpr (std::is_same_v<Weight, std::int8_t>) scale_sums(rows);
   }
 
  private:
@@ -158,6 +152,18 @@ class Product {
       std::memcpy(to.at(row), &sum, Part * sizeof(Real));
     }
     if constexpr (Part > 1) add_columns<Part / 2>(to.from(done), a.from(done), b.from(done), rows, lanes);
+  }
+
+  // An int8 stage has one factor and no sources, so its results are whole numbers until now.
+  void scale_sums(Index rows) const {
+    const Index count = plan_.columns.size(), whole = plan_.is_dense ? count / kLanes * kLanes : count;
+    for (const Result& result : stage_->results)
+      for (Index row = 0; row < rows; ++row) {
+        const Scaling scaling = scalings_[row];
+        Real* sums = buffers_[result.target].at(row, plan_.columns.begin);
+        for (Index j = 0; j < whole; j += kLanes) store(sums + j, scaling.apply(load(sums + j)));
+        if (whole < count) store(sums + whole, scaling.apply(load(sums + whole)), count - whole);
+      }
   }
 
   // Cuts the factors into slabs, and gives their total depth.

@@ -14,6 +14,9 @@ constexpr int kMostRows = 8, kMostVectors = 4;
 #if defined(RNNCELLS_BY_LANE)
 // The tallest tile that leaves a register for each row's factors, and one for weights.
 constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1) / (vectors + 1)); }
+#elif defined(RNNCELLS_WIDENED)
+// The tallest tile that leaves registers for a row of weights, one broadcast and one product.
+constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 2) / vectors - 1); }
 #else
 // The tallest tile that leaves registers for a row of weights and one broadcast.
 constexpr int most_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1) / vectors - 1); }
