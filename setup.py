@@ -26,7 +26,7 @@ PLATFORM = sysconfig.get_platform()
 IS_WINDOWS, IS_MACOS = PLATFORM.startswith("win"), PLATFORM.startswith("macosx")
 BUILDS = {"portable": ""}
 if PLATFORM.endswith(("x86_64", "amd64")):
-    BUILDS["avx2"] = "-mavx2 -mfma"
+    BUILDS["avx2"] = "-mavx2 -mfma -mf16c"
     BUILDS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
 VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64}
 REQUIRED = os.environ.get("RNNCELLS_BUILDS", "").split()
@@ -36,19 +36,19 @@ if REQUIRED not in ([], ["all"]):
     BUILDS = {build: BUILDS[build] for build in REQUIRED}
 
 FORMATS = {
-    "float": "-DRNNCELLS_REAL=float",
+    "float": "-DRNNCELLS_REAL=float -DRNNCELLS_TAKES_HALVES",
     "double": "-DRNNCELLS_REAL=double",
     "int8": "-DRNNCELLS_REAL=float -DRNNCELLS_INT8",
 }
 # The binding asks the processor before it calls these.
 AVX512_FORMATS = {
     "vnni": FORMATS["int8"] + " -mavx512vnni",
-    "bfloat16": FORMATS["float"] + " -DRNNCELLS_BFLOAT16 -mavx512bf16",
+    "bfloat16": "-DRNNCELLS_REAL=float -DRNNCELLS_BFLOAT16 -mavx512bf16",
 }
 if PLATFORM.endswith(("aarch64", "arm64", "universal2")):
     FORMATS["sdot"] = FORMATS["int8"] + " -DRNNCELLS_SDOT"
     if PLATFORM.startswith("linux"):  # see has_fast_bfdot in platform.h
-        FORMATS["bfloat16"] = FORMATS["float"] + " -DRNNCELLS_BFLOAT16"
+        FORMATS["bfloat16"] = "-DRNNCELLS_REAL=float -DRNNCELLS_BFLOAT16"
 
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast"
 WARNINGS = "-Wall -Wno-parentheses"  # Clang would ask for them in `a & b ? c : d`

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import platform
 import sys
 import weakref
 from unittest import mock
@@ -16,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rnncells
 from helpers.engine_calls import shortcut_calls
-from helpers.support import assert_close, evaluate, random_state, twins
+from helpers.support import CPU_TARGETS, assert_close, evaluate, on_target, random_state, twins
 from rnncells.backends import cpu
 
 
@@ -219,3 +220,23 @@ def test_a_cells_activation_is_not_kept_alive():
     del activation
     gc.collect()
     assert watched() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (2, 3), (9, 20)])
+@pytest.mark.parametrize("name", CPU_TARGETS)
+@torch.no_grad()
+def test_16_bit_tensors_are_read_in_place_and_rounded_as_torch_does(name, dtype, steps, batch):
+    layer, x = rnncells.LSTM(21, 36, dtype=dtype), torch.randn(steps, batch, 21, dtype=dtype)
+    x[0, 1:2, 0] = torch.nan
+    state = tuple(torch.randn(2, 1, batch, 36, dtype=dtype))
+    with on_target(name), rnncells.use_backend("auto"):
+        if cpu.multiplies_in(dtype):
+            pytest.skip("these products round their factors")
+        with shortcut_calls() as taken:
+            found = layer(x, state)
+        expected = layer.float()(x.float(), tuple(h.float() for h in state))
+    has_no_float16 = name == "cpu-portable" and platform.machine() in ("x86_64", "AMD64")
+    assert any(taken) == (dtype == torch.bfloat16 or not has_no_float16)
+    expected = tree_map(lambda y: y.to(dtype), expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

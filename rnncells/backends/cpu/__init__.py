@@ -44,7 +44,8 @@ def builds() -> tuple[str, ...]:
 @delaying_forks()
 def load(build: str) -> ModuleType:
     module = importlib.import_module(f"rnncells.backends.cpu._{build}")
-    classes, dtypes = (Tensor, Parameter, Int8Weight), (torch.float, torch.double, torch.bfloat16)
+    classes = Tensor, Parameter, Int8Weight
+    dtypes = torch.float, torch.double, torch.bfloat16, torch.float16
     module.accept(
         tensors.dlpack_exchange(),
         *classes,

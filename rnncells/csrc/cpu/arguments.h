@@ -12,7 +12,7 @@ using Run = void (*)(const Call*, Index);
 
 // The engine for arrays of one type and weights of another; null if there is none.
 inline Run engine_for(Type arrays, Type weights) {
-  Run int8 = run_int8, bfloat16 = nullptr;
+  Run int8 = run_int8, bfloat16 = run_float;
 #ifdef RNNCELLS_AVX512
   if (has_vnni()) int8 = run_vnni;
   if (has_avx512_bfloat16()) bfloat16 = run_bfloat16;
@@ -23,6 +23,9 @@ inline Run engine_for(Type arrays, Type weights) {
 #endif
 #endif
   if (weights != arrays) return arrays == kFloat && weights == kInt8 ? int8 : nullptr;
+#if defined(RNNCELLS_AVX512) || defined(RNNCELLS_AVX2) || defined(__aarch64__)
+  if (arrays == kFloat16) return run_float;
+#endif
   return arrays == kFloat ? run_float : arrays == kDouble ? run_double : arrays == kBfloat16 ? bfloat16 : nullptr;
 }
 
@@ -31,7 +34,8 @@ inline Run engine_for(Type arrays, Type weights) {
 inline bool may_round(const Call& call) {
   PyObject* test = static_cast<PyObject*>(call.program->bfloat16_test);
   if (!test || call.steps == 1 || call.tokens < 16 || call.program->work * call.tokens < 1e6) return false;
-  return engine_for(kBfloat16, kBfloat16) && own(PyObject_CallNoArgs(test)).get() == Py_True;
+  if (call.arrays[0].storage != Storage::plain) return false;
+  return engine_for(kBfloat16, kBfloat16) != run_float && own(PyObject_CallNoArgs(test)).get() == Py_True;
 }
 
 // The steps that a call visits; see backends/walk.py.
@@ -167,7 +171,7 @@ class Arguments {
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
       if (array.kind == ArrayKind::saved && array.width && !lay_out_saved(array, x, tensors_[i])) return false;
-      tensors_[i].is_float = x.type == kFloat;
+      tensors_[i].storage = x.storage();
       if (array.kind == ArrayKind::output || array.kind == ArrayKind::saved) x.ask_for_huge_pages();
     }
     for (Index d = 0, to = count; d < call_.directions; ++d)
@@ -180,9 +184,10 @@ class Arguments {
         const Type counted = is_float ? type : x.type;
         if ((role.is_weight && !agree(weights, counted)) || (role.is_vector && counted != type)) return false;
         if (role.is_gradient && x.type != (type == kBfloat16 ? kFloat : type)) return false;
-        tensors_[to++] = {x.data, 0, x.axes == 2 ? x.strides[0] : 0, 0, x.type == kFloat};
+        tensors_[to++] = {x.data, 0, x.axes == 2 ? x.strides[0] : 0, 0, x.storage()};
       }
     engine_ = engine_for(type, weights == kNone ? type : weights);
+    if (engine_ == run_float && type != kFloat && !program.takes_halves) return false;
     return engine_ && (weights != kInt8 || program.takes_int8);
   }
 
@@ -227,7 +232,7 @@ class Arguments {
   // Padding stays where the shape puts it, since runtime/operators.py clears it.
   bool lay_out_saved(const Array& array, const View& x, Tensor& tensor) const {
     if (!call_.starts && call_.tokens < call_.steps * call_.batch) return true;
-    tensor = {x.data, call_.starts ? 1 : call_.batch, 1, array.width * call_.tokens, false, call_.tokens};
+    tensor = {x.data, call_.starts ? 1 : call_.batch, 1, array.width * call_.tokens, Storage::plain, call_.tokens};
     Index size = 1;
     for (int i = x.axes - 1; i >= 0; size *= x.shape[i--])
       if (x.shape[i] > 1 && x.strides[i] != size) return false;

@@ -6,6 +6,10 @@
 
 #include "simd.h"
 
+#if defined(RNNCELLS_TAKES_HALVES)
+#include "halves.h"
+#endif
+
 namespace rnncells {
 namespace {
 
@@ -188,8 +192,8 @@ RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return (Vec)((Bits)a + (Bits)b); }
 using Stored = Real;
 using Weight = Real;
 
-template <class... Count>
-RNNCELLS_INLINE Vec load_words(const Weight* from, Count... count) { return load(from, count...); }
+template <class T, class... Count>
+RNNCELLS_INLINE Vec load_words(const T* from, Count... count) { return load(from, count...); }
 RNNCELLS_INLINE Vec multiply_add(Vec sum, Vec factor, Vec weights) { return sum + factor * weights; }
 RNNCELLS_INLINE Vec add_sums(Vec a, Vec b) { return a + b; }
 
@@ -276,11 +280,14 @@ RowsOf<T> corner(const Tensor* params, const Block& block) {
   return {static_cast<T*>(param.data) + block.row * param.row + block.column, param.row};
 }
 
-// Calls `use` with a dummy value of the tensor's element type: T, or float in a bfloat16 call.
+// Calls `use` with a dummy value of the tensor's element type: T, unless the format takes others too.
 template <class T, class Use>
 RNNCELLS_INLINE void with_type(const Tensor& tensor, Use use) {
+#if defined(RNNCELLS_TAKES_HALVES)
+  if (tensor.storage != Storage::plain) return tensor.storage == Storage::bfloat16 ? use(Bfloat16{}) : use(Float16{});
+#endif
   if constexpr (!std::is_same_v<Stored, Real>)
-    if (tensor.is_float) return use(Real{});
+    if (tensor.storage == Storage::plain) return use(Real{});
   use(T{});
 }
 

@@ -90,7 +90,7 @@ class MapTile {
 
   // Lets the instructions read or write the tensor itself, if the tile is whole vectors of it.
   RNNCELLS_INLINE void alias(const Move& x, const Outside& outside) const {
-    if ((std::is_same_v<Stored, Real> || outside.array.is_float) && outside.is_one_run && size() % kLanes == 0)
+    if (outside.array.storage == Storage::plain && outside.is_one_run && size() % kLanes == 0)
       frame.tiles[x.buffer].data = static_cast<Real*>(outside.array.data) + outside.of(frame.tokens[row]);
   }
 

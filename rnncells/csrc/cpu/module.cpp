@@ -163,7 +163,7 @@ Object accept(PyObject* const* args) {
   if (host.exchange->major != 1 || !host.exchange->view)
     return own(PyErr_Format(PyExc_ImportError, "torch offers DLPack %u; the engine needs 1", host.exchange->major));
   for (PyObject** field : {&host.tensor, &host.parameter, &host.int8_weight, &host.float32, &host.float64,
-                           &host.bfloat16, &host.empty, &host.empty_saved})
+                           &host.bfloat16, &host.float16, &host.empty, &host.empty_saved})
     *field = Py_NewRef(*args++);
   if (!PyArg_ParseTuple(args[0], "KKL", &host.storage_bytes, &host.storage_offset, &host.tensor_offset)) throw Raised();
   if (!PyArg_ParseTuple(args[1], "KL", &host.parallel_for, &host.most_threads)) throw Raised();
@@ -176,7 +176,7 @@ Object accept(PyObject* const* args) {
   return share(Py_None);
 }
 
-Object has_bfloat16(PyObject* const*) { return share(engine_for(kBfloat16, kBfloat16) ? Py_True : Py_False); }
+Object has_bfloat16(PyObject* const*) { return share(engine_for(kBfloat16, kBfloat16) != run_float ? Py_True : Py_False); }
 
 // set_bfloat16_test(program, function): see Program::bfloat16_test. The function is never released.
 Object set_bfloat16_test(PyObject* const* args) {
@@ -209,7 +209,7 @@ PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) try {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, count>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    RNNCELLS_METHOD(accept, 12), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
+    RNNCELLS_METHOD(accept, 13), RNNCELLS_METHOD(has_bfloat16, 0), RNNCELLS_METHOD(operations, 0),
     RNNCELLS_METHOD(set_bfloat16_test, 2),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),

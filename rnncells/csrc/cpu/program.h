@@ -128,6 +128,7 @@ struct Program {
   Index widest_state;       // of the carries
   Index weights;            // how many numbers the products' parameters have
   bool needs_no_barrier;  // a step's products read only its inputs and its old state, and it sums no row
+  bool takes_halves;  // in the float format: it saves nothing, and has no transposed block and no gradient
   bool takes_int8;  // no product has a source, two factors or a transposed block
   void* bfloat16_test = nullptr;  // a Python function: whether the user allows bfloat16 products of float32
 
@@ -143,13 +144,15 @@ struct Program {
   }
 };
 
+enum class Storage { plain, bfloat16, float16 };  // plain: the format's Real, or int8 weights
+
 // A tensor whose columns are adjacent. Strides count elements.
 struct Tensor {
   void* data;
   Index step;       // from one time step, or one packed token, to the next
   Index row;        // from one batch row, or one row of a parameter, to the next
   Index direction;  // from the first direction's part to the second's
-  bool is_float = false;  // float32, which only the bfloat16 format has to ask
+  Storage storage = Storage::plain;
   // Saved values with no padding lie piece by piece, each as [tokens, its width], so that a tile is one run of
   // memory. Then this is the number of tokens, and `step` and `row` count tokens. Otherwise it is 0.
   Index tokens = 0;

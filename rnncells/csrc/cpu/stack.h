@@ -36,6 +36,7 @@ class Stack {
     auto mask = [&](int i) { return masks == Py_None ? Py_None : PyTuple_GetItem(masks, i); };
     if (!read_input(x, PyTuple_GetItem(route, 2), PyTuple_GetItem(route, 3) == Py_True, mask(0), mask(1))) return false;
     const Index directions = walk_.call.directions;
+    if (may_mix && x_.type == kFloat16) return false;  // the results would not have autocast's type
     if (!read_weights(weights, names, count * directions, may_mix)) return false;
     const Object variant = own(PyLong_FromLong((walk_.call.steps > 1) + 2 * params_->has_int8));
     programs_ = own(PyObject_GetItem(PyTuple_GetItem(route, 0), variant.get()));

@@ -87,6 +87,7 @@ class Reader : public Words<Reader> {
   static void classify(Program& program) {
     program.roles.resize(program.params.size());
     program.takes_int8 = true;
+    program.takes_halves = program.totals.empty() && !program.count(ArrayKind::saved);
     for (const Carry& carry : program.carries) program.widest_state = std::max(program.widest_state, program.buffers.at(carry.buffer).width);
     for (const Total& total : program.totals) program.roles.at(total.block.array).is_gradient = true;
     for (const Section* section : {&program.before, &program.loop, &program.after})
@@ -95,6 +96,7 @@ class Reader : public Words<Reader> {
           for (const Block& block : result.blocks) {
             Role& role = program.roles.at(block.array);
             (stage.kind == StageKind::dot ? role.is_weight : role.is_gradient) = true;
+            program.takes_halves &= stage.kind == StageKind::dot && !block.transposed;
             program.takes_int8 &= result.source == kNone && result.blocks.size() == 1 && !block.transposed;
           }
     for (const Section* section : {&program.before, &program.loop, &program.after})

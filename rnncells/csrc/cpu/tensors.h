@@ -29,13 +29,13 @@ struct DLExchange {
 constexpr int kDLCpu = 1;
 using Type = int;  // DLPack's code, times 256, plus the bits
 constexpr Type kInt8 = 8, kInt64 = 64, kFloat = 2 * 256 + 32, kDouble = 2 * 256 + 64, kBfloat16 = 4 * 256 + 16;
-constexpr Type kBool = 6 * 256 + 8;
+constexpr Type kFloat16 = 2 * 256 + 16, kBool = 6 * 256 + 8;
 
 // What the engine needs from Python. `accept` sets it, and it lives as long as the process.
 struct {
   const DLExchange* exchange;
   PyObject *tensor, *parameter, *int8_weight;  // classes; other subclasses may keep their values elsewhere
-  PyObject *float32, *float64, *bfloat16;
+  PyObject *float32, *float64, *bfloat16, *float16;
   PyObject* empty;        // makes a tensor from (shape, strides, dtype)
   PyObject* empty_saved;  // makes one for saved values from (shape, like)
   PyObject *codes, *scales, *parameters, *requires_grad, *grad_fn;  // names of attributes
@@ -105,6 +105,7 @@ struct View {
   }
 
   Index columns() const { return shape[axes - 1]; }
+  Storage storage() const { return type == kBfloat16 ? Storage::bfloat16 : type == kFloat16 ? Storage::float16 : Storage::plain; }
   Index item_bytes() const { return type % 256 / 8; }
 
   // Gives a matrix a third axis, of size 1. `kNone` changes nothing.
@@ -134,7 +135,7 @@ inline Object allocate(View& x, int absent) {
   for (int i = x.axes - 1; i > 0; --i)
     if (__builtin_mul_overflow(x.strides[i], x.shape[i], &x.strides[i - 1])) throw std::bad_alloc();
   const Object shape = tuple_of(x.shape, x.axes, absent), strides = tuple_of(x.strides, x.axes, absent);
-  PyObject* dtype = x.type == kFloat ? host.float32 : x.type == kDouble ? host.float64 : host.bfloat16;
+  PyObject* dtype = x.type == kFloat ? host.float32 : x.type == kDouble ? host.float64 : x.type == kBfloat16 ? host.bfloat16 : host.float16;
   Object tensor = own(PyObject_CallFunctionObjArgs(host.empty, shape.get(), strides.get(), dtype, nullptr));
   View made;
   if (!made.read_new(tensor.get())) throw std::bad_alloc();

@@ -170,7 +170,7 @@ class Worker {
   void bind(Index direction) {
     for (Index i = 0; i < Index(program_.arrays.size()); ++i) {
       arrays_[i] = call_.arrays[i];
-      const Index bytes = arrays_[i].is_float ? sizeof(Real) : sizeof(Stored);
+      const Index bytes = arrays_[i].storage == Storage::plain ? sizeof(Real) : 2;
       arrays_[i].data = static_cast<char*>(arrays_[i].data) + direction * arrays_[i].direction * bytes;
     }
     const Index count = program_.params.size();
