@@ -54,9 +54,12 @@ def on_pool(deal):
 
     address = ctypes.cast(parallel_for, ctypes.c_void_p).value
     try:
-        with mock.patch.object(machine, "pool", lambda: (address, 64)):
-            cpu.load(build)
-        yield counts
+        with (
+            mock.patch.object(machine, "pool", lambda: (address, 64)),
+            # Loading makes the engine forget that this pool is slow, or it would do without.
+            mock.patch.object(cpu, "engine", lambda: cpu.load(build)),
+        ):
+            yield counts
     finally:
         cpu.load(build)
 
@@ -83,6 +86,7 @@ def shaped_call(parts, members):
 
 CALLS = {
     "columns": lambda: layer_call(400, 6, 1),
+    "levels": lambda: layer_call(16, 400, 2),
     "rows": lambda: layer_call(16, 40, 64),
     "shaped teams": lambda: shaped_call(2, 2),
     "shaped rows": lambda: shaped_call(3, 1),

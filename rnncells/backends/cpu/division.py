@@ -15,8 +15,10 @@ from rnncells.compiler.ir.program import REPLAYED_STEPS, Program
 from rnncells.compiler.planning.kernels import Kernel, Kernels, kernels
 
 _WAKING, _BARRIER = 40000, 700  # other threads, once for a call; a team, for each shared kernel
+_THREAD = 1000  # to start and await each thread beyond the second
 _BYTES_PER_CYCLE = 16  # that a core gets from beyond its own caches
 _WIDEST_IN_LANES = 1024  # a wider value fills the vectors by itself
+_PRIVATE_BYTES = 256 << 20  # the most that more than two teams' copies of the gradients take
 _MOST_ROWS, _MOST_CHUNK_STEPS = 96, 256
 _SHARED = ("param", "gradient", "once")
 _OWN = ("step", "state", "chunk", "history", "upcoming")
@@ -27,6 +29,7 @@ class Division(NamedTuple):
     members: int  # threads in a team, which share each large kernel
     rows: int  # that go through the loop together
     chunk_steps: int  # that the work before and after the loop covers at once
+    cycles: float = 0  # that the busiest thread takes
 
 
 class Costs:
@@ -47,13 +50,15 @@ class Costs:
         is_narrow = usual.widest <= _WIDEST_IN_LANES and 2 * batch >= usual.lanes
         for in_lanes in (False, True) if is_narrow and not self._replays else (False,):
             layout = self._layout(in_lanes, itemsize)
-            for parts in {min(batch, threads >> i) for i in range(threads.bit_length())}:
+            most = min(batch, max(2, _PRIVATE_BYTES // max(1, layout.gradient_bytes)))
+            for parts in {min(most, threads >> i) for i in range(threads.bit_length())}:
                 spare = 1 if in_lanes else threads // parts
                 for members in {spare >> i for i in range(spare.bit_length())}:
                     division, each_step, once = layout.estimate(batch, parts, members)
                     options.append((steps * each_step + once, in_lanes, division))
-        _, in_lanes, division = min(options)
-        return in_lanes, division._replace(chunk_steps=min(division.chunk_steps, steps))
+        cycles, in_lanes, division = min(options)
+        chunk_steps = min(division.chunk_steps, steps)
+        return in_lanes, division._replace(chunk_steps=chunk_steps, cycles=cycles)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -69,6 +74,7 @@ class _Layout:
         loop, others = found.phases["loop"], found.phases["before"] + found.phases["after"]
         self._weights, self._other_weights = (sum(map(self._weight, x)) for x in (loop, others))
         widths = (x.nest.count if x.kind == "map" else x.nest.written() for x in loop)
+        self.gradient_bytes = self._bytes("gradient")
         self.widest = max(widths, default=0)
         self.estimate = functools.lru_cache(256)(self._estimate)
 
@@ -125,7 +131,8 @@ class _Layout:
                     cycles = (cycles + 4 * moved) / members + _BARRIER * math.log2(2 * members)
                 total += cycles / steps
         packing = (self._weights + self._other_weights) / members / 4
-        once = packing + (parts > 1) * self._bytes("gradient") / 3 + (parts * members > 1) * _WAKING
+        starting = (parts * members > 1) * (_WAKING + _THREAD * (parts * members - 2))
+        once = packing + (parts > 1) * self.gradient_bytes / 3 + starting
         return Division(parts, members, rows, chunk), total * own / rows, once
 
     def _cycles(self, kernel: Kernel, rows: int, steps: int) -> float:

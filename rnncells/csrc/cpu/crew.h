@@ -5,7 +5,7 @@
 // pool deals the seats to its threads, but it may have fewer than it claims (in a nested call, under
 // OMP_DYNAMIC, in a forked child), or be slow to start them. So a thread that is done takes the
 // tasks that nobody has begun. Tasks that meet at barriers need a thread each, and for those the
-// crew starts substitutes.
+// crew starts substitutes. While the pool is slower than that, the caller does without it.
 #pragma once
 
 #include <cfenv>
@@ -30,10 +30,17 @@ class Crew {
 
   // Every thread calls `script(hand)`, which must go through the same phases in each. Returns when
   // all tasks have run. If any threw, or no thread could be had for it, this throws std::bad_alloc.
+  // `cycles` is about what the call would take without the pool.
   template <class Script>
-  static void run(Index seats, Script script) {
+  static void run(Index seats, double cycles, Script script) {
     Crew crew(seats, &script, [](void* x, Hand& hand) { (*static_cast<Script*>(x))(hand); });
-    seats > 1 ? machine.parallel_for(seats, enter, &crew) : enter(0, 1, &crew);
+    if (seats > 1 && pool_record.is_worth_it(cycles)) {
+      const Clock::time_point start = Clock::now();
+      machine.parallel_for(seats, enter, &crew);
+      pool_record.add(Clock::now() - start, Clock::duration(crew.time_without_pool_));
+    } else {
+      enter(0, seats, &crew);
+    }
     // The last tasks may be running on substitutes, which may yet start others.
     crew.signal_.await([&] { return crew.substitutes_at_work_ == 0; });
     for (Substitute& substitute : crew.substitutes_)
@@ -52,15 +59,7 @@ class Crew {
     // A phase of `task(seat)` for the first `count` seats. These tasks must not wait for each other.
     template <class Task>
     void each(Index count, Task task) {
-      await_last_phase();
-      ++phase_, tasks_ += count;
-      auto take = [&](Index begin, Index end) {
-        for (Index seat = begin; seat < end; ++seat)
-          if (claim(seat)) guarded(task, seat), crew_.count(crew_.ended_, tasks_);
-      };
-      take(begin_, std::min(end_, count));
-      auto is_claimed = [&](const std::atomic<Index>& phase) { return phase >= phase_; };
-      if (!spin_until([&] { return std::all_of(crew_.claims_.begin(), crew_.claims_.begin() + count, is_claimed); })) take(0, count);
+      run_phase(count, [&](Index seat) { crew_.time_without_pool_ += timed(task, seat).count(); });
     }
 
     // As `each`, but the tasks may wait for each other. They start once all seats have a thread and
@@ -68,26 +67,48 @@ class Crew {
     template <class Prepare, class Task>
     void together(Index count, Prepare prepare, Task task) {
       arrivals_ += count;
-      each(count, [&](Index seat) {
-        guarded(prepare, seat);
+      run_phase(count, [&](Index seat) {
+        const Clock::duration preparing = timed(prepare, seat);
         call_the_roll(count);
-        task(seat);
+        crew_.time_without_pool_ += ((preparing + timed(task, seat)) / count + kThreadStart).count();
       });
+    }
+
+    // As `together`, for tasks that wait only for earlier seats. One thread can run those by itself.
+    template <class Prepare, class Task>
+    void in_order(Index count, Prepare prepare, Task task) {
+      const bool is_alone = end_ - begin_ == Index(crew_.claims_.size()) && arrivals_ == 0;  // or substitutes have joined
+      if (!is_alone) return together(count, prepare, task);
+      each(count, prepare), each(count, task);
     }
 
    private:
     // Longer than a busy machine takes to give a woken thread its turn.
     static constexpr auto kPatience = std::chrono::milliseconds(10);
+    static constexpr auto kThreadStart = std::chrono::microseconds(40);
 
     template <class Task>
-    void guarded(Task& task, Index seat) try {
-      task(seat);
-    } catch (const std::exception&) {
-      crew_.has_failed_ = true;
+    void run_phase(Index count, Task task) {
+      crew_.signal_.await([&] { return crew_.ended_ >= tasks_; });
+      ++phase_, tasks_ += count;
+      auto take = [&](Index begin, Index end) {
+        for (Index seat = begin; seat < end; ++seat)
+          if (claim(seat)) task(seat), crew_.count(crew_.ended_, tasks_);
+      };
+      take(begin_, std::min(end_, count));
+      auto is_claimed = [&](const std::atomic<Index>& phase) { return phase >= phase_; };
+      if (!spin_until([&] { return std::all_of(crew_.claims_.begin(), crew_.claims_.begin() + count, is_claimed); })) take(0, count);
     }
 
-    void await_last_phase() {
-      crew_.signal_.await([&] { return crew_.ended_ >= tasks_; });
+    template <class Task>
+    Clock::duration timed(Task& task, Index seat) {
+      const Clock::time_point start = Clock::now();
+      try {
+        task(seat);
+      } catch (const std::exception&) {
+        crew_.has_failed_ = true;
+      }
+      return Clock::now() - start;
     }
 
     bool claim(Index seat) {
@@ -158,6 +179,7 @@ class Crew {
   std::vector<Substitute> substitutes_;
   alignas(kLineBytes) std::atomic<Index> ended_{0};
   std::atomic<Index> arrived_{0}, substitutes_at_work_{0};
+  std::atomic<Clock::rep> time_without_pool_{0};  // as the tasks that have ended suggest
   std::atomic<bool> has_failed_{false};
   Signal signal_;
 };

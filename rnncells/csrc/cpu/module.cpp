@@ -93,7 +93,7 @@ Object run_shaped(PyObject* const* args) {
   shaped::Call call{static_cast<const shaped::Program*>(PyCapsule_GetPointer(args[0], shaped::kCapsule))};
   int batch_first, reverse;
   if (!call.program || !PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
-  if (!PyArg_ParseTuple(args[5], "LLLL", &call.parts, &call.members, &call.rows, &call.chunk_steps)) throw Raised();
+  if (!PyArg_ParseTuple(args[5], "LLLLd", &call.parts, &call.members, &call.rows, &call.chunk_steps, &call.cycles)) throw Raised();
   call.threads = threads_from(args[6]);
   std::vector<Index> lengths(args[2] == Py_None ? 0 : std::max<Index>(PyList_Size(args[2]), 0));
   for (Index i = 0; i < Index(lengths.size()); ++i) lengths[i] = PyLong_AsLongLong(PyList_GetItem(args[2], i));
@@ -154,6 +154,25 @@ Object run_step(PyObject* const* args) {
   return own(PyTuple_Pack(2, step.results.get(), step.fingerprint(args[2]).get()));
 }
 
+// divide(a tuple of the levels' programs, (steps, batch, directions, threads)): `Divisions`, as a list of tuples.
+Object divide(PyObject* const* args) {
+  Call call{};
+  call.levels = PyTuple_Size(args[0]);
+  if (call.levels < 0 || !PyArg_ParseTuple(args[1], "LLLL", &call.steps, &call.batch, &call.directions, &call.threads)) throw Raised();
+  if (std::min({call.levels, call.steps, call.batch, call.directions, call.threads}) < 1 ||
+      __builtin_mul_overflow(call.steps, call.batch, &call.tokens))
+    return own(PyErr_Format(PyExc_ValueError, "every count must be positive, and steps * batch below 2**63"));
+  std::vector<Call> calls(call.levels, call);
+  for (Index i = 0; i < call.levels; ++i) {
+    calls[i].program = &program_in(PyTuple_GetItem(args[0], i));
+    calls[i].program = best_form(calls[i]);
+  }
+  Object found = own(PyList_New(0));
+  for (const auto& counts : divisions_in_run_float(calls.data(), call.levels))
+    if (PyList_Append(found.get(), tuple_of(counts.data(), counts.size(), kNone).get()) != 0) throw Raised();
+  return found;
+}
+
 // accept(DLPack's exchange capsule, the fields of `host` up to `empty_saved`, a tuple of the next three,
 // a tuple of the last two, the cache's size).
 // It fills in `host` and `machine`, so it must be called before any other function.
@@ -167,7 +186,7 @@ Object accept(PyObject* const* args) {
     *field = Py_NewRef(*args++);
   if (!PyArg_ParseTuple(args[0], "KKL", &host.storage_bytes, &host.storage_offset, &host.tensor_offset)) throw Raised();
   if (!PyArg_ParseTuple(args[1], "KL", &host.parallel_for, &host.most_threads)) throw Raised();
-  machine = {PyLong_AsLongLong(args[2]), parallel_for};
+  machine = {PyLong_AsLongLong(args[2]), parallel_for}, pool_record = {};
   host.codes = own(PyUnicode_InternFromString("codes")).release();
   host.scales = own(PyUnicode_InternFromString("scales")).release();
   host.parameters = own(PyUnicode_InternFromString("_parameters")).release();
@@ -213,17 +232,14 @@ PyMethodDef methods[] = {
     RNNCELLS_METHOD(set_bfloat16_test, 2),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
-    RNNCELLS_METHOD(run_step, 5),
+    RNNCELLS_METHOD(run_step, 5), RNNCELLS_METHOD(divide, 2),
     {},
 };
 
 }  // namespace
 }  // namespace rnncells
 
-#define RNNCELLS_JOIN(a, b) a##b
-#define RNNCELLS_INIT(build) RNNCELLS_JOIN(PyInit__, build)
-
-PyMODINIT_FUNC RNNCELLS_INIT(RNNCELLS_BUILD)() {
+PyMODINIT_FUNC RNNCELLS_JOIN(PyInit__, RNNCELLS_BUILD)() {
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "engine", nullptr, -1, rnncells::methods, nullptr, nullptr, nullptr, nullptr};
   using namespace rnncells;

@@ -1,6 +1,7 @@
 // A lowered program, as backends/cpu/lower.py writes it, and the arguments of one call.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -181,5 +182,13 @@ void run_int8(const Call*, Index);      // float, with int8 for the weights of a
 void run_vnni(const Call*, Index);      // the same, with AVX-512's int8 dot product
 void run_sdot(const Call*, Index);      // the same, with Arm's
 void run_bfloat16(const Call*, Index);  // AVX-512 and Arm only; the gradients of parameters are float
+
+// How `run_float` would divide these calls, whose tensors it does not read: for each wavefront or
+// lone level, its levels, and each level's directions, parts and members. See team.h.
+using Divisions = std::vector<std::array<Index, 4>>;
+Divisions divisions_in_run_float(const Call*, Index);
+
+#define RNNCELLS_PASTE(a, b) a##b
+#define RNNCELLS_JOIN(a, b) RNNCELLS_PASTE(a, b)
 
 }  // namespace rnncells

@@ -1,14 +1,18 @@
 // How one thread waits for others: it spins while they are likely to be running, and then sleeps.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <thread>
 
 #include "platform.h"
 
 namespace rnncells {
+
+using Clock = std::chrono::steady_clock;
 
 // Where threads sleep. Signals share these, so that they need no destructor and can lie in an arena.
 struct Bed {
@@ -18,21 +22,77 @@ struct Bed {
 constexpr Index kBeds = 61;
 inline Bed* beds;  // [kBeds]; never freed, since daemon threads outlive static objects
 
+// What the calling thread has lately gained by the pool. The pool returns only when each of its
+// threads has had a core, so on a busy machine a short call is quicker without it.
+class PoolRecord {
+ public:
+  // For a call that would take so many cycles without the pool.
+  bool is_worth_it(double cycles) const {
+    return cycles > kCyclesPerSecond * std::chrono::duration<double>(last_visit_).count() || Clock::now() >= reopens_;
+  }
+
+  // A visit's time, and what its call would have taken without. Savings excuse a later delay, up to a point.
+  void add(Clock::duration visit, Clock::duration without) {
+    using namespace std::chrono_literals;
+    savings_ = std::min<Clock::duration>(savings_ + without - visit, 20ms);
+    if (savings_ >= 0s) return;
+    reopens_ = Clock::now() + std::min<Clock::duration>(-32 * savings_, 500ms);
+    last_visit_ = visit, savings_ = 0s;
+  }
+
+ private:
+  static constexpr double kCyclesPerSecond = 4e9;
+  Clock::duration savings_{}, last_visit_{};
+  Clock::time_point reopens_{};
+};
+inline thread_local PoolRecord pool_record;
+
 namespace {
 
-using Clock = std::chrono::steady_clock;
+// Keeps a thread from a way of waiting that has wasted time, for longer after each waste in a row.
+class Backoff {
+ public:
+  bool allows(Clock::time_point now) const { return now >= resumes_; }
 
-// False if `is_ready` has not come true in about the time that sleeping and waking would take.
+  void succeed() { pause_ -= pause_ / 16; }
+
+  void waste(Clock::duration time) {
+    resumes_ = Clock::now() + pause_;
+    pause_ = std::min(4 * (pause_ + time), 256 * std::min<Clock::duration>(time, std::chrono::milliseconds(2)));
+  }
+
+ private:
+  Clock::duration pause_{};
+  Clock::time_point resumes_{};
+};
+
+// False if `is_ready` has not come true within the time that is worth staying awake.
+//
+// Yielding costs nothing on an idle core, and is the quickest way to hand a shared one to a thread of
+// the same call. But a busy process keeps the core for milliseconds, so beside one this only spins.
+// That in turn is wasted if the awaited thread has no core, and then it gives up at once.
 template <class Ready>
 bool spin_until(Ready is_ready) {
-  constexpr auto kLongest = std::chrono::microseconds(100);
-  for (Clock::time_point end{};;) {
+  constexpr auto kLongestSpin = std::chrono::microseconds(200), kTimeSlice = std::chrono::microseconds(700);
+  auto spin_briefly = [&] {
     for (int i = 0; i < 32; ++i, relax())
       if (is_ready()) return true;
-    const Clock::time_point now = Clock::now();
-    if (end == Clock::time_point{}) end = now + kLongest;
-    if (now > end) return false;
+    return false;
+  };
+  if (spin_briefly()) return true;
+  thread_local Backoff yielding, spinning;
+  const Clock::time_point start = Clock::now();
+  const bool yields = yielding.allows(start);
+  if (!yields && !spinning.allows(start)) return false;
+  for (Clock::time_point now = start; now < start + kLongestSpin;) {
+    if (yields) std::this_thread::yield();
+    const Clock::duration away = Clock::now() - now;
+    if (yields && away > kTimeSlice) return yielding.waste(away), is_ready();
+    if (spin_briefly()) return (yields ? yielding : spinning).succeed(), true;
+    now += away;
   }
+  if (!yields) spinning.waste(kLongestSpin);
+  return false;
 }
 
 // Whoever makes a condition true calls `notify` afterwards. That is cheap if nobody sleeps.

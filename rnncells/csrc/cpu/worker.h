@@ -20,6 +20,8 @@ struct Team {
 
 class Worker {
  public:
+  Relay relay;
+
   // Allocates all of this thread's memory, so that nothing can throw while others wait for it.
   Worker(const Call& call, const Costs& costs, const Division& division, Index thread, Arena& arena)
       : call_(call), program_(*call.program), division_(division) {
@@ -110,7 +112,7 @@ class Worker {
     packs_ = call_.steps * rows_.size > (bytes < machine.cache_bytes / 2 ? 12 : bytes < 4 * machine.cache_bytes ? 24 : 56);
     passes_ = Parts(rows_.size, target);
     pass_rows_ = passes_.length(0);
-    chunk_rows_ = std::min(std::max(target, costs.gradients ? Index{128} : 0), call_.steps * pass_rows_);
+    chunk_rows_ = std::min(std::max(target, costs.gradients ? Index{128} : 0), std::min(call_.steps, division_.chunk_steps) * pass_rows_);
   }
 
   // A buffer that no other member reads is private, and holds only this member's columns. If members
@@ -218,7 +220,9 @@ class Worker {
         counts_[taken++] = counted;
         for (Index i = 0; i < counted; ++i) tokens_[tokens++] = token(step, rows[i]);
       }
+      relay.await(next);
       run_chunk(rows, {counts_, taken}, tokens, reverse, active);
+      if (rows.end() == rows_.end()) relay.publish(next);
     }
     move_states(rows, {0, active}, false);
     member_.meet();

@@ -41,7 +41,7 @@ void RNNCELLS_RUN(const Call& asked) {
   Call call = asked;
   if (call.threads < call.parts * call.members) call.parts = std::min(call.parts, call.threads), call.members = 1;
   std::vector<std::unique_ptr<Worker>> workers(call.parts * call.members);
-  Crew::run(workers.size(), [&](Crew::Hand& hand) { run_phases(call, workers.data(), hand); });
+  Crew::run(workers.size(), call.cycles * (call.members > 1 ? 1 : call.parts), [&](Crew::Hand& hand) { run_phases(call, workers.data(), hand); });
 }
 
 }  // namespace rnncells::shaped

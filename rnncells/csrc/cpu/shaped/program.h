@@ -63,6 +63,7 @@ struct Call {
   Index steps, batch, threads;
   Index parts, members;    // teams, which take different rows; and threads in each
   Index rows, chunk_steps;  // that go through the loop together; that `before` and `after` cover
+  double cycles;            // that the busiest thread takes, roughly
 };
 
 // Each is engine.cpp, compiled for one type. It may throw std::bad_alloc.
