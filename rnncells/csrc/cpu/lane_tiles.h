@@ -45,15 +45,15 @@ RNNCELLS_INLINE void add_products(Vec (&sums)[R][V], const Real* b, MultiplyAdd 
   });
 }
 
-// Adds the products of one row of b. Row r's factor is the word at `place(r)`. The first `Adjacent` lie in line.
-template <int Adjacent = 0, int R, int V, class Place>
-RNNCELLS_INLINE void add_row(Vec (&sums)[R][V], const Real* b, Place place) {
+// Adds the products of one row of b. Row r's factor is the word at `address(r)`. The first `Adjacent` lie in line.
+template <int Adjacent = 0, int R, int V, class Address>
+RNNCELLS_INLINE void add_row(Vec (&sums)[R][V], const Real* b, Address address) {
   constexpr int kInVectors = Adjacent / kLanes * kLanes;
   Vec vectors[R];
   Real words[R];
   repeat<R>([&](auto r) __attribute__((always_inline)) {
-    if constexpr (r >= kInVectors) std::memcpy(&words[r], place(r), sizeof(Real));
-    else if constexpr (r % kLanes == 0) vectors[r / kLanes] = load(place(r));
+    if constexpr (r >= kInVectors) std::memcpy(&words[r], address(r), sizeof(Real));
+    else if constexpr (r % kLanes == 0) vectors[r / kLanes] = load(address(r));
   });
   add_products(sums, b, [&](auto r, Vec sum, Vec weights) __attribute__((always_inline)) {
     if constexpr (r >= kInVectors) return multiply_add_lane<0>(sum, words[r], weights);
