@@ -19,6 +19,7 @@ from tools import arm, variant, windows
 from tools.variant import ROOT, require, run
 
 DIST = ROOT / "dist"
+BUILD = (sys.executable, "-m", "build", "--quiet", "--no-isolation")
 METADATA = re.compile(r"rnncells[^/]*\.(dist|egg)-info/.*|PKG-INFO|setup\.cfg")
 X86_BUILDS = ("avx512", "avx2", "portable")
 
@@ -37,7 +38,7 @@ def compare(archive: Path, names: list[str], expected: set[str]) -> None:
 def make_sdist() -> Path:
     for old in DIST.glob("*.tar.gz"):
         old.unlink()
-    run(sys.executable, "-m", "build", "--quiet", "--sdist")
+    run(*BUILD, "--sdist")
     (sdist,) = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as tar:
         names = [member.name.partition("/")[2] for member in tar if member.isfile()]
@@ -53,7 +54,7 @@ def make_wheel(name: str, tag: str, libraries: list[str], **environment: str) ->
         shutil.rmtree(old)
     for old in DIST.glob(f"*-{tag}.whl"):
         old.unlink()
-    run(sys.executable, "-m", "build", "--quiet", "--wheel", "-n", cwd=tree, **environment)
+    run(*BUILD, "--wheel", cwd=tree, **environment)
     (built,) = tree.glob("dist/*.whl")
     if tag.startswith("manylinux"):  # this refuses a library that needs a later system
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # patchelf
