@@ -47,8 +47,9 @@ bench: $(VENV)/.bench engine
 gpu-check:
 	$(PYTHON) -m bench.gpu $(ARGS)
 
+# Under make -j, ninja would complain that it cannot reach make's job server.
 engine: $(VENV)/.tools
-	$(RUN) setup.py --quiet build_ext --inplace
+	MAKEFLAGS= $(RUN) setup.py --quiet build_ext --inplace
 
 # --system-site-packages does not reach into an active environment, so its folder is linked.
 $(VENV)/.tools:
