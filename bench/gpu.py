@@ -135,6 +135,11 @@ def on_row(args: argparse.Namespace, runner: Runner, action: str, row: str) -> P
     return Part(f"{action} {row}", ["-m", module, *given])
 
 
+def row_deadline(args: argparse.Namespace, seconds: float, end: float) -> float:
+    """A dry run interprets its kernels, so limits that are meant for a card do not apply."""
+    return end if args.dry_run else min(end, time.monotonic() + seconds)
+
+
 def forced(args: argparse.Namespace, runner: Runner, end: float) -> None:
     rows = [name for name in ROWS if name in args.rows]
     parity = [] if args.no_parity else parity_parts(DRY_PARITY if args.dry_run else PARITY)
@@ -147,12 +152,12 @@ def forced(args: argparse.Namespace, runner: Runner, end: float) -> None:
     for future in running:
         future.result()
     for row in rows:
-        runner.run(on_row(args, runner, "time", row), min(end, time.monotonic() + TIMING_LIMIT))
+        runner.run(on_row(args, runner, "time", row), row_deadline(args, TIMING_LIMIT, end))
 
 
 def auto(args: argparse.Namespace, runner: Runner, end: float) -> None:
     for row in [name for name in ROWS if name in args.rows]:
-        runner.run(on_row(args, runner, "auto", row), min(end, time.monotonic() + AUTO_LIMIT))
+        runner.run(on_row(args, runner, "auto", row), row_deadline(args, AUTO_LIMIT, end))
     if not args.dry_run:
         table = standings.table(store.read_all(torch.device("cuda", 0)))
         write(runner.results, {"kind": "verdicts", "text": table})
@@ -164,7 +169,7 @@ def on_all_cores(args: argparse.Namespace, runner: Runner, end: float) -> None:
         runner.run(Part("build the CPU engine", ["setup.py", "build_ext", "--inplace"]), end)
     for row in [w.name for w in CPU if w.name in args.rows]:
         part = on_row(args, runner, "cpu", row)._replace(threads=cores)
-        runner.run(part, min(end, time.monotonic() + TIMING_LIMIT))
+        runner.run(part, row_deadline(args, TIMING_LIMIT, end))
 
 
 STAGES = {"forced": forced, "auto": auto, "cpu": on_all_cores}

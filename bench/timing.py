@@ -27,7 +27,7 @@ def race(
     last contender's threads. ``wait`` waits for a device.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS if seconds else 2):  # quartiles need two
         for name, call in contenders.items():
             _repeat(call, wait, seconds / ROUNDS / 2)
             samples[name] += _repeat(call, wait, seconds / ROUNDS)

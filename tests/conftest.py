@@ -39,6 +39,7 @@ fused._allocate, GpuCall.allocate = poisoned(fused._allocate), poisoned(GpuCall.
 matrix_units.dtype = constant(lambda: None)
 
 after_import("torch._dynamo.guards", overheads.skip_timing_of_guards)
+after_import("torch.onnx._internal.exporter._registration", overheads.share_onnx_registry)
 after_import("triton.runtime.interpreter", overheads.trim_interpreter)
 
 

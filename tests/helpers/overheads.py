@@ -1,4 +1,4 @@
-"""Switches off work that Dynamo and Triton's interpreter do for nobody, in the tests' process."""
+"""Switches off work that torch and Triton's interpreter do for nobody, in the tests' process."""
 
 import dataclasses
 import functools
@@ -7,6 +7,12 @@ import functools
 def skip_timing_of_guards(guards):
     """For a line in its log, Dynamo flushes the processor's caches after each compilation."""
     guards.profile_guard_manager = lambda *args: 0.0
+
+
+def share_onnx_registry(registration):
+    """Each export would list ONNX's operators anew, which takes half a second."""
+    registry = registration.ONNXRegistry
+    registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
 
 
 def trim_interpreter(interpreter):

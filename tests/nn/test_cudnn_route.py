@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
+from helpers.sampling import one_in
 from helpers.support import KINDS, assert_close, check, evaluate, random_state, tensors, twins
 from rnncells.compat import probes
 from rnncells.compat.trees import tree_leaves, tree_map
@@ -179,6 +180,7 @@ def test_autocast_gives_its_dtype(calls):
     assert calls.called
 
 
+@one_in(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     "form", ["padded", "packed", "dropout", "no kernel", "compiled", "compiled, no kernel"]

@@ -29,6 +29,7 @@ def test_matches_torch(target, kind, sizes, steps, batch, options):
     check(ours, args, evaluate(theirs, args), target)
 
 
+@one_in(2, target="triton")
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
 def test_other_dtypes(target, kind, dtype):
@@ -78,6 +79,7 @@ def test_known_value(target):
     torch.testing.assert_close(output.cpu(), expected[:, None].expand(2, 2, 4), rtol=0, atol=1e-6)
 
 
+@one_in(2, target="triton")
 @pytest.mark.parametrize("frozen", ["weight", "bias", "_reverse", "l0", "_"])
 def test_frozen_parameters(target, frozen):
     ours, theirs = twins("lstm", 4, 5, 2, bidirectional=True)

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 
 def test_a_dry_run_checks_and_times_a_row(tmp_path):
-    arguments = f"ARGS=--dry-run --rows elman --jobs 1 --out {tmp_path}"
+    arguments = f"ARGS=--dry-run --rows elman --jobs 1 --seconds 1000 --out {tmp_path}"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     done = subprocess.run(command, cwd=gpu.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
