@@ -190,7 +190,8 @@ def _clamp(a: Node, min: Operand | None = None, max: Operand | None = None) -> N
     if isinstance(max, Node):
         bound = where(lt(max, raised), max, bound)
     if isinstance(min, Node):
-        bound = where(lt(a, min) if max is None else lt(a, min) * lt(min, max), min, bound)
+        is_ordered = le if _SPLITS_TIES else lt  # whether min gets the gradient if it equals max
+        bound = where(lt(a, min) if max is None else lt(a, min) * is_ordered(min, max), min, bound)
     tests = ([] if min is None else [le(min, a)]) + ([] if max is None else [le(a, max)])
     return where(functools.reduce(Node.__mul__, tests), a, bound)
 

@@ -114,14 +114,20 @@ def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> tup
 
 
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    if torch.__version__ >= "2.16.0.dev0":  # the unused triangle no longer gets a gradient
+        factor = factor.triu() if upper else factor.tril()
+    return _solved_by_factor(b, factor, upper)
+
+
+def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    return _solved_by_factor(_identity(factor), factor, upper)
+
+
+def _solved_by_factor(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     """As in torch, the value comes from one triangle, and both get a gradient."""
     lower = factor.mT if upper else factor
     lower = with_gradient_of(lower, lower.tril())
     return _solved(lower.mT, _solved(lower, b, swaps_rows=False), swaps_rows=False)
-
-
-def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return _cholesky_solve(_identity(factor), factor, upper)
 
 
 def _matrix_exp(a: Tensor) -> Tensor:
