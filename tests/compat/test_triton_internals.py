@@ -66,7 +66,7 @@ def cache(tmp_path_factory):
         "triton.compiler ASTSource",
         "triton.knobs runtime",
         "triton.language tuple",
-        "triton.language.extra.libdevice exp",
+        "triton.language.extra.cuda.libdevice exp",
         "triton.backends.compiler GPUTarget",
         "triton.runtime.interpreter TensorHandle",
     ],
