@@ -42,7 +42,7 @@ def attempt(
         if array.kind == "output":
             x.zero_()
     lowered = program.compiled["cpu", in_lanes]
-    return engine.run_shaped(lowered, way, lengths, arrays, params, division[:4], threads)
+    return engine.run_shaped(lowered, way, lengths, arrays, params, division, threads)
 
 
 def in_order(

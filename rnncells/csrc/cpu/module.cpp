@@ -93,7 +93,7 @@ Object run_shaped(PyObject* const* args) {
   shaped::Call call{static_cast<const shaped::Program*>(PyCapsule_GetPointer(args[0], shaped::kCapsule))};
   int batch_first, reverse;
   if (!call.program || !PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
-  if (!PyArg_ParseTuple(args[5], "LLLL|d", &call.parts, &call.members, &call.rows, &call.chunk_steps, &call.cycles)) throw Raised();
+  if (!PyArg_ParseTuple(args[5], "LLLLd", &call.parts, &call.members, &call.rows, &call.chunk_steps, &call.cycles)) throw Raised();
   call.threads = threads_from(args[6]);
   std::vector<Index> lengths(args[2] == Py_None ? 0 : std::max<Index>(PyList_Size(args[2]), 0));
   for (Index i = 0; i < Index(lengths.size()); ++i) lengths[i] = PyLong_AsLongLong(PyList_GetItem(args[2], i));

@@ -22,6 +22,9 @@ struct Bed {
 constexpr Index kBeds = 61;
 inline Bed* beds;  // [kBeds]; never freed, since daemon threads outlive static objects
 
+// When threads may yield again, after one lost its core for long. It is for all, since substitutes are new each call.
+inline std::atomic<Clock::rep> yields_resume{0};
+
 // What the calling thread has lately gained by the pool. The pool returns only when each of its
 // threads has had a core, so on a busy machine a short call is quicker without it.
 class PoolRecord {
@@ -49,21 +52,10 @@ inline thread_local PoolRecord pool_record;
 
 namespace {
 
-// Keeps a thread from a way of waiting that has wasted time, for longer after each waste in a row.
-class Backoff {
- public:
-  bool allows(Clock::time_point now) const { return now >= resumes_; }
-
-  void succeed() { pause_ -= pause_ / 16; }
-
-  void waste(Clock::duration time) {
-    resumes_ = Clock::now() + pause_;
-    pause_ = std::min(4 * (pause_ + time), 256 * std::min<Clock::duration>(time, std::chrono::milliseconds(2)));
-  }
-
- private:
-  Clock::duration pause_{};
-  Clock::time_point resumes_{};
+// A thread's spins in vain. After each in a row, it does without for twice as long.
+struct Backoff {
+  Clock::duration pause{};
+  Clock::time_point resumes{};
 };
 
 // False if `is_ready` has not come true within the time that is worth staying awake.
@@ -73,25 +65,26 @@ class Backoff {
 // That in turn is wasted if the awaited thread has no core, and then it gives up at once.
 template <class Ready>
 bool spin_until(Ready is_ready) {
-  constexpr auto kLongestSpin = std::chrono::microseconds(200), kTimeSlice = std::chrono::microseconds(700);
+  using namespace std::chrono_literals;
+  constexpr Clock::duration kLongestSpin = 200us, kLongestPause = 50ms, kTimeSlice = 1ms, kWithoutYields = 250ms;
   auto spin_briefly = [&] {
     for (int i = 0; i < 32; ++i, relax())
       if (is_ready()) return true;
     return false;
   };
   if (spin_briefly()) return true;
-  thread_local Backoff yielding, spinning;
+  thread_local Backoff backoff;
   const Clock::time_point start = Clock::now();
-  const bool yields = yielding.allows(start);
-  if (!yields && !spinning.allows(start)) return false;
-  for (Clock::time_point now = start; now < start + kLongestSpin;) {
+  const bool yields = start.time_since_epoch().count() >= yields_resume;
+  if (!yields && start < backoff.resumes) return false;
+  for (Clock::time_point last = start; last < start + kLongestSpin;) {
     if (yields) std::this_thread::yield();
-    const Clock::duration away = Clock::now() - now;
-    if (yields && away > kTimeSlice) return yielding.waste(away), is_ready();
-    if (spin_briefly()) return (yields ? yielding : spinning).succeed(), true;
-    now += away;
+    const Clock::time_point now = Clock::now();
+    if (yields && now - last > kTimeSlice) yields_resume = (now + kWithoutYields).time_since_epoch().count();
+    if (spin_briefly()) return backoff.pause /= 2, true;
+    last = now;
   }
-  if (!yields) spinning.waste(kLongestSpin);
+  if (!yields) backoff = {std::min(2 * backoff.pause + kLongestSpin, kLongestPause), Clock::now() + backoff.pause};
   return false;
 }
 
