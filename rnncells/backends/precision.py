@@ -18,7 +18,7 @@ def precise(dtype: torch.dtype) -> torch.dtype:
 
     In bfloat16 a forget gate of 0.999 would be 1, and a sum of ones would stop at 256.
     """
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float32 else torch.promote_types(dtype, torch.float32)
 
 
 def is_autocast(x: Tensor) -> bool:

@@ -25,15 +25,14 @@ from rnncells.capture.edges import Around
 from rnncells.capture.export import Resumed
 from rnncells.capture.looking import despite_effects, look
 from rnncells.capture.probe import Recipe, Seen
-from rnncells.capture.step import ROWS_MEET, Step, plain_step
+from rnncells.capture.step import ROWS_MEET, Step, arguments_of, plain_step
 from rnncells.compat import dynamo
 from rnncells.compat.modes import is_observed, transform_in_use
 from rnncells.compat.probes import constant, lacking
 from rnncells.compat.trees import replaced, tree_flatten, tree_leaves, tree_unflatten
 from rnncells.compiler.ir import stored
 from rnncells.compiler.ir.graph import Unfusable, ancestors
-from rnncells.compiler.tracing.strided import part_of
-from rnncells.compiler.tracing.trace import as_matrix, stored_step
+from rnncells.compiler.tracing.trace import stored_step
 from rnncells.runtime import recording, routing
 from rnncells.runtime.admission import card
 from rnncells.runtime.dtypes import Dtypes, first_float
@@ -279,17 +278,7 @@ def _assemble(
         fits = dtypes is not None or value.dtype == x.dtype
         return value if fits and value.device == x.device else value.to(x)
 
-    params, per_row, outers = [], [], dict(recipe.per_row)
-    for number, i in enumerate(recipe.params):
-        if number not in outers:
-            params.append(as_matrix(fit(values[i])))
-        elif recipe.is_flat:
-            rows = _by_row(fit(values[i]), outers[number], walk.batch)
-            per_row.append(walk.time_major(rows.expand(walk.steps, -1, -1)))
-        else:
-            params.append(_by_row(fit(values[i]), outers[number], walk.batch))
-    for param, *where in recipe.parts:  # a part may be of an earlier part
-        params.append(part_of(params[param], *where))
+    params, per_row = arguments_of(recipe, values, walk, fit)
     return Step(
         (stored_step, recipe.graph, recipe.output_shapes),
         params,
@@ -299,13 +288,6 @@ def _assemble(
         dtypes,
         coding,
         function,
-    )
-
-
-def _by_row(value: Tensor, outer: int, batch: int) -> Tensor:
-    """A value that is an array ``(outer, B, inner)``, as ``(B, outer * inner)``."""
-    if batch == 0:  # an empty batch is captured with two rows, so the prologue has made two
-        return _by_row(value, outer, 2)[:0]
-    return (value if outer == 1 else value.reshape(outer, batch, -1).transpose(0, 1)).reshape(
-        batch, -1
+        None,
+        seen.origin and seen,
     )

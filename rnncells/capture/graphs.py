@@ -22,7 +22,7 @@ from rnncells.capture import reasons, validation
 from rnncells.capture.probe import Probed, probe
 from rnncells.compat import checkpoints
 from rnncells.compat.forks import cached_property
-from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded
+from rnncells.compat.guarded import SWITCHED_OFF, CannotCapture, Guarded, Guards
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime.places import is_users
 from rnncells.runtime.reach import CONTAINERS, SCALARS, Named, Reach
@@ -47,19 +47,38 @@ class Captured:
     prologue: Callable[..., Sequence[Any]]
     args: Sequence[Any]
     known: dict[Any, Any]  # for what is found out about this graph
+    guards: Guards
 
     @cached_property
     def values(self) -> Sequence[Any]:
         """The prologue's results. It runs once, since a checkpoint counts what it saves."""
         return self.prologue(*self.args)
 
+    def reader(self, function: Any, samples: Any) -> Callable[[Any], Sequence[Any] | None] | None:
+        """The quickest way to ``values`` for a later step, which gives None if the guards fail.
 
-def _backend(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
+        It is None itself if Dynamo offers no such way. The arguments are those of this call.
+        """
+        x, state = samples
+        used = [bool(node.users) for node in self.probed.prologue.find_nodes(op="placeholder")]
+        given = {"function": function, "x": x, "state": state}
+        if (fetch := self.guards.fetcher(given, self.args, used)) is None:
+            return None
+        prologue = self.prologue
+
+        def read(function: Any) -> Sequence[Any] | None:
+            args = fetch({"function": function, "x": x, "state": state})
+            return None if args is None else prologue(*args)
+
+        return read
+
+
+def _backend(module: fx.GraphModule, guards: Guards) -> Callable[..., Any]:
     probed = Probed(module)
     prologue = fx.GraphModule(module, probed.prologue).forward
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     known: dict[Any, Any] = {}
-    return lambda *args: [Captured(probed, prologue, args, known)] * count
+    return lambda *args: [Captured(probed, prologue, args, known, guards)] * count
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -103,11 +122,6 @@ _refused: dict[_Outline, str] = {}  # for all models, since some code makes one 
 def _kind_of(function: Any) -> Any:
     owner = owner_of(function)
     return type(owner) if isinstance(owner, torch.nn.Module) else owner
-
-
-def find_known(function: Any, signature: Any, samples: Any) -> tuple[Captured, Any] | None:
-    """As ``find``, but only among the graphs that steps of its kind share already."""
-    return _shared(_kind_of(function), signature).cached(function, *samples)
 
 
 def find(

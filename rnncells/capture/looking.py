@@ -57,9 +57,10 @@ def sampled(x: Any, state: Any) -> tuple[Any, Any]:
 
     Dynamo would make a new graph for the real ones whenever their strides or aliases changed.
     """
-    leaves = tree_leaves((x, state))
+    leaves: list[Tensor] = []
+    structure = outline((x, state), leaves)
     examples = tuple([(h.shape[1:], h.dtype, h.device) for h in leaves])
-    signature = (outline((x, state)), examples, is_autocast(leaves[0]))
+    signature = (structure, examples, is_autocast(leaves[0]))
     batches = tuple([h.shape[0] or (0 if leaves[0].shape[0] else 2) for h in leaves])
     return signature, arranged_like((x, state), _samples(examples, batches))
 
@@ -84,13 +85,6 @@ def _eagerly(function: StepCallable, x: Any, state: Any, aim: str) -> Seen:
         return _shapes_of(graphs.find(function, signature, samples))
     traced = functools.partial(_traced, samples, aim)
     return traced(graphs.find(function, signature, samples, traced))
-
-
-@dynamo.untraced
-def look_again(function: StepCallable, signature: Any, samples: Any) -> Seen | None:
-    """``look`` with no new capture, given what ``sampled`` gave. Raises ``Unfusable``."""
-    found = graphs.find_known(function, signature, samples)
-    return found and _traced(samples, choice.BEST, found)
 
 
 def despite_effects(function: StepCallable, x: Any, state: Any) -> Seen | None:
@@ -136,7 +130,7 @@ def _traced(samples: Any, aim: str, found: tuple[graphs.Captured, Any]) -> Seen:
     if isinstance(call.known[key], str):
         raise Unfusable(call.known[key])
     spec, recipe, edges = call.known[key]
-    return Seen(spec, (), recipe, values, edges)
+    return Seen(spec, (), recipe, values, edges, (call, samples))
 
 
 def _real(example: Tensor, size: Callable[[Any], int]) -> Tensor:

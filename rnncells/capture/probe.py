@@ -349,3 +349,4 @@ class Seen(NamedTuple):
     recipe: Any = None
     values: Sequence[Any] = ()  # the results of the prologue
     edges: Any = None  # if the recipe is for a part of the step; see choice.py
+    origin: Any = None  # in an eager call, the ``Captured`` and the samples that it was found for

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor
 from rnncells.backends.walk import Walk
 from rnncells.capture import noise
 from rnncells.capture.coding import Coding
+from rnncells.capture.probe import Recipe, Seen
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import arranged_like, tree_leaves
 from rnncells.compiler.ir.checks import CheckFailed
-from rnncells.compiler.tracing.trace import Equations, Tensors
+from rnncells.compiler.tracing.strided import part_of
+from rnncells.compiler.tracing.trace import Equations, Tensors, as_matrix
 from rnncells.runtime import entrance, plain, routing
 from rnncells.runtime.dtypes import Dtypes
 from rnncells.runtime.plain import StepCallable
@@ -56,6 +58,7 @@ class Step(NamedTuple):
     coding: Coding | None = None  # if the equations do not take the user's tensors as they are
     function: StepCallable | None = None  # that was traced; its own loop decides if a check fails
     outer: Outer | None = None
+    seen: Seen | None = None  # of ``function``, if an eager call captured it
 
     def sequences(self, inputs: Any, walk: Walk) -> list[Tensor]:
         """The equations' inputs for a whole walk. Pending random numbers are drawn now."""
@@ -114,6 +117,37 @@ class Step(NamedTuple):
         if coding:
             outputs, finals = coding.results(outputs, finals, walk)
         return self.assemble(outputs), arranged_like(state, finals)
+
+
+def arguments_of(
+    recipe: Recipe, values: Sequence[Any], walk: Walk, fit: Callable[[Tensor], Tensor] | None = None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A graph's parameters and its inputs that are fixed for each row, from a prologue's results.
+
+    ``fit`` gives each of those the graph's dtype and device.
+    """
+    params, per_row, outers = [], [], dict(recipe.per_row)
+    for number, i in enumerate(recipe.params):
+        value = values[i] if fit is None else fit(values[i])
+        if number not in outers:
+            params.append(as_matrix(value))
+        elif recipe.is_flat:
+            rows = _by_row(value, outers[number], walk.batch)
+            per_row.append(walk.time_major(rows.expand(walk.steps, -1, -1)))
+        else:
+            params.append(_by_row(value, outers[number], walk.batch))
+    for param, *where in recipe.parts:  # a part may be of an earlier part
+        params.append(part_of(params[param], *where))
+    return params, per_row
+
+
+def _by_row(value: Tensor, outer: int, batch: int) -> Tensor:
+    """A value that is an array ``(outer, B, inner)``, as ``(B, outer * inner)``."""
+    if batch == 0:  # an empty batch is captured with two rows, so the prologue has made two
+        return _by_row(value, outer, 2)[:0]
+    return (value if outer == 1 else value.reshape(outer, batch, -1).transpose(0, 1)).reshape(
+        batch, -1
+    )
 
 
 def plain_step(function: StepCallable, x: Any, state: Any, refusal: str) -> Step:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rnncells import capture
 from rnncells.backends.walk import Walk, select
+from rnncells.capture import repeats
 from rnncells.capture.step import Step, run_plainly
 from rnncells.cells.masks import with_new_masks
 from rnncells.compat.hooks import has_hooks
@@ -126,7 +127,18 @@ class Cell(torch.nn.Module):
 
         They go to ``fresh``, or to the cell's own initial state if that is None.
         """
-        return self._planned(inputs, state, walk, resets, fresh).run(inputs, resets)
+        if resets is not None:
+            return self._planned(inputs, state, walk, resets, fresh).run(inputs, resets)
+        if state is not None and (found := repeats.run(self, inputs, state, walk, "unroll")):
+            return found
+        x = first_step(inputs, walk)
+        filled = self._filled(x, state)
+        if state is None and (found := repeats.run(self, inputs, filled, walk, "unroll")):
+            return found
+        planned = self._with_step(x, inputs, filled, walk, fresh)
+        if planned.step is not None and planned.step.function is self:
+            repeats.remember(planned.step, inputs, filled, walk, "unroll")
+        return planned.run(inputs, None)
 
     def _unroll_masked(
         self, mask: Tensor, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
@@ -144,6 +156,9 @@ class Cell(torch.nn.Module):
         state = self._filled(x, state)
         if resets is not None and fresh is None and not self._starts_at_zero():
             fresh = self._filled(x, None, False)
+        return self._with_step(x, inputs, state, walk, fresh)
+
+    def _with_step(self, x: Any, inputs: Any, state: Any, walk: Walk, fresh: Any) -> Unroll:
         if has_gaps(state) or (fresh is not None and has_gaps(fresh)):
             return Unroll(self, None, state, fresh, walk)
         try:
@@ -367,6 +382,8 @@ def first_step(inputs: Any, walk: Walk) -> Any:
 
 def _extent(inputs: Any, axis: int) -> tuple[int, int, Tensor]:
     """The steps, batch size and first tensor of a sequence whose time axis is ``axis``."""
+    if type(inputs) is Tensor and len(shape := inputs.shape) > 1:
+        return shape[axis], shape[1 - axis], inputs
     leaves = tree_leaves(inputs)
     for x in leaves or [inputs]:
         if not isinstance(x, Tensor):

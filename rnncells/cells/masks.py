@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.compat.layers import descendants
 from rnncells.compat.modes import is_eager
 
 # Below this many elements the fixed cost of ``_from_bytes``, about ten calls, outweighs its gain.
@@ -54,7 +55,7 @@ class MaskKeeper(torch.nn.Module):
 
 def renew_masks(root: torch.nn.Module) -> list[tuple[MaskKeeper, dict[str, Tensor]]]:
     """Makes every keeper in ``root`` draw anew; gives the masks that they had."""
-    kept = [(m, m._masks) for m in root.modules() if isinstance(m, MaskKeeper)]
+    kept = [(m, m._masks) for m in descendants(root) if isinstance(m, MaskKeeper)]
     for keeper, _ in kept:
         keeper._masks = {}
     return kept

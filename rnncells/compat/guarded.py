@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from rnncells.compat import dynamo, scopes
 from rnncells.compat.forks import delaying_forks, new_lock
@@ -50,10 +51,52 @@ class CannotCapture(Exception):
         self.changes: list[Change] = list(changes)
 
 
+class Guards:
+    """The guards on one graph, for a caller that knows which graph it expects.
+
+    Checking them directly takes a third of the time that a call of the compiled function does.
+    """
+
+    def __init__(self, module: fx.GraphModule, scope: dict[str, Any]) -> None:
+        nodes = module.graph.find_nodes(op="placeholder")
+        sources = [getattr(node, "_dynamo_source", None) for node in nodes]
+        self._paths = [getattr(source, "name", None) for source in sources]  # as "L['x'].weight"
+        self._scope, self.checker = scope, None
+
+    def fetcher(
+        self, names: dict[str, Any], args: Sequence[Any], used: Sequence[bool]
+    ) -> Callable[[dict[str, Any]], Sequence[Any] | None] | None:
+        """A function from the traced function's arguments, by name, to those of the graph.
+
+        It gives None if the guards fail, and leaves out those arguments that are not ``used``.
+        It is tried on ``names``, which must give ``args``; if that fails there is no such function.
+        """
+        callback = optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+        for_stance = optional("torch._dynamo.eval_frame:_callback_from_stance")
+        helpers = optional("torch._dynamo.guards:_get_closure_vars", dict)()
+        paths = [path if is_used else None for path, is_used in zip(self._paths, used, strict=True)]
+
+        def fetch(names: dict[str, Any]) -> Sequence[Any] | None:
+            # Dynamo drops a graph's entry at a reset, and when an object that it holds by id dies.
+            is_kept = manager.cache_entry is not None
+            is_free = callback() is None and for_stance(False) is False  # else it decides what runs
+            return read(names) if is_kept and is_free and check(names) else None
+
+        try:
+            manager = self.checker.guard_manager  # type: ignore[attr-defined]
+            check, space = manager.root.check, {**helpers, "G": self._scope}
+            read = eval(f"lambda L: [{', '.join(map(str, paths))}]", space)
+            pairs = list(itertools.compress(zip(fetch(names), args, strict=True), used))  # type: ignore[arg-type]
+        except Exception:  # Dynamo is not as expected
+            return None
+        return fetch if all(a is b or (type(a) is int and a == b) for a, b in pairs) else None
+
+
 class _Trace(threading.local):
     """What this thread's ``Guarded.compile`` learns while Dynamo traces."""
 
     changes: list[Change]
+    guards: Guards | None = None
     checkers: list[Any] | None = None
 
 
@@ -69,8 +112,8 @@ class Guarded:
     """Runs ``function`` as Dynamo's graph of it, for as long as Dynamo's guards on that hold.
 
     ``function`` must return None when it is not being traced, and call ``finish_trace`` last when
-    it is. ``backend`` is a compiler back end. Side effects are refused, or with ``drops_effects``
-    left out.
+    it is. ``backend`` compiles a graph, given that and its ``Guards``. Side effects are refused, or
+    with ``drops_effects`` left out.
     """
 
     _numbers = itertools.count()
@@ -102,7 +145,7 @@ class Guarded:
             stack = getattr(error, "real_stack", None)
             raise CannotCapture(str(error), stack, _trace.changes) from None
         finally:
-            _trace.checkers = None
+            _trace.checkers = _trace.guards = None
         if result is None:
             raise CannotCapture(SWITCHED_OFF)
         self._graphs += 1
@@ -117,9 +160,10 @@ class Guarded:
         modes: list[Any] = []
         backend = self._backend
 
-        def noting_backend(*args: Any) -> Any:
+        def noting_backend(module: fx.GraphModule, examples: Any) -> Any:
             modes.append(torch._guards.TracingContext.get().fake_mode)
-            return backend(*args)
+            _trace.guards = Guards(module, scope)
+            return backend(module, _trace.guards)
 
         with _keeping_validation():
             compiled = torch.compile(own, backend=noting_backend, fullgraph=True)
@@ -164,10 +208,16 @@ def _keeping_validation() -> Iterator[None]:
 def finish_trace() -> bool:
     """Notes what the trace would change, for a message, and what will hold its guards."""
     if (checkers := _trace.checkers) is not None:
-        dynamo.add_guard(lambda builder, guard: checkers.append(builder.check_fn_manager))
+        dynamo.add_guard(functools.partial(_note_checker, checkers))
         with contextlib.suppress(AttributeError):
             _trace.changes = list(_changes(dynamo.translator().output.side_effects))
     return True
+
+
+def _note_checker(checkers: list[Any], builder: Any, guard: Any) -> None:
+    checkers.append(builder.check_fn_manager)
+    if _trace.guards is not None:
+        _trace.guards.checker = builder.check_fn_manager
 
 
 def _changes(effects: Any) -> Iterator[Change]:

@@ -50,6 +50,8 @@ def own_hooks(module: torch.nn.Module) -> Hooks:
 
 
 def has_global_hooks() -> bool:
+    if _ARE_KNOWN and not torch.compiler.is_dynamo_compiling():
+        return any(_GLOBAL)
     return not _ARE_KNOWN or sum([len(table) for table in _GLOBAL]) > 0
 
 

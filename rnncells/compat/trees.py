@@ -6,7 +6,8 @@ Python's own containers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -73,13 +74,20 @@ _LEAVES = (Leaf, Tensor)
 
 def tree_leaves(tree: Any) -> list[Any]:
     """Several times as quick as torch's for tensors, and for tuples and lists of them."""
-    if _is_sequence(tree):
-        return [leaf for part in tree for leaf in tree_leaves(part)]
-    return [tree] if isinstance(tree, _LEAVES) else _leaves(tree)
+    if type(tree) is Tensor:
+        return [tree]
+    if not _is_sequence(tree):
+        return [tree] if isinstance(tree, _LEAVES) else _leaves(tree)
+    leaves = []
+    for part in tree:
+        leaves += [part] if type(part) is Tensor else tree_leaves(part)
+    return leaves
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """``tree_map`` of one tree, as quick as ``tree_leaves``."""
+    if type(tree) is Tensor:
+        return function(tree)
     if _is_sequence(tree):
         return rebuilt(tree, [map_leaves(function, part) for part in tree])
     return function(tree) if isinstance(tree, _LEAVES) else tree_map(function, tree)
@@ -98,16 +106,43 @@ def rebuilt(sequence: Any, items: list[Any]) -> Any:
 
 def _is_sequence(tree: Any) -> bool:
     """A tuple, a list or a named tuple. To ``pytree``, their other subclasses are leaves."""
-    return isinstance(tree, (tuple, list)) and (
-        type(tree) in (tuple, list) or hasattr(tree, "_fields")
-    )
+    kind = type(tree)
+    return kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields"))
 
 
-def outline(tree: Any) -> Any:
-    """Equal for trees of one structure, and several times as quick to make and to hash as that."""
+def outline(tree: Any, leaves: list[Any]) -> Any:
+    """Equal for trees of one structure, and several times as quick to make and to hash as that.
+
+    The tree's leaves are added to ``leaves``.
+    """
+    if isinstance(tree, _LEAVES):
+        leaves.append(tree)
+        return None
     if _is_sequence(tree):
-        return type(tree), *[outline(part) for part in tree]
-    return None if isinstance(tree, _LEAVES) else tree_structure(tree)
+        found = [type(tree)]
+        for part in tree:
+            found.append(outline(part, leaves))
+        return tuple(found)
+    own, spec = tree_flatten(tree)
+    leaves += own
+    return spec
+
+
+def arranger(tree: Any, first: int = 0) -> Callable[[Sequence[Any]], Any]:
+    """``arranged_like`` for many calls with one structure, whose leaves start at ``first``."""
+    if isinstance(tree, _LEAVES):
+        return operator.itemgetter(first)
+    if not _is_sequence(tree):
+        own, spec = tree_flatten(tree)
+        end = first + len(own)
+        return lambda leaves: tree_unflatten(leaves[first:end], spec)
+    if type(tree) is tuple and len(tree) > 1 and all(isinstance(x, _LEAVES) for x in tree):
+        return operator.itemgetter(*range(first, first + len(tree)))
+    parts, make = [], getattr(type(tree), "_make", type(tree))
+    for part in tree:
+        parts.append(arranger(part, first))
+        first += len(tree_leaves(part))
+    return lambda leaves: make([part(leaves) for part in parts])
 
 
 def tree_structure(tree: Any) -> Any:

@@ -51,6 +51,11 @@ def scan(
     axis = int(batch_first)
     xs = [] if inputs is None else tree_leaves(inputs)
     steps = _count_steps(xs, steps, axis)
+    is_masked = lengths is not None or resets is not None or mask is not None
+    if xs and not is_masked and (batch := _common_batch(xs, axis)):
+        walk = Walk(steps, batch, (bool(reverse),), bool(batch_first))
+        if results := repeats.run(step, inputs, state, walk, "scan"):
+            return results
     if isinstance(step, Cell) and state is not None and resets is None and has_none(state):
         inputs = tuple(inputs) if isinstance(inputs, list) else inputs  # a list would be of steps
         return step.unroll(
@@ -74,7 +79,6 @@ def scan(
         return _Attempt(step, inputs, state, like, walk, cuts, real, batched)
 
     has_batch = len(shapes) > 0 and all(len(shape) and shape[0] == shapes[0][0] for shape in shapes)
-    is_masked = lengths is not None or resets is not None or mask is not None
     needs_batch = batch_first or (lengths is not None and lengths.dim() > 0)
     needs_batch = needs_batch or any(x is not None and x.dim() > 1 for x in (resets, mask))
     if needs_batch and not has_batch:
@@ -84,10 +88,7 @@ def scan(
     def run() -> tuple[Any, Any]:
         # If nothing says whether the first axis is a batch, it is one unless the rows mix.
         chosen = attempt(needs_batch or (has_batch and not is_masked))
-        key = (
-            repeats.key_of(*chosen.loop, chosen.walk) if chosen.batched and not is_masked else None
-        )
-        if results := repeats.run(key, *chosen.loop, chosen.walk):
+        if results := chosen.repeat():
             return results
         record = refusals.on(step, like)
         if reason := record.recall():
@@ -97,27 +98,35 @@ def scan(
         if isinstance(found, str) and may_be_features:
             chosen = attempt(False)
             found = chosen.capture()
-        elif key is not None and not isinstance(found, str):
-            repeats.remember(key, found, first_step(chosen.loop[1], chosen.walk), state)
         return chosen.run(record.note(found))
 
     return recording.watching_len(run, like)()
 
 
 def _count_steps(xs: list[Any], steps: int | None, axis: int) -> int:
+    counts = []
     for x in xs:
         if not isinstance(x, Tensor):
             raise TypeError(f"inputs must be tensors, got {describe(x)}")
-        if x.dim() <= axis:
-            raise ValueError(f"inputs must have a time axis, got shape {tuple(x.shape)}")
-    if steps is not None and (steps if isinstance(steps, int) else operator.index(steps)) < 0:
-        raise ValueError(f"steps must be at least 0, got {steps}")
-    counts = [x.shape[axis] for x in xs] + ([] if steps is None else [steps])
+        if len(shape := x.shape) <= axis:
+            raise ValueError(f"inputs must have a time axis, got shape {tuple(shape)}")
+        counts.append(shape[axis])
+    if steps is not None:
+        if (steps if isinstance(steps, int) else operator.index(steps)) < 0:
+            raise ValueError(f"steps must be at least 0, got {steps}")
+        counts.append(steps)
     if not counts:
         raise ValueError("steps must be given when there are no inputs")
-    if any(count != counts[0] for count in counts):
-        raise ValueError(f"inputs and steps must agree in the number of steps, got {counts}")
+    for count in counts[1:]:
+        if count != counts[0]:
+            raise ValueError(f"inputs and steps must agree in the number of steps, got {counts}")
     return counts[0]
+
+
+def _common_batch(xs: list[Tensor], axis: int) -> int:
+    """The size of the inputs' other leading axis, if all have the same; else 0."""
+    sizes = {x.shape[1 - axis] if x.dim() > 1 else 0 for x in xs}
+    return sizes.pop() if len(sizes) == 1 else 0
 
 
 def _state_leaf(h: Any, like: Tensor) -> Tensor:
@@ -153,14 +162,21 @@ class _Attempt:
             inputs = walk.time_major(like.new_zeros(()).expand(*leading, 1))
         self.given = step, inputs, state
         if not batched:
-            inputs = tree_map(lambda x: x.unsqueeze(1), inputs)
-            state = tree_map(lambda h: h.unsqueeze(0), state)
+            inputs = map_leaves(lambda x: x.unsqueeze(1), inputs)
+            state = map_leaves(lambda h: h.unsqueeze(0), state)
             step = functools.partial(_in_one_row, step)
         self.loop = step, inputs if self.moves is None else self.moves.compact(inputs), state
 
     def capture(self) -> Step | str:
         function, inputs, state = self.loop
-        return capture.attempt(function, first_step(inputs, self.walk), state, self.walk)
+        step = capture.attempt(function, first_step(inputs, self.walk), state, self.walk)
+        if not isinstance(step, str) and self.resets is None:
+            repeats.remember(step, inputs, state, self.walk, "scan")
+        return step
+
+    def repeat(self) -> tuple[Any, Any] | None:
+        found = None if self.resets is not None else repeats.run(*self.loop, self.walk, "scan")
+        return found and self._as_given(*found)
 
     def run(self, step: Step | str) -> tuple[Any, Any]:
         (function, inputs, state), walk = self.loop, self.walk
@@ -172,11 +188,15 @@ class _Attempt:
                 return run_plainly(*self.given, walk, None, None, reason)
             x = first_step(inputs, walk)
             step = plain_step(capture.for_walk(function, x, state, walk), x, state, reason)
-        outputs, state = step.run(inputs, state, walk, self.resets, state)
+        return self._as_given(*step.run(inputs, state, walk, self.resets, state))
+
+    def _as_given(self, outputs: Any, state: Any) -> tuple[Any, Any]:
         outputs = outputs if self.moves is None else self.moves.spread(outputs)
         if self.batched:
             return outputs, state
-        return tree_map(lambda y: y.squeeze(1), outputs), tree_map(lambda h: h.squeeze(0), state)
+        return map_leaves(lambda y: y.squeeze(1), outputs), map_leaves(
+            lambda h: h.squeeze(0), state
+        )
 
 
 def _without_input(step: StepCallable, nothing: Any, x: Tensor, state: Any) -> Any:

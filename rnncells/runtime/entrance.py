@@ -249,7 +249,7 @@ def _by_kernel(call: Call, route: Route) -> Results:
     if route.name == OPERATOR:
         results = operators.run(text, walk, operands)
     else:
-        results = on_back_end(text, walk, route.name, operands)
+        results = _on_back_end(text, walk, route.name, operands)
     outputs = [
         y if len(shape) == 1 else _unflatten(y, shape, len(walk.reverse))
         for y, shape in zip(results, output_shapes, strict=False)
@@ -258,11 +258,12 @@ def _by_kernel(call: Call, route: Route) -> Results:
     return outputs, [h if like.dim() == 3 else h.view(like.shape) for h, like in finals]
 
 
-def on_back_end(text: str, walk: Walk, backend: str, operands: Tensors) -> Tensors:
+def _on_back_end(text: str, walk: Walk, backend: str, operands: Tensors) -> Tensors:
     """The results of a stored graph, for operands that have its shapes and dtypes."""
     operands = [x.resolve_neg() if x.is_neg() else x for x in operands]  # kernels read memory
     loop = fused.Loop(stored.loads(text), walk, setting.name, backend)
-    return heads.run(loop, operands) if heads.pay(loop) else fused.run(loop, operands)
+    by_heads = backend == "cpu" and heads.pay(loop.graph, walk)
+    return heads.run(loop, operands) if by_heads else fused.run(loop, operands)
 
 
 @constant

@@ -16,6 +16,7 @@ from rnncells.backends.cpu import recycle
 from rnncells.backends.int8 import Int8Weight
 from rnncells.backends.precision import precise, without_autocast
 from rnncells.backends.walk import Walk
+from rnncells.compat import autograd
 from rnncells.compiler.ir import checks, evaluate
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.ir.program import Array, Program
@@ -24,8 +25,9 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import admission, derivatives, floor, plain, routing
 from rnncells.runtime.compaction import Compaction
 from rnncells.runtime.dtypes import cast, cast_each
+from rnncells.runtime.prepared import Prepared, backward_programs
 from rnncells.runtime.profiling import BACKWARD, FORWARD, labelled
-from rnncells.runtime.setting import allow_fall_back
+from rnncells.runtime.setting import allow_fall_back, setting
 
 Gradients = Sequence[Tensor | None]
 
@@ -44,6 +46,7 @@ class Loop(NamedTuple):
     backend: str | None  # None allocates results and leaves them empty, for fake tensors
     wanted: tuple[bool, ...] | None = None  # as for plan.training; None in inference
     above: tuple[Graph, ...] = ()
+    prepared: Prepared | None = None  # then the operands and results have its shapes
 
     def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Any]:
         """The inputs, the states and the parameters."""
@@ -74,7 +77,19 @@ def run(loop: Loop, operands: Tensors) -> Tensors:
         loop = loop.for_gradients([x.requires_grad for x in operands])
     if loop.wanted is None:
         return forward(loop, operands)
-    return Recorded.apply(_start, loop, *derivatives.steady(operands))
+    return record(_start, loop, *derivatives.steady(operands))
+
+
+def run_prepared(prepared: Prepared, walk: Walk, operands: list[Any]) -> Tensors | None:
+    """As ``run``, or None if the engine refuses the operands, which may be anything."""
+    if torch.is_grad_enabled():
+        needed = [getattr(x, "requires_grad", False) for x in operands]
+        if True in needed:
+            graph, inputs = prepared.graph, len(prepared.graph.inputs)
+            wanted = (*needed[:inputs], *needed[inputs + len(graph.states) :])
+            loop = Loop(graph, walk, setting.name, "cpu", wanted, (), prepared)
+            return record(_start, loop, *derivatives.steady(operands))
+    return prepared.forward(walk, operands, None)
 
 
 def _with_int8_products(loop: Loop, operands: Tensors) -> Tensors | None:
@@ -123,7 +138,7 @@ def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> 
 
     ``kept`` has the lowest level's saved values, then each further level's input and saved values.
     """
-    graph, walk, _, backend, wanted, above = loop
+    graph, walk, _, backend, wanted, above, _ = loop
     assert wanted is not None
     (inputs, states, params), x = loop.split(operands), operands[0]
     directions, turned, fed = (
@@ -141,7 +156,7 @@ def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> 
     likes = zip(states or (x,) * len(graph.states), graph.states, strict=True)
     to_states = [_allocate(h, (entries, walk.batch, width)) for h, width in likes]
     to_params: list[Tensor] = []
-    for level, program, widths in _backward_programs(graph, above, wanted, fed):
+    for level, program, widths in backward_programs(graph, above, wanted, fed):
         below = (kept[2 * level - 1], *inputs[1:]) if level else inputs
         to_inputs = [_allocate(below[i], (*x.shape[:-1], directions * n)) for i, n in widths]
         own = params[level * count : (level + 1) * count]
@@ -155,28 +170,6 @@ def backward(loop: Loop, operands: Tensors, kept: Tensors, grads: Gradients) -> 
                 to_inputs[k] = torch.add(*to_inputs[k].chunk(2, -1))
         output_grads, to_params = to_inputs, sums + to_params
     return [*to_inputs, *to_states[: len(states)], *to_params]
-
-
-@functools.lru_cache(CACHE_SIZE)
-def _backward_programs(
-    graph: Graph, above: tuple[Graph, ...], wanted: tuple[bool, ...], fed: tuple[bool, ...]
-) -> list[tuple[int, Program, list[tuple[int, int]]]]:
-    """From the top down: each level, its program, and the number and width of its wanted inputs.
-
-    ``fed`` marks the results that have a gradient.
-    """
-    found = []
-    for level, own in enumerate((graph, *above)):
-        marks = wanted_at(level, wanted)
-        live = plan.reach(own, fed if level == len(above) else (True, *fed[1:]))[0]
-        inputs = list(itertools.compress(enumerate(own.inputs), marks))
-        found.append((level, plan.training(own, marks, live).backward, inputs))
-    return found[::-1]
-
-
-def wanted_at(level: int, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-    """A level above the first always needs its input's gradient, for the level below."""
-    return (True, *wanted[1:]) if level else wanted
 
 
 def _with_zeros(loop: Loop, operands: Tensors, grads: Gradients) -> list[Tensor]:
@@ -266,7 +259,12 @@ def gradients(
         len(loop.walk.reverse) * (1 + len(loop.above)),
     )
     places = _places(loop.graph, loop.wanted, fed, groups, len(operands))
-    found = run_backward(loop, operands, kept, grads) if True in fed else ()
+    if True not in fed:
+        found: Sequence[Tensor] = ()
+    elif loop.prepared is not None:
+        found = loop.prepared.backward(loop.walk, operands, kept, grads, loop.wanted, fed)  # type: ignore[arg-type]
+    else:
+        found = run_backward(loop, operands, kept, grads)
     return [None if i is None else found[i] for i in places]
 
 
@@ -288,6 +286,8 @@ def _places(
 
 def _again(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results by operations that autograd can derive to any order."""
+    if (prepared := loop.prepared) is not None:
+        return prepared.as_given(_again(loop._replace(prepared=None), prepared.as_rows(operands)))
     if (mask := loop.walk.lengths) is not None and mask.dtype == torch.bool:
         moves = Compaction(loop.walk._replace(lengths=None), loop.walk.time_major(mask), None)
         compacted = [moves.compact(operands[0]), *operands[1:]]
@@ -320,9 +320,12 @@ def plainly(loop: Loop, operands: Tensors, dtype: torch.dtype | None = None) -> 
     return cast_each(joined, loop.result_dtypes(operands))
 
 
-def _start(loop: Loop, operands: Tensors) -> tuple[Loop, Tensors, Tensors]:
-    *results, saved = forward(loop, operands)
-    return loop, results, (saved,)
+def _start(loop: Loop, operands: Tensors) -> tuple[Loop, Tensors, Tensors] | None:
+    if loop.prepared is None:
+        found = forward(loop, operands)
+    elif (found := loop.prepared.forward(loop.walk, operands, loop.wanted)) is None:
+        return None
+    return loop, found[:-1], found[-1:]
 
 
 class Recorded(torch.autograd.Function):
@@ -346,3 +349,6 @@ class Recorded(torch.autograd.Function):
         tensors, leaves = ctx.saved_tensors, ctx.leaves
         operands, kept = tensors[: len(leaves)], tensors[len(leaves) :]
         return None, None, *gradients(ctx.loop, operands, leaves, kept, grads)
+
+
+record = autograd.direct(Recorded)

@@ -25,10 +25,9 @@ _LEAST_STATE = 4096  # numbers in one head's state; a smaller one would not repa
 _MOST_HEADS = 256
 
 
-def pay(loop: fused.Loop) -> bool:
-    walk, is_offered = loop.walk, loop.graph.is_shaped and loop.backend == "cpu"
-    is_offered = is_offered and walk.batch_sizes is None and walk.steps > 0
-    return is_offered and 0 < walk.batch < torch.get_num_threads() and bool(_head_of(loop.graph))
+def pay(graph: Graph, walk: Walk) -> bool:
+    is_offered = graph.is_shaped and walk.batch_sizes is None and walk.steps > 0
+    return is_offered and 0 < walk.batch < torch.get_num_threads() and bool(_head_of(graph))
 
 
 def run(loop: fused.Loop, operands: Tensors) -> list[Tensor]:

@@ -106,7 +106,7 @@ def _prepare(operands: Tensors, *description: Any) -> Loop:
 
 
 def _placed(loop: Loop, operands: Tensors) -> Loop:
-    (graph, walk, name, _, wanted, _), x = _with_whole_lengths(loop), operands[0]
+    (graph, walk, name, _, wanted, *_), x = _with_whole_lengths(loop), operands[0]
     if name == "auto" and card.holds(x):  # not torch's operation, which saves other values
         request = _request(loop, operands)
         backend = admission.choose(request, request.step, False).backend or routing.PLAIN

@@ -27,6 +27,7 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan, single
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import derivatives, fused, matrix_units, routing, stepping
+from rnncells.runtime.prepared import Prepared, wanted_at
 from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
 
@@ -53,7 +54,7 @@ class _Programs(dict[int, tuple[object, ...]]):
         programs = [
             plan.inference(graph, bool(bits & 1), bool(bits & 2))
             if self.wanted is None
-            else plan.training(graph, fused.wanted_at(level, self.wanted), None).forward
+            else plan.training(graph, wanted_at(level, self.wanted), None).forward
             for level, graph in enumerate(self.graphs)
         ]
         return self.setdefault(bits, tuple(map(cpu.lowered, programs)))
@@ -85,6 +86,10 @@ class Levels:
         ]
         is_wide = self.lowest.states[0] >= matrix_units.LEAST_WIDTH
         self.has_rival = is_wide and matrix_units.dtype() is not None
+        outputs = [len(reverse) * y.width for y in self.lowest.outputs]
+        widths = self.lowest.inputs, self.lowest.states, outputs
+        shapes = [tuple((width,) for width in group) for group in widths]
+        self.prepared = Prepared(graphs, shapes, len(reverse), len(graphs) * len(reverse))
         self.step = functools.cache(self._step)
         is_large = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
         # The limit is on x.numel().
@@ -196,7 +201,7 @@ def _train(
     arguments = (levels.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     inputs = (x,) if masks is None or masks[2] is None else (x, masks[2])
     operands = derivatives.steady((*inputs, *states, *weights))
-    found = fused.Recorded.apply(_start, (levels, arguments), *operands)
+    found = fused.record(_start, (levels, arguments), *operands)
     return found and (found[0], found[1] if len(found) == 2 else found[1:])
 
 
@@ -243,8 +248,6 @@ def _start(
     steps = (kept[0] if batch_sizes is None else batch_sizes).shape[0]
     walk = Walk(steps, finals[0].shape[1], levels.reverse, levels.batch_first, lengths, batch_sizes)
     wanted = arguments[0][0].wanted
-    return (
-        fused.Loop(levels.lowest, walk, setting.name, "cpu", wanted, levels.above),
-        (y, *finals),
-        kept,
-    )
+    prepared = levels.prepared if batch_sizes is None and y.dtype != torch.bfloat16 else None
+    loop = fused.Loop(levels.lowest, walk, setting.name, "cpu", wanted, levels.above, prepared)
+    return loop, (y, *finals), kept

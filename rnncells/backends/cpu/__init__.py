@@ -106,16 +106,19 @@ def _run(
 ) -> None:
     if attempt(program, walk, arrays, params, first):
         return
-    check_storage([x for x in arrays + params if x is not None])
-    # The engine needs plain tensors with adjacent columns. Results are already contiguous, so this
-    # copies only what the engine reads.
-    arrays, params = (
-        [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in group]
-        for group in (arrays, params)
-    )
-    if not attempt(program, walk, arrays, params, first):
-        found = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in arrays + params if x is not None)
-        raise ValueError(f"the tensors do not fit the loop: {found}")
+    if not attempt(program, walk, readable(arrays), readable(params), first):
+        raise misfit(arrays + params)
+
+
+def readable(given: list[Any]) -> list[Any]:
+    """As plain tensors with adjacent columns. Results are so already, and are not copied."""
+    check_storage([x for x in given if x is not None])
+    return [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in given]
+
+
+def misfit(given: list[Any]) -> ValueError:
+    found = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in given if x is not None)
+    return ValueError(f"the tensors do not fit the loop: {found}")
 
 
 def attempt(

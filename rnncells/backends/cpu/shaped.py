@@ -28,21 +28,28 @@ def attempt(
     """As ``cpu.attempt``. Lengths must be in the order that ``in_order`` gives them."""
     if not any(program.stages()):  # a backward pass with nothing to find; the engine needs a dtype
         return True
-    if "costs" not in program.compiled:
-        program.compiled["costs"] = Costs(program, engine.vector_bytes())
-    threads, costs = torch.get_num_threads(), program.compiled["costs"]
-    in_lanes, division = costs.choose(walk.steps, walk.batch, threads, arrays[0].itemsize)
-    if ("cpu", in_lanes) not in program.compiled:
-        tables = _tables(program, costs.kernels(in_lanes), in_lanes, engine.operations().split())
-        program.compiled["cpu", in_lanes] = engine.read_shaped(as_words(tables))
+    lowered, division = divided(engine, program, walk, arrays[0].itemsize)
     way = walk.steps, walk.batch, walk.batch_first, walk.reverse[0] != program.is_backward
     lengths = None if walk.lengths is None else walk.lengths.tolist()
     params = [p.contiguous() for p in params]  # gradients are so already
     for x, array in zip(arrays, program.arrays, strict=True) if program.ends_early else ():
         if array.kind == "output":
             x.zero_()
-    lowered = program.compiled["cpu", in_lanes]
+    threads = torch.get_num_threads()
     return engine.run_shaped(lowered, way, lengths, arrays, params, division, threads)
+
+
+def divided(engine: ModuleType, program: Program, walk: Walk, itemsize: int) -> tuple[object, Any]:
+    """The program in the engine's form that suits this walk, and how threads share its work."""
+    compiled, threads = program.compiled, torch.get_num_threads()
+    if "costs" not in compiled:
+        compiled["costs"] = Costs(program, engine.vector_bytes())
+    in_lanes, division = compiled["costs"].choose(walk.steps, walk.batch, threads, itemsize)
+    if ("cpu", in_lanes) not in compiled:
+        kernels = compiled["costs"].kernels(in_lanes)
+        tables = _tables(program, kernels, in_lanes, engine.operations().split())
+        compiled["cpu", in_lanes] = engine.read_shaped(as_words(tables))
+    return compiled["cpu", in_lanes], division
 
 
 def in_order(

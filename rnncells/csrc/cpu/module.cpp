@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "prepared.h"
 #include "shaped/binding.h"
 #include "stack.h"
 #include "step.h"
@@ -87,42 +88,94 @@ Object read_program(PyObject* const* args) {
 constexpr auto read = read_program<Program, Reader, kCapsule>;
 constexpr auto read_shaped = read_program<shaped::Program, shaped::Reader, shaped::kCapsule>;
 
+// Runs a shaped program, unless the views do not fit it. `call` has the steps, the batch and any lengths.
+bool run_on_views(PyObject* program, PyObject* division, shaped::Call call, const std::vector<View>& arrays,
+                  const std::vector<View>& params, bool batch_first, bool reverse, PyObject* threads) {
+  call.program = static_cast<const shaped::Program*>(PyCapsule_GetPointer(program, shaped::kCapsule));
+  if (!call.program || !PyArg_ParseTuple(division, "LLLLd", &call.parts, &call.members, &call.rows, &call.chunk_steps, &call.cycles)) throw Raised();
+  call.threads = threads_from(threads);
+  if (PyErr_Occurred()) throw Raised();
+  if (std::min({call.steps, call.batch, call.parts, call.members, call.rows, call.chunk_steps}) <= 0) return false;
+  shaped::Arguments arguments;
+  if (!arguments.read(call, arrays, params, batch_first, reverse)) return false;
+  call.given = arguments.given.data();
+  const RetakeGil retake;
+  release_gil();
+  (arguments.type == kFloat ? shaped::run_float : shaped::run_double)(call);
+  return true;
+}
+
+// A list of tensors with any strides, where None stands for zeros.
+bool read_strided(PyObject* list, std::vector<View>& views) {
+  views.resize(std::max<Index>(PyList_Size(list), 0));
+  for (std::size_t i = 0; i < views.size(); ++i)
+    if (PyObject* x = PyList_GetItem(list, i); x != Py_None && (!views[i].read(x) || views[i].is_negated(x))) return false;
+  return true;
+}
+
 // run_shaped(program, (steps, batch, batch_first, reverse), lengths, arrays, params, division, threads):
 // false if the arguments do not fit. Lengths are None, or a list with the longest first.
 Object run_shaped(PyObject* const* args) {
-  shaped::Call call{static_cast<const shaped::Program*>(PyCapsule_GetPointer(args[0], shaped::kCapsule))};
+  shaped::Call call{};
   int batch_first, reverse;
-  if (!call.program || !PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
-  if (!PyArg_ParseTuple(args[5], "LLLLd", &call.parts, &call.members, &call.rows, &call.chunk_steps, &call.cycles)) throw Raised();
-  call.threads = threads_from(args[6]);
+  if (!PyArg_ParseTuple(args[1], "LLpp", &call.steps, &call.batch, &batch_first, &reverse)) throw Raised();
   std::vector<Index> lengths(args[2] == Py_None ? 0 : std::max<Index>(PyList_Size(args[2]), 0));
   for (Index i = 0; i < Index(lengths.size()); ++i) lengths[i] = PyLong_AsLongLong(PyList_GetItem(args[2], i));
   if (PyErr_Occurred()) throw Raised();
-  bool fits = std::min({call.steps, call.batch, call.parts, call.members, call.rows, call.chunk_steps}) > 0;
+  bool fits = call.batch > 0;
   if (fits && args[2] != Py_None)
     fits = Index(lengths.size()) == call.batch && std::is_sorted(lengths.rbegin(), lengths.rend()) && lengths[0] <= call.steps && lengths.back() >= 0;
-  shaped::Arguments arguments;
-  if (!fits || !arguments.read(call, args[3], args[4], batch_first, reverse)) return share(Py_False);
-  call.given = arguments.given.data(), call.lengths = lengths.empty() ? nullptr : lengths.data();
-  {
-    const RetakeGil retake;
-    release_gil();
-    (arguments.type == kFloat ? shaped::run_float : shaped::run_double)(call);
+  call.lengths = lengths.empty() ? nullptr : lengths.data();
+  std::vector<View> arrays, params;
+  fits = fits && read_strided(args[3], arrays) && read_strided(args[4], params);
+  return share(fits && run_on_views(args[0], args[5], call, arrays, params, batch_first, reverse, args[6]) ? Py_True : Py_False);
+}
+
+// From a Walk of backends/walk.py.
+bool read_walk(PyObject* fields, Walk& walk) {
+  long long steps, batch;
+  int batch_first;
+  PyObject *reverse, *lengths, *batch_sizes;
+  if (!PyArg_ParseTuple(fields, "LLOpOO", &steps, &batch, &reverse, &batch_first, &lengths, &batch_sizes)) throw Raised();
+  walk.batch_first = batch_first;
+  return walk.read(steps, batch, reverse, lengths, batch_sizes);
+}
+
+// run_prepared(program, division, (places of arrays, places of params, first, is_backward), walk, given, threads):
+// a list of the tensors that it made, or None if the given ones do not fit. The division is None for a flat
+// program, and the walk is that of the forward pass.
+Object run_prepared(PyObject* const* args) {
+  PyObject *array_places, *param_places;
+  long long first;
+  int is_backward;
+  if (!PyArg_ParseTuple(args[2], "O!O!Lp", &PyTuple_Type, &array_places, &PyTuple_Type, &param_places, &first, &is_backward)) throw Raised();
+  const bool is_shaped = args[1] != Py_None;
+  Walk walk;
+  Prepared tensors;
+  if (!read_walk(args[3], walk) || !tensors.read(array_places, param_places, args[4], walk, is_shaped)) return share(Py_None);
+  if (is_shaped) {
+    shaped::Call call{};
+    call.steps = walk.call.steps, call.batch = walk.call.batch;
+    const bool has_run = !walk.call.lengths && run_on_views(args[0], args[1], call, tensors.arrays, tensors.params,
+                                                            walk.batch_first, walk.call.reverse[0], args[5]);
+    return has_run ? std::move(tensors.made) : share(Py_None);
   }
-  return share(Py_True);
+  const Program& program = program_in(args[0]);
+  for (Index d = 0; is_backward && d < walk.call.directions; ++d) walk.call.reverse[d] = !walk.call.reverse[d];
+  Arguments arguments;
+  const bool has_all = tensors.arrays.size() == program.arrays.size() && tensors.params.size() == program.params.size() * walk.call.directions;
+  if (!has_all || !arguments.read(program, walk, tensors.arrays.data(), tensors.params.data(), first)) return share(Py_None);
+  Call call = arguments.call();
+  run_all(arguments.engine(), &call, 1, args[5]);
+  return std::move(tensors.made);
 }
 
 // run(program, walk, arrays, params, first, threads): false if the arguments do not fit.
 Object run(PyObject* const* args) {
   const Program& program = program_in(args[0]);
-  long long steps, batch;
-  int batch_first;
-  PyObject *reverse, *lengths, *batch_sizes;
-  if (!PyArg_ParseTuple(args[1], "LLOpOO", &steps, &batch, &reverse, &batch_first, &lengths, &batch_sizes)) throw Raised();
   Walk walk;
-  walk.batch_first = batch_first;
   std::vector<View> arrays(program.arrays.size());
-  bool fits = walk.read(steps, batch, reverse, lengths, batch_sizes) && PyList_Size(args[2]) == Index(arrays.size());
+  bool fits = read_walk(args[1], walk) && PyList_Size(args[2]) == Index(arrays.size());
   for (Index i = 0; fits && i < Index(arrays.size()); ++i)
     if (PyObject* array = PyList_GetItem(args[2], i); array != Py_None) fits = arrays[i].read_rows(array);
   const Index count = std::max<Index>(PyList_Size(args[3]), 0), directions = walk.call.directions;
@@ -232,7 +285,7 @@ PyMethodDef methods[] = {
     RNNCELLS_METHOD(set_bfloat16_test, 2),
     RNNCELLS_METHOD(read, 1),   RNNCELLS_METHOD(run, 6),          RNNCELLS_METHOD(run_stack, 8),
     RNNCELLS_METHOD(read_shaped, 1), RNNCELLS_METHOD(run_shaped, 7), RNNCELLS_METHOD(vector_bytes, 0),
-    RNNCELLS_METHOD(run_step, 5), RNNCELLS_METHOD(divide, 2),
+    RNNCELLS_METHOD(run_step, 5), RNNCELLS_METHOD(run_prepared, 6), RNNCELLS_METHOD(divide, 2),
     {},
 };
 

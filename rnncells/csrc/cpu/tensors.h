@@ -74,13 +74,18 @@ struct View {
   // As `read`, without the check of the storage, which a new tensor does not need.
   bool read_new(PyObject* object) {
     DLTensor x;
-    if (!is_a(object, host.tensor) && !is_a(object, host.parameter)) return false;
-    if (host.exchange->view(object, &x) != 0) return PyErr_Clear(), false;
-    if (x.device_type != kDLCpu || x.ndim < 1 || x.ndim > 3) return false;
+    if (!exported(object, x) || x.ndim < 1 || x.ndim > 3) return false;
     type = x.code * 256 + x.bits, axes = x.ndim;
     for (int i = 0; i < axes; ++i) shape[i] = x.shape[i], strides[i] = x.strides[i];
     data = x.data ? x.data + x.byte_offset : nullptr;
     return true;
+  }
+
+  // False unless it is a plain tensor on the CPU.
+  static bool exported(PyObject* object, DLTensor& x) {
+    if (!is_a(object, host.tensor) && !is_a(object, host.parameter)) return false;
+    if (host.exchange->view(object, &x) != 0) return PyErr_Clear(), false;
+    return x.device_type == kDLCpu;
   }
 
   // Whether the storage covers the shape. FSDP and offloading shrink storages and leave shapes alone.
@@ -96,12 +101,15 @@ struct View {
   }
 
   // As `read`, but false unless the columns are adjacent.
-  bool read_rows(PyObject* object) {
-    if (!read(object)) return false;
-    if (columns() > 1) return strides[axes - 1] == 1;
-    // DLPack omits torch's lazy negation, as in `z.conj().imag`. Such a view has stride 2 and fails the
-    // test above, unless it has a single column; so ask in that case.
-    return own(PyObject_CallMethod(object, "is_neg", nullptr)).get() == Py_False;
+  bool read_rows(PyObject* object) { return read(object) && has_adjacent_columns() && !is_negated(object); }
+
+  bool has_adjacent_columns() const { return columns() <= 1 || strides[axes - 1] == 1; }
+
+  // DLPack omits torch's lazy negation, as in `z.conj().imag`. Such a view has even strides, so ask only
+  // where a stride of 1 does not rule it out.
+  bool is_negated(PyObject* object) const {
+    if (columns() > 1 && strides[axes - 1] == 1) return false;
+    return own(PyObject_CallMethod(object, "is_neg", nullptr)).get() != Py_False;
   }
 
   Index columns() const { return shape[axes - 1]; }

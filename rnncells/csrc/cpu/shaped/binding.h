@@ -43,21 +43,19 @@ class Arguments {
   Type type = kNone;
 
   // False if they do not fit. With `reverse`, the sequences are taken from their ends.
-  bool read(const Call& call, PyObject* arrays, PyObject* params, bool batch_first, bool reverse) {
+  bool read(const Call& call, const std::vector<View>& arrays, const std::vector<View>& params, bool batch_first, bool reverse) {
     const Program& program = *call.program;
-    if (PyList_Size(arrays) != program.arrays || PyList_Size(params) != program.params) return false;
+    if (Index(arrays.size()) != program.arrays || Index(params.size()) != program.params) return false;
     for (const Buffer& buffer : program.buffers) {
       Memory& memory = given.emplace_back();
       if (!buffer.is_given()) continue;
-      PyObject* object = PyList_GetItem(buffer.role < Role::param ? arrays : params, buffer.source);
-      if (object == Py_None && buffer.role <= Role::boundary) {
+      const View& x = (buffer.role < Role::param ? arrays : params).at(buffer.source);
+      if (x.axes == 0 && buffer.role <= Role::boundary) {
         memory = {&zero_, 0, 0, 0};
         continue;
       }
-      View x;
-      if (!object || !x.read(object) || (type = type == kNone ? x.type : type) != x.type) return false;
+      if (x.axes == 0 || (type = type == kNone ? x.type : type) != x.type) return false;
       if (!(buffer.role <= Role::boundary ? read_strided(call, buffer, x, batch_first, reverse, memory) : read_dense(call, buffer, x, memory))) return false;
-      if ((memory.column != 1 || x.columns() == 1) && own(PyObject_CallMethod(object, "is_neg", nullptr)).get() != Py_False) return false;
     }
     return type == kFloat || type == kDouble;
   }
