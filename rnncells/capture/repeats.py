@@ -123,9 +123,8 @@ class _Repeat:
         self._inputs = len(xs)
         self._truths = [i for i, x in enumerate(xs) if x.dtype == torch.bool]
         params, per_row = arguments_of(recipe, seen.values, Walk(1, len(xs[0])))
-        self._strided = [i for i, p in enumerate(params) if not p.is_contiguous()]
         is_whole = all(p is seen.values[i] for p, i in zip(params, recipe.params, strict=False))
-        self._takes_values = is_whole and not (per_row or recipe.parts or self._strided)
+        self._takes_values = is_whole and not (per_row or recipe.parts or recipe.draws)
         inputs = [*(x.shape[1:] for x in xs), *(x.shape[2:] for x in per_row)]
         inputs += [draw.shape for draw in recipe.draws]
         shapes = inputs, [h.shape[1:] for h in hs], recipe.output_shapes
@@ -141,7 +140,7 @@ class _Repeat:
         if (values := self._read(function)) is None or _outline_of(values) != self._outline:
             return None
         seed = torch.get_rng_state() if recipe.draws else None
-        if self._takes_values and not (self._truths or recipe.draws):
+        if self._takes_values and not self._truths:
             operands = leaves + [values[i] for i in recipe.params]
         else:
             operands = self._operands(leaves, values, walk)
@@ -160,7 +159,5 @@ class _Repeat:
             is_truth = type(inputs[i]) is Tensor and inputs[i].dtype == torch.bool
             inputs[i] = inputs[i].to(like.dtype) if is_truth else ()
         params, per_row = arguments_of(self._recipe, values, walk)
-        for i in self._strided:
-            params[i] = params[i].contiguous()
         drawn = noise.settle(noise.reserve(self._recipe.draws, like, walk), walk, True)
         return [*inputs, *per_row, *drawn, *leaves[self._inputs :], *params]

@@ -77,7 +77,10 @@ class Prepared:
             given.append(saved)
         if program.checks:
             given.append(x.new_zeros(program.params[-1]))
-        if (results := _enter(FORWARD, step, walk, given, x)) is None:
+        results = _enter(FORWARD, step, walk, given, x)
+        if results is None and all(map(_is_plain, given)):
+            results = _enter(FORWARD, step, walk, cpu.readable(given), x)
+        if results is None:
             return None
         if program.checks:
             checks.raise_first(given[-1].tolist())
@@ -173,6 +176,12 @@ class Prepared:
             passes.append(_Pass(program, places, range(len(made) * (directions - 1))))
         order = [*to_outputs, *to_states[: weights - inputs], *to_params]
         return passes, operator.itemgetter(*order, none)  # None makes it a tuple even for one
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether a contiguous copy means the same, and the engine could read that."""
+    is_tensor = type(x) in (Tensor, torch.nn.Parameter)
+    return is_tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
 
 
 def _placed(sources: Sequence[int], layout: int, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
