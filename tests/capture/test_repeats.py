@@ -1,4 +1,4 @@
-"""A repeated ``scan`` takes a short way to the engine, and still sees every change."""
+"""A repeated ``scan`` or ``unroll`` takes a short way to the engine, and still sees every change."""
 
 import pytest
 import torch
@@ -61,3 +61,42 @@ def test_a_view_that_negates_its_memory(long_ways):
     for _ in range(2):
         assert_close(rnncells.scan(step, xs, torch.zeros(3, 1))[0], xs.cumsum(0))
     assert len(long_ways) == 1
+
+
+class Mixed(rnncells.Cell):
+    """It has a dict for a state, noise, and a tensor for each row. Its graph is flat."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.memory = torch.nn.Linear(3, 3).double(), torch.randn(2, 3).double()
+
+    def initial_state(self, x):
+        return {"h": torch.zeros_like(x)}
+
+    def forward(self, x, state):
+        h = torch.tanh(self.mix(state["h"]) + x * self.memory) + torch.rand_like(x)
+        return (h, h * h), {"h": h}
+
+
+def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
+    cell, xs = Mixed(), torch.randn(4, 2, 3).double().requires_grad_()
+
+    def results(**options):
+        torch.manual_seed(1)
+        (y, total), state = cell.unroll(xs, **options)
+        loss, sources = y.square().sum() + total.sum() + state["h"].sum(), [xs, *cell.parameters()]
+        first = torch.autograd.grad(loss, sources, retain_graph=True)
+        slope = torch.autograd.grad(loss, xs, create_graph=True)[0]
+        return y, total, state, first, torch.autograd.grad(slope.square().sum(), sources)
+
+    for options in ({}, {"reverse": True}, {"lengths": [4, 2]}):
+        cell.memory = torch.randn(2, 3).double()
+        with rnncells.use_backend("reference"):
+            expected = results(**options)
+        assert_close(results(**options), expected)
+    assert len(long_ways) == 1
+    with pytest.raises(ValueError, match="must have shape"):
+        cell.unroll(xs, {"h": torch.zeros(2, 1).double()})
+    torch.compiler.reset()
+    assert_close(results(**options), expected)
+    assert len(long_ways) == 2
