@@ -20,7 +20,7 @@ from rnncells.compiler.tracing.trace import Tensors
 from rnncells.nn import symbolic
 from rnncells.nn.config import Config
 from rnncells.nn.dropin import DropIn
-from rnncells.nn.forward import graphs_of
+from rnncells.nn.levels import graphs_of
 from rnncells.runtime import routing, shortcut
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

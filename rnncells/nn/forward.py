@@ -17,10 +17,10 @@ from rnncells.capture.probe import is_in_step
 from rnncells.compat.layers import WEIGHT_NAMES, registered
 from rnncells.compat.modes import is_observed
 from rnncells.compat.trees import tree_leaves
-from rnncells.compiler.ir.graph import Graph
 from rnncells.compiler.tracing.trace import Results, Tensors
-from rnncells.nn import checks
+from rnncells.nn import checks, compiled
 from rnncells.nn.config import Config, Sizes, config_of, sizes_of
+from rnncells.nn.levels import levels_for
 from rnncells.runtime import entrance, floor, routing, shortcut
 from rnncells.runtime.admission import card
 from rnncells.runtime.compaction import Compaction, real_steps
@@ -30,17 +30,6 @@ from rnncells.runtime.floor.stock import Stock
 from rnncells.runtime.masks import as_flags, as_lengths, as_resets, reset_flags
 
 options = operator.itemgetter(*Config._fields, "batch_first", "training", "dropout")
-
-
-def graphs_of(config: Config, has_resets: bool) -> list[Graph]:
-    """The step of each level."""
-    equations, states = config.equations(), tuple((width,) for width in config.state_widths())
-    return [
-        entrance.graph_of(equations, ((shapes[0][1:],), states, shapes), has_resets or None, True)[
-            0
-        ]
-        for shapes in map(config.weight_shapes, range(config.num_layers))
-    ]
 
 
 def levels_of(layer: torch.nn.RNNBase) -> shortcut.Levels | None:
@@ -61,8 +50,7 @@ def with_mask(layer: torch.nn.RNNBase, x: Any, hx: Any, mask: Any) -> Any:
 
 
 def _described(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Levels:
-    graphs, names = graphs_of(config, has_resets), config.all_names()
-    return shortcut.Levels(graphs, names, "layer", config.reverse(), bool(batch_first))
+    return levels_for(config, batch_first, has_resets)
 
 
 def _no_options(own: dict[str, Any]) -> None:
@@ -162,6 +150,9 @@ def _loop(
     config, rate = sizes.config, _dropout_of(layer)
     if is_observed() and is_in_step() and _is_one_plain_step(walk, resets, weights):
         return _for_capture(config, weights, x, states, walk, rate)
+    is_whole = torch.compiler.is_dynamo_compiling() and resets is None and not rate
+    if is_whole and (whole := compiled.run(config, weights, x, states, has_state, walk)):
+        return whole[0], whole[1:]
     by_levels = rate and not (card.holds(x) and floor.draws_masks(walk, resets))
     kind = (config, walk.batch_first, resets is None, has_state and states[0].dtype)
     key = None if by_levels else repeats.key_of(kind, x, weights[0], walk)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnncells.backends import cpu
 from rnncells.backends.int8 import Int8Weight, refuse_int8_in_trace
 from rnncells.backends.precision import is_autocast, precise, widened
 from rnncells.backends.walk import Walk
@@ -21,13 +22,14 @@ from rnncells.compat import dynamo
 from rnncells.compat.imports import after_import
 from rnncells.compat.modes import has_values, is_eager, is_jit_tracing
 from rnncells.compiler.ir import stored
-from rnncells.compiler.ir.graph import PER_ROW
+from rnncells.compiler.ir.graph import CACHE_SIZE, PER_ROW, Graph
 from rnncells.runtime import admission, derivatives, floor, fused, profiling, recording, routing
 from rnncells.runtime.admission import Request, card
 from rnncells.runtime.dtypes import Dtypes, cast, cast_each
 from rnncells.runtime.floor.stock import Stock
 from rnncells.runtime.fused import Loop, Tensors
 from rnncells.runtime.masks import whole_lengths
+from rnncells.runtime.prepared import Prepared, of_rows
 from rnncells.runtime.setting import setting
 
 _LOOP = (
@@ -229,9 +231,30 @@ def _forward_by_torch(operands: Tensors, *description: Any) -> Tensors:
     return [*_by_torch(operands, *description[:-1]), *saved]
 
 
+def _prepared(loop: Loop, operands: Tensors) -> Prepared | None:
+    """For a call that the engine can take with no work in Python, and check by itself."""
+    graph, walk, x = loop.graph, loop.walk, operands[0]
+    is_plain = walk.lengths is None and walk.batch_sizes is None and len(walk.reverse) == 1
+    if not (is_plain and x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.numel()):
+        return None
+    if loop.setting not in ("auto", "cpu") or not (routing.is_plain_cpu_call() and cpu.engine()):
+        return None
+    count = len(graph.inputs) + len(graph.states) + len(graph.params)
+    return None if graph.is_shaped or len(operands) != count else _rows_of(graph)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _rows_of(graph: Graph) -> Prepared:
+    return of_rows([graph], 1)
+
+
 def _infer(operands: Tensors, *description: Any) -> Tensors:
     """It skips ``_check``, since Dynamo's guards and the engine cover that."""
-    loop, scales = _placed(_parse(operands, *description[:-1]), operands), description[-1]
+    loop, scales = _parse(operands, *description[:-1]), description[-1]
+    prepared = None if scales else _prepared(loop, operands)
+    if results := prepared and prepared.forward(loop.walk, operands, None):
+        return results
+    loop = _placed(loop, operands)
     if not scales:
         return fused.forward(loop, operands)
     dtype, rest = operands[0].dtype, iter(scales)
@@ -250,8 +273,13 @@ def _forward(describe: Any, operands: Tensors, *description: Any) -> Tensors:
     if is_auto and wanted is None and is_eager():  # with nothing to save, any route will do
         with torch.no_grad():
             return _loop(operands, *description[:-1])
-    loop = describe(operands, *description)
-    results = fused.forward(loop, operands)
+    loop = _parse(operands, *description)
+    prepared = _prepared(loop, operands) if describe is _prepare else None
+    if results := prepared and prepared.forward(loop.walk, operands, loop.wanted):
+        loop = loop._replace(backend="cpu")
+    else:
+        loop = describe(operands, *description)
+        results = fused.forward(loop, operands)
     if loop.backend and loop.wanted is not None:
         derivatives.attach_aliases(results[-1], operands)
         derivatives.attached(results[-1])[_WRITER] = loop.backend
@@ -278,6 +306,10 @@ def _backward(describe: Any, operands: Tensors, *rest: Any) -> Tensors:
     if describe is not _prepare:
         return fused.backward(describe(operands, *description), operands, [saved], grads)
     operands = derivatives.attached_aliases(saved, operands)
+    loop = _parse(operands, *description)
+    if loop.wanted is not None and (prepared := _prepared(loop, operands)):
+        fed = tuple([g is not None for g in grads])
+        return list(prepared.backward(loop.walk, operands, [saved], grads, loop.wanted, fed)[:-1])
     loop = _prepare(operands, *description)
     # On a card "auto" may choose otherwise by now, and only the writer can read the saved values.
     if loop.setting == "auto" and card.holds(saved):

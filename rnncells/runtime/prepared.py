@@ -89,7 +89,7 @@ class Prepared:
     def backward(
         self, walk: Walk, operands: Tensors, kept: Tensors, grads: Any, wanted: Marks, fed: Marks
     ) -> Sequence[Tensor]:
-        """As ``fused.backward``. ``fed`` marks the gradients that are not None."""
+        """As ``fused.backward``, with a None at the end. ``fed`` marks the given gradients."""
         passes, arrange = self._backward(wanted, fed, len(operands))
         known, x = [*operands, *kept, *grads, None], operands[0]
         for step in passes:
@@ -127,10 +127,10 @@ class Prepared:
             else plan.inference(graph, is_long)
         )
         arrays = [(next(numbers), _SEQUENCE, shape) for shape in self._inputs]
-        arrays += [(next(numbers), _STATE, shape) for shape in self._states]
+        arrays += [(next(numbers), self._state_layout, shape) for shape in self._states]
         params = [next(numbers) for _ in graph.params]
         arrays += [(_NEW, _SEQUENCE, shape) for shape in self._outputs]
-        arrays += [(_NEW, _STATE, shape) for shape in self._states]
+        arrays += [(_NEW, self._state_layout, shape) for shape in self._states]
         arrays += [(next(numbers), _AS_IT_IS, ())] if is_training else []
         params += [next(numbers)] if program.checks else []
         return _Pass(program, (tuple(arrays), tuple(params), 0, False))
@@ -176,6 +176,15 @@ class Prepared:
             passes.append(_Pass(program, places, range(len(made) * (directions - 1))))
         order = [*to_outputs, *to_states[: weights - inputs], *to_params]
         return passes, operator.itemgetter(*order, none)  # None makes it a tuple even for one
+
+
+def of_rows(graphs: Sequence[Graph], directions: int) -> Prepared:
+    """For tensors as the graphs take them: with one feature axis, and states ``(L * D, B, H)``."""
+    first, *others = graphs[0].inputs  # the others, such as resets, differ by direction
+    outputs = [directions * y.width for y in graphs[0].outputs]
+    widths = [first, *(directions * width for width in others)], graphs[0].states, outputs
+    shapes = [tuple((width,) for width in group) for group in widths]
+    return Prepared(graphs, shapes, directions, len(graphs) * directions)
 
 
 def _is_plain(x: Any) -> bool:

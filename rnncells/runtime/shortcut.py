@@ -19,6 +19,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rnncells.backends import cpu
 from rnncells.backends.int8 import Int8Weight
+from rnncells.backends.precision import HALVES
 from rnncells.backends.walk import Walk
 from rnncells.compat import autograd, checkpoints
 from rnncells.compat.layers import WEIGHT_NAMES, registered
@@ -27,7 +28,7 @@ from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan, single
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import derivatives, fused, matrix_units, routing, stepping
-from rnncells.runtime.prepared import Prepared, wanted_at
+from rnncells.runtime.prepared import of_rows, wanted_at
 from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
 
@@ -39,6 +40,9 @@ _READABLE = (Tensor, torch.nn.Parameter)  # the classes that the engine reads
 
 # Measured: from these sizes on, a step is all products, and torch's cell trains as fast or faster.
 _MANY_WEIGHTS, _MANY_ROWS = 2**17, 256
+
+# For so few, rounding float32 weights costs more than 16-bit products save. It is measured for one.
+_FEW_TOKENS = 1
 
 
 class _Programs(dict[int, tuple[object, ...]]):
@@ -86,10 +90,8 @@ class Levels:
         ]
         is_wide = self.lowest.states[0] >= matrix_units.LEAST_WIDTH
         self.has_rival = is_wide and matrix_units.dtype() is not None
-        outputs = [len(reverse) * y.width for y in self.lowest.outputs]
-        widths = self.lowest.inputs, self.lowest.states, outputs
-        shapes = [tuple((width,) for width in group) for group in widths]
-        self.prepared = Prepared(graphs, shapes, len(reverse), len(graphs) * len(reverse))
+        self.prepared = of_rows(graphs, len(reverse))
+        self.few_tokens = _FEW_TOKENS * self.lowest.inputs[0]  # as x.numel()
         self.step = functools.cache(self._step)
         is_large = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
         # The limit is on x.numel().
@@ -137,7 +139,15 @@ def run(
     if levels is None or (levels.has_rival and _may_be_torchs(module, levels, x)):
         return None
     if may_mix := is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
-        if not levels.takes_autocast or not cpu.multiplies_in(torch.get_autocast_dtype("cpu")):
+        if not levels.takes_autocast:
+            return None
+        is_narrow = cpu.multiplies_in(dtype := torch.get_autocast_dtype("cpu"))
+        if not (is_grad_enabled() or (is_narrow and x.numel() > levels.few_tokens)):
+            names = None if weights else own.get(WEIGHT_NAMES, levels.names)
+            found = _in_float32(levels, dtype, x, state, weights or own, names, masks)
+            if found is not None:
+                return found
+        if not is_narrow:
             return None
         if type(x) in _READABLE and x.dtype == torch.float32:
             x = x.bfloat16()  # only products read it; the state stays as it is
@@ -163,6 +173,16 @@ def _may_be_torchs(module: Any, levels: Levels, x: Tensor) -> bool:
     rows = x.shape[x.dim() == 3 and not levels.batch_first]
     is_large = matrix_units.may_win(x, rows, levels.lowest.states[0])
     return is_large and Int8Weight not in map(type, module.parameters(False))
+
+
+def _in_float32(levels: Levels, dtype: torch.dtype, x: Any, *rest: Any) -> Any:
+    """Inference under autocast with float32 products; ``rest`` is the engine's to read."""
+    if type(x) not in _READABLE or not (x.dtype == torch.float32 or x.dtype in HALVES):
+        return None
+    run_stack = labelled(FORWARD, cpu.engine().run_stack)  # type: ignore[union-attr]
+    x = x if x.dtype == torch.float32 else x.float()
+    found = run_stack(levels.inference, x, *rest, False, get_num_threads())
+    return found if found is None or levels.form == "step" else (found[0].to(dtype), found[1])
 
 
 def _described(key: Any, describe: Callable[..., Levels | None], module: Any) -> Levels | None:

@@ -57,13 +57,13 @@ def resolved(state: Any, cell: Any, initial: Any, name: str = "state") -> Any:
 
 def has_gaps(state: Any) -> bool:
     """Whether any part of the state is None or deferred."""
-    if isinstance(state, Tensor):
-        return False
+    if state is None or isinstance(state, Tensor):
+        return state is None
     return True in [x is None or isinstance(x, Deferred) for x in tree_leaves(state)]
 
 
 def has_none(state: Any) -> bool:
-    return True in [x is None for x in tree_leaves(state)]
+    return state is None or True in [x is None for x in tree_leaves(state)]
 
 
 def settled(state: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A repeated ``scan`` or ``unroll`` takes a short way to the engine, and still sees every change."""
+"""A repeated ``scan`` or ``unroll`` takes a short way, and still sees every change."""
 
 import pytest
 import torch

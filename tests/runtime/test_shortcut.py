@@ -74,6 +74,14 @@ def test_autocast_applies_to_a_parameter_as_input(grad):
         torch.testing.assert_close(layer(torch.nn.Parameter(x)), layer(x), rtol=0, atol=0)
 
 
+@torch.no_grad()
+def test_a_single_step_under_autocast_has_float32_products():
+    layer, x = rnncells.LSTM(4, 6, 2), torch.randn(1, 1, 4)
+    y, state = layer(x, first := random_state(layer, 1))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(layer(x, first), (y.bfloat16(), state), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("which", range(2))
 def test_a_tensor_subclass_is_taken_and_given_back(which):
     class Tagged(torch.Tensor):

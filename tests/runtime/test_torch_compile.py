@@ -38,6 +38,23 @@ def test_one_graph_serves_every_length_and_batch(kind):
     assert counter.graphs == 1
 
 
+@torch.no_grad()
+def test_inference_is_one_operator_for_all_levels():
+    layer, seen = rnncells.LSTM(4, 6, 2, bidirectional=True, batch_first=True, proj_size=3), []
+
+    def backend(module, examples):
+        seen.extend(str(node.target) for node in module.graph.nodes)
+        return module
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    x, state = torch.randn(3, 4, 5).transpose(1, 2), random_state(layer, 3)
+    for args in [(x,), (x, state), (x[:, :0], state)]:
+        assert_close(compiled(*args), layer(*args))
+    assert [name for name in seen if "rnncells" in name] == ["rnncells.layer"] * 3
+    arguments = x, list(state), list(layer.parameters()), '["LSTM", 4, 6, 2, 1, 1, 3, 1]'
+    torch.library.opcheck(torch.ops.rnncells.layer, arguments, test_utils="test_faketensor")
+
+
 def test_lengths_and_resets_are_run_time_values():
     layer, counter = rnncells.LSTM(4, 6, bidirectional=True), Counter()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
