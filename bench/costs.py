@@ -1,4 +1,4 @@
-"""What a call costs apart from its arithmetic: streaming, masks, compiling and the first call."""
+"""What a call costs apart from its arithmetic: streaming, masks, short, compiled and first calls."""
 
 import argparse
 import functools
@@ -14,6 +14,7 @@ import rnncells
 from bench import runtimes, workloads
 from bench.contest import Contest, verify
 from bench.report import machine
+from bench.short import short_calls
 from bench.timing import race
 from examples.gallery import DreamerGRU
 
@@ -34,6 +35,7 @@ def show(title: str, calls: dict, seconds: float, against: str) -> None:
         print(f"| {name} | {time * 1e3:.4g} | {times[against] / time:.2f}x |")
 
 
+@torch.no_grad()
 def streaming(seconds: float) -> None:
     contest = Contest(workloads.CPU[0])
     layer, x, state = contest.module, contest.x, contest.state
@@ -59,7 +61,17 @@ def streaming(seconds: float) -> None:
     against = "onnxruntime" if "onnxruntime" in calls else "torch.nn.LSTMCell"
     show("One step of LSTM 128→128", calls, seconds, against)
 
+    def steps(autocast: bool) -> None:
+        with torch.autocast("cpu", enabled=autocast):
+            for _ in range(100):
+                layer(x, state)
 
+    modes = {"float32": False, "autocast": True}
+    calls = {name: functools.partial(steps, autocast) for name, autocast in modes.items()}
+    show("100 such steps", calls, seconds, "float32")
+
+
+@torch.no_grad()
 def masks_and_sizes(seconds: float) -> None:
     """Each call's time is divided by its share of real tokens, so that 1x is proportional."""
     layer, x = rnncells.LSTM(128, 128), torch.randn(100, 32, 128)
@@ -103,48 +115,55 @@ def skipped_steps(seconds: float) -> None:
         print(f"| {name}, {'training' if training else 'inference'} | {ratios} |")
 
 
+class Empty(torch.nn.Module):
+    """Compiled, it costs what torch's own wrapper does, which no compiled layer can beat."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:]
+
+
 def compiling(seconds: float) -> None:
     """Tiny layers, so that a call's time is nearly all overhead."""
-    print(
-        "\n| LSTM 8→8, T=2, B=1 | Eager, µs | Compiled, µs | torch's eager, µs |\n|---|--:|--:|--:|"
-    )
-    for levels, training in itertools.product((1, 2), (False, True)):
-        ours, theirs = (package.LSTM(8, 8, levels) for package in (rnncells, torch.nn))
+    print("\n| 8→8, T=2, B=1 | Eager, µs | Compiled, µs | torch's eager, µs |\n|---|--:|--:|--:|")
+    x, modes = torch.randn(2, 1, 8), (False, True)
+    for kind, levels, training in itertools.product(("LSTM", "GRU", "RNN"), (1, 2), modes):
+        torch.compiler.reset()
+        ours, theirs = (getattr(package, kind)(8, 8, levels) for package in (rnncells, torch.nn))
         theirs.load_state_dict(ours.state_dict())
-        x, layers = torch.randn(2, 1, 8), (ours, torch.compile(ours, fullgraph=True), theirs)
+        layers = (ours, torch.compile(ours, fullgraph=True), theirs)
 
-        def call(layer, x=x, training=training):
+        def call(layer, training=training):
             y = layer(x)[0]
             return torch.autograd.grad(y.sum(), list(layer.parameters())) if training else y
 
         with torch.set_grad_enabled(training):
             verify(call(layers[1]), call(theirs))
             times = race({i: functools.partial(call, m) for i, m in enumerate(layers)}, seconds)
-        name = f"x{levels}, {'training' if training else 'inference'}"
+        name = f"{kind} x{levels}, {'training' if training else 'inference'}"
         print(f"| {name} |", " | ".join(f"{1e3 * t.median:.0f}" for t in times.values()), "|")
+    with torch.no_grad():
+        time = race({"empty": functools.partial(torch.compile(Empty()), x)}, seconds)["empty"]
+    print(f"| A module that does nothing | | {1e3 * time.median:.0f} | |")
 
 
-def first_call() -> None:
+def first_call(seconds: float) -> None:
     print()
     for training in (False, True):
         command = [sys.executable, "-c", FIRST_CALL.format(training)]
-        seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
-        print(
-            f"Import and first call, {'with' if training else 'without'} gradients: {seconds:.2f} s"
-        )
+        time = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+        print(f"Import and first call, {'with' if training else 'without'} gradients: {time:.2f} s")
 
 
 def main() -> None:
+    parts = (streaming, masks_and_sizes, skipped_steps, short_calls, compiling, first_call)
+    tables = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    options = parser.parse_args()
     print(machine())
-    with torch.no_grad():
-        streaming(seconds)
-        masks_and_sizes(seconds)
-    skipped_steps(seconds)
-    compiling(seconds)
-    first_call()
+    for name in options.tables:
+        tables[name](options.seconds)
 
 
 if __name__ == "__main__":
