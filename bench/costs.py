@@ -1,4 +1,4 @@
-"""What a call costs apart from its arithmetic: streaming, masks, short, compiled and first calls."""
+"""A call's cost apart from its arithmetic: streaming, masks, short, compiled and first calls."""
 
 import argparse
 import functools

@@ -77,7 +77,7 @@ def run(loop: Loop, operands: Tensors) -> Tensors:
         loop = loop.for_gradients([x.requires_grad for x in operands])
     if loop.wanted is None:
         return forward(loop, operands)
-    return record(_start, loop, *derivatives.steady(operands))
+    return Recorded.apply(_start, loop, *derivatives.steady(operands))
 
 
 def run_prepared(prepared: Prepared, walk: Walk, operands: list[Any]) -> Tensors | None:
@@ -351,4 +351,5 @@ class Recorded(torch.autograd.Function):
         return None, None, *gradients(ctx.loop, operands, leaves, kept, grads)
 
 
+# For callers that have a way on if the engine refuses, as it does a tensor left from ``torch.func``.
 record = autograd.direct(Recorded)
