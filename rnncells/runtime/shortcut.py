@@ -268,6 +268,6 @@ def _start(
     steps = (kept[0] if batch_sizes is None else batch_sizes).shape[0]
     walk = Walk(steps, finals[0].shape[1], levels.reverse, levels.batch_first, lengths, batch_sizes)
     wanted = arguments[0][0].wanted
-    prepared = levels.prepared if batch_sizes is None and y.dtype != torch.bfloat16 else None
+    prepared = levels.prepared if batch_sizes is None and y.dtype not in HALVES else None
     loop = fused.Loop(levels.lowest, walk, setting.name, "cpu", wanted, levels.above, prepared)
     return loop, (y, *finals), kept
