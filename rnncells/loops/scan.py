@@ -14,6 +14,7 @@ from rnncells.backends.walk import Walk
 from rnncells.capture import refusals, repeats
 from rnncells.capture.step import Step, plain_step, run_plainly
 from rnncells.cells.base import Cell, first_step
+from rnncells.compat.modes import is_eager
 from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.runtime import recording
 from rnncells.runtime.compaction import Compaction
@@ -52,7 +53,7 @@ def scan(
     xs = [] if inputs is None else tree_leaves(inputs)
     steps = _count_steps(xs, steps, axis)
     is_masked = lengths is not None or resets is not None or mask is not None
-    if xs and not is_masked and (batch := _common_batch(xs, axis)):
+    if xs and not is_masked and is_eager() and (batch := _common_batch(xs, axis)):
         walk = Walk(steps, batch, (bool(reverse),), bool(batch_first))
         if results := repeats.run(step, inputs, state, walk, "scan"):
             return results

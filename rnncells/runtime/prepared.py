@@ -77,10 +77,7 @@ class Prepared:
             given.append(saved)
         if program.checks:
             given.append(x.new_zeros(program.params[-1]))
-        results = _enter(FORWARD, step, walk, given, x)
-        if results is None and all(map(_is_plain, given)):
-            results = _enter(FORWARD, step, walk, cpu.readable(given), x)
-        if results is None:
+        if (results := labelled(FORWARD, _enter)(step, walk, given)) is None:
             return None
         if program.checks:
             checks.raise_first(given[-1].tolist())
@@ -91,12 +88,10 @@ class Prepared:
     ) -> Sequence[Tensor]:
         """As ``fused.backward``, with a None at the end. ``fed`` marks the given gradients."""
         passes, arrange = self._backward(wanted, fed, len(operands))
-        known, x = [*operands, *kept, *grads, None], operands[0]
+        known = [*operands, *kept, *grads, None]
         for step in passes:
-            if (made := _enter(BACKWARD, step, walk, known, x)) is None:
-                known = cpu.readable(known)
-                if (made := _enter(BACKWARD, step, walk, known, x)) is None:
-                    raise cpu.misfit(known)
+            if (made := labelled(BACKWARD, _enter)(step, walk, known)) is None:
+                raise cpu.misfit(known)
             for i in step.halved:
                 made[i] = torch.add(*made[i].chunk(2, -1))
             known += made
@@ -197,14 +192,18 @@ def _placed(sources: Sequence[int], layout: int, shapes: Sequence[Any]) -> list[
     return [(source, layout, shape) for source, shape in zip(sources, shapes, strict=True)]
 
 
-def _enter(label: str, step: _Pass, walk: Walk, given: list[Any], like: Tensor) -> Any:
+def _enter(step: _Pass, walk: Walk, given: list[Any]) -> Any:
+    """The new tensors, or None. If the engine refuses, ``given`` gets contiguous copies."""
     engine: Any = cpu.engine()
     if step.program.is_shaped:
-        lowered, division = shaped.divided(engine, step.program, walk, like.itemsize)
+        lowered, division = shaped.divided(engine, step.program, walk, given[0].itemsize)
     else:
         lowered, division = cpu.lowered(step.program), None
-    run = labelled(label, engine.run_prepared)
-    return run(lowered, division, step.places, walk, given, get_num_threads())
+    made = engine.run_prepared(lowered, division, step.places, walk, given, get_num_threads())
+    if made is None and (step.program.is_backward or all(map(_is_plain, given))):
+        given[:] = cpu.readable(given)
+        made = engine.run_prepared(lowered, division, step.places, walk, given, get_num_threads())
+    return made
 
 
 @functools.lru_cache(CACHE_SIZE)

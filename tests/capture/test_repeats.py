@@ -18,7 +18,7 @@ def long_ways(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", ["biquad", "crf_forward", "neural_ode", "cfc"])
+@pytest.mark.parametrize("name", ["biquad", "crf_forward", "neural_ode", "ea_lstm"])
 def test_a_second_call_gives_the_same_bits(name, long_ways):
     case = loops.CASES[name](T=5, B=7)
     first, second = (loops.run(rnncells.scan, case, True, probe=True) for _ in range(2))
@@ -64,11 +64,11 @@ def test_a_view_that_negates_its_memory(long_ways):
 
 
 class Mixed(rnncells.Cell):
-    """It has a dict for a state, noise, and a tensor for each row. Its graph is flat."""
+    """It has a dict for a state, noise, and a tensor that is no parameter."""
 
     def __init__(self):
         super().__init__()
-        self.mix, self.memory = torch.nn.Linear(3, 3).double(), torch.randn(2, 3).double()
+        self.mix, self.memory = torch.nn.Linear(3, 3).double(), torch.randn(3).double()
 
     def initial_state(self, x):
         return {"h": torch.zeros_like(x)}
@@ -90,7 +90,7 @@ def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
         return y, total, state, first, torch.autograd.grad(slope.square().sum(), sources)
 
     for options in ({}, {"reverse": True}, {"lengths": [4, 2]}):
-        cell.memory = torch.randn(2, 3).double()
+        cell.memory = torch.randn(3).double()
         with rnncells.use_backend("reference"):
             expected = results(**options)
         assert_close(results(**options), expected)

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -108,11 +109,11 @@ def test_use_backend_reaches_a_compiled_layer(monkeypatch):
     layer, x = rnncells.GRU(4, 6), torch.randn(3, 2, 4)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_same_as_eager(compiled, layer, x)
-    monkeypatch.delattr(cpu, "run")
+    monkeypatch.setattr(cpu, "lowered", mock.Mock(side_effect=LookupError))
     with rnncells.use_backend("reference"):
         y, _ = compiled(x)
     y.sum().backward()
-    with pytest.raises(AttributeError, match="run"):
+    with pytest.raises(LookupError):
         compiled(x)
 
 
