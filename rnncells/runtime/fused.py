@@ -351,5 +351,5 @@ class Recorded(torch.autograd.Function):
         return None, None, *gradients(ctx.loop, operands, leaves, kept, grads)
 
 
-# For callers that have a way on if the engine refuses, as it does a tensor left from ``torch.func``.
+# For callers with a way on if the engine refuses, as it does a tensor left from ``torch.func``.
 record = autograd.direct(Recorded)
