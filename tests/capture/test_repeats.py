@@ -68,7 +68,7 @@ class Mixed(rnncells.Cell):
 
     def __init__(self):
         super().__init__()
-        self.mix, self.memory = torch.nn.Linear(3, 3).double(), torch.randn(3).double()
+        self.mix, self.memory = torch.nn.Linear(24, 24).double(), torch.randn(24).double()
 
     def initial_state(self, x):
         return {"h": torch.zeros_like(x)}
@@ -79,7 +79,7 @@ class Mixed(rnncells.Cell):
 
 
 def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
-    cell, xs = Mixed(), torch.randn(4, 2, 3).double().requires_grad_()
+    cell, xs = Mixed(), torch.randn(4, 2, 24).double().requires_grad_()
 
     def results(**options):
         torch.manual_seed(1)
@@ -90,7 +90,7 @@ def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
         return y, total, state, first, torch.autograd.grad(slope.square().sum(), sources)
 
     for options in ({}, {"reverse": True}, {"lengths": [4, 2]}):
-        cell.memory = torch.randn(3).double()
+        cell.memory = torch.randn(24).double()
         with rnncells.use_backend("reference"):
             expected = results(**options)
         assert_close(results(**options), expected)
