@@ -78,7 +78,7 @@ def tree_leaves(tree: Any) -> list[Any]:
         return [tree]
     if not _is_sequence(tree):
         return [tree] if isinstance(tree, _LEAVES) else _leaves(tree)
-    leaves = []
+    leaves: list[Any] = []
     for part in tree:
         leaves += [part] if type(part) is Tensor else tree_leaves(part)
     return leaves

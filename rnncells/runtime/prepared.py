@@ -144,7 +144,9 @@ class Prepared:
         finals, none = grads + len(graph.outputs), grads + len(fed)
         states = range(inputs, weights) or [none] * len(graph.states)  # zeros may be left out
         numbers, passes = itertools.count(none + 1), []
-        to_outputs, to_states, to_params = list(range(grads, finals)), [], []
+        to_outputs = list(range(grads, finals))
+        to_states: list[int] = []
+        to_params: list[int] = []
         for level, program, widths in backward_programs(graph, self._above, wanted, fed):
             if not any(program.stages()):  # no gradient reaches any operand
                 return [], tuple

@@ -62,7 +62,7 @@ def floor_overhead(case: Case, backends: Sequence[str]) -> float:
 
 def _with_gradients(run: Callable[[Tensors], Tensors], probe: Probe) -> list[Tensor]:
     """The results, then in training the gradients of the wanted operands."""
-    graph, walk, _, _, wanted, _ = probe.loop
+    graph, walk, _, _, wanted, *_ = probe.loop
     if wanted is None:
         return list(run(probe.operands))
     inputs, params = wanted[: len(graph.inputs)], wanted[len(graph.inputs) :]
