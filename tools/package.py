@@ -46,22 +46,14 @@ def make_sdist() -> Path:
     return sdist
 
 
-def make_wheel(name: str, tag: str, libraries: list[str], **environment: str) -> Path:
+def make_wheel(name: str, libraries: list[str], **environment: str) -> Path:
     """Builds in the copy of the tree with this name, and compares the wheel's files with git's."""
-    print(f"== {tag}", flush=True)
+    print(f"== {name}", flush=True)
     tree = variant.copy(name)
     for old in (*tree.glob("dist"), *tree.glob("build/lib.*")):  # it may hold files since deleted
         shutil.rmtree(old)
-    for old in DIST.glob(f"*-{tag}.whl"):
-        old.unlink()
     run(*BUILD, "--wheel", cwd=tree, **environment)
-    (built,) = tree.glob("dist/*.whl")
-    if tag.startswith("manylinux"):  # this refuses a library that needs a later system
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # patchelf
-        run("auditwheel", "repair", "-w", DIST, built, PATH=path)
-    else:
-        shutil.copy(built, DIST)
-    (wheel,) = DIST.glob(f"*-cp310-abi3-*{tag}.whl")
+    (wheel,) = tree.glob("dist/*-cp310-abi3-*.whl")
     expected = {file for file in tracked_files() if not file.startswith("rnncells/csrc/cpu/")}
     expected |= {f"rnncells/backends/cpu/_{library}" for library in libraries}
     with zipfile.ZipFile(wheel) as archive:
@@ -69,25 +61,37 @@ def make_wheel(name: str, tag: str, libraries: list[str], **environment: str) ->
     return wheel
 
 
-def check_wheel(wheel: Path, tag: str, python: str) -> None:
+def audited(wheel: Path) -> Path:
+    """The wheel, tagged for the oldest Linux that its libraries run on."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for patchelf
+    run("auditwheel", "repair", "--wheel-dir", wheel.parent, wheel, PATH=path)
+    (repaired,) = wheel.parent.glob("*manylinux*.whl")
+    return repaired
+
+
+def release(wheel: Path, python: str) -> None:
+    """Puts the wheel into ``dist/`` once it has passed the self-test."""
+    platform = wheel.stem.rpartition("-")[2].partition(".")[0]
     with tempfile.TemporaryDirectory() as folder:
-        options = ("--quiet", "--no-deps", "--no-compile", f"--platform={tag}", "--target", folder)
-        run(sys.executable, "-m", "pip", "install", *options, wheel)
+        options = ("--quiet", "--no-deps", "--no-compile", f"--platform={platform}")
+        run(sys.executable, "-m", "pip", "install", *options, "--target", folder, wheel)
         variant.self_test(Path(folder), python)
+    for old in DIST.glob(f"*{platform}*.whl"):
+        old.unlink()
+    shutil.copy(wheel, DIST)
 
 
 def for_linux(machine: str, system: Path, python: str, builds: tuple[str, ...]) -> None:
-    tag = f"manylinux_2_28_{machine}"
     # glibc ends a thread through GCC's unwinder, and Zig's own would then crash in our frames.
     unwinder = system / "lib" / f"{machine}-linux-gnu" / "libgcc_s.so.1"
     libraries = [f"{build}.abi3.so" for build in builds]
     environment = variant.with_zig(f"linux-{machine}") | {"LDFLAGS": shlex.quote(str(unwinder))}
-    check_wheel(make_wheel(tag, tag, libraries, **environment), tag, python)
+    release(audited(make_wheel(f"manylinux_2_28_{machine}", libraries, **environment)), python)
 
 
 def for_windows() -> None:
     python, libraries = windows.prepare(), [f"{build}.pyd" for build in X86_BUILDS]
-    check_wheel(make_wheel("windows", "win_amd64", libraries, **windows.BUILD), "win_amd64", python)
+    release(make_wheel("windows", libraries, **windows.BUILD), python)
 
 
 def for_macos() -> None:
