@@ -74,13 +74,20 @@ struct GeneralTile {
     }
   }
 
+  // Writes a vector of each row, one run of adjacent columns at a time.
   __attribute__((noinline)) void scatter(const Vec* sums, Index row, Index rows, Index column) const {
-    const Index count = std::min(kLanes, columns - column);
-    for (Index r = 0; r < rows; ++r) {
-      Real* to = c + c_rows[row + r];
-      const Real* from = reinterpret_cast<const Real*>(sums + r);
-      if (adds) for (Index i = 0; i < count; ++i) to[c_columns[column + i]] += from[i];
-      else for (Index i = 0; i < count; ++i) to[c_columns[column + i]] = from[i];
+    const Index count = std::min(kLanes, columns - column), *places = c_columns + column, *starts = c_rows + row;
+    for (Index i = 0, run; i < count; i += run) {
+      for (run = 1; i + run < count && places[i + run] == places[i] + run;) ++run;
+      const Real* from = reinterpret_cast<const Real*>(sums) + i;
+      Real* first = c + places[i];
+      if (run > 1)
+        for (Index r = 0; r < rows; ++r) {
+          const Vec x = load(from + r * kLanes, run);
+          store(first + starts[r], adds ? load(first + starts[r], run) + x : x, run);
+        }
+      else if (adds) for (Index r = 0; r < rows; ++r) first[starts[r]] += from[r * kLanes];
+      else for (Index r = 0; r < rows; ++r) first[starts[r]] = from[r * kLanes];
     }
   }
 };
