@@ -145,8 +145,13 @@ RNNCELLS_INLINE Vec coth_series(Vec x, double scale, double times, Vec rest) {
 
 // x - n * times * ln(2). In float, one fused product is near enough: it errs by 2e-9 for each unit of n.
 RNNCELLS_INLINE Vec reduced(Vec x, Vec n, Real times) {
-#if defined(__FMA__) || defined(__aarch64__)
-  if constexpr (kIsFloat) return x - n * (times * kLn2);
+  [[maybe_unused]] const Vec factor = splat(times * -kLn2);
+#if defined(__AVX512F__)
+  if constexpr (kIsFloat) return (Vec)_mm512_fmadd_ps((__m512)n, (__m512)factor, (__m512)x);
+#elif defined(__AVX2__)
+  if constexpr (kIsFloat) return (Vec)_mm256_fmadd_ps((__m256)n, (__m256)factor, (__m256)x);
+#elif defined(__aarch64__)
+  if constexpr (kIsFloat) return (Vec)vfmaq_f32((float32x4_t)x, (float32x4_t)n, (float32x4_t)factor);
 #endif
   return x - n * (times * kLn2High) - n * (times * kLn2Low);
 }
