@@ -9,10 +9,12 @@ import pytest
 import torch
 
 import rnncells
+from helpers.graphs import stock
 from helpers.literature import as_numbers, case, divided, found, plain_call
 from helpers.support import threads, train_once
 from rnncells.backends import cpu
 from rnncells.backends.cpu import machine
+from rnncells.compiler.planning import plan
 
 Index = ctypes.c_int64
 Task = ctypes.CFUNCTYPE(None, Index, Index, ctypes.c_void_p)
@@ -108,6 +110,16 @@ def test_any_pool_gives_the_same_bits(call):
         with on_pool(deal) as counts:
             assert_same_bits(call(), expected)
         assert max(counts) > 2
+
+
+def test_a_team_after_a_wavefront_that_one_thread_ran():
+    layer, x = rnncells.LSTM(128, 128, 3), torch.randn(100, 1, 128)
+    program = cpu.lowered(plan.inference(stock("LSTM", 128)))
+    assert cpu.engine().divide((program,) * 3, (100, 1, 1, 2)) == [(2, 1, 1, 1), (1, 1, 1, 2)]
+    with threads(2), torch.no_grad():
+        expected = layer(x)
+        with on_pool(one_thread):
+            assert_same_bits(layer(x), expected)
 
 
 def test_a_call_from_inside_torchs_pool(call):

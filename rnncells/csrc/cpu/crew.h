@@ -77,9 +77,12 @@ class Crew {
     // As `together`, for tasks that wait only for earlier seats. One thread can run those by itself.
     template <class Prepare, class Task>
     void in_order(Index count, Prepare prepare, Task task) {
-      const bool is_alone = end_ - begin_ == Index(crew_.claims_.size()) && arrivals_ == 0;  // or substitutes have joined
+      const bool is_alone = end_ - begin_ == Index(crew_.claims_.size()) && crew_.substitutes_at_work_ == 0;
       if (!is_alone) return together(count, prepare, task);
-      each(count, prepare), each(count, task);
+      // A substitute that joins later goes through `together` here, so the counts must come out the same.
+      for (Index seat = 0; seat < count; ++seat) crew_.time_without_pool_ += timed(prepare, seat).count();
+      arrivals_ += count, crew_.arrived_ += count;
+      each(count, task);
     }
 
    private:
