@@ -172,7 +172,7 @@ def fork_during_first_calls():
     users = rnncells.Recurrent(Changeable())
     fork_when(importing("torch._dynamo"), users, lambda *_: dynamo.obstacle())
     fork_when(running("_start"), users)  # it goes on to use filelock, which has a fork handler too
-    fork_when(running("values"), users)  # the prologue, which every call runs
+    fork_when(running("values"), rnncells.Recurrent(Custom(lambda cell, y, h: -y)))  # the prologue
     fork_when(running("_backend"), rnncells.Recurrent(Custom(lambda cell, y, h: y)))
 
 
