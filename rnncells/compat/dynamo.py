@@ -220,6 +220,10 @@ def take_rehearsal() -> tuple[torch.fx.GraphModule, list[torch.fx.Node]]:
             output.guards.add(guard.originating_source.make_guard(builder.SEQUENCE_LENGTH))
     for x in (*call.users, call):
         output.current_tracer.remove_node(x)
+    # Torch 2.16 notes each input whose data is replaced, and expects to find it in the final graph.
+    noted = getattr(output, "_shallow_copy_placeholder_snapshots", {})
+    for x in [x for x in noted if x.graph is not output.graph or not x.users]:
+        set_example(x, noted.pop(x))
     return output.nn_modules[subgraph.target], args
 
 
