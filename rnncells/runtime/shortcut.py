@@ -181,8 +181,10 @@ def _in_float32(levels: Levels, dtype: torch.dtype, x: Any, *rest: Any) -> Any:
         return None
     run_stack = labelled(FORWARD, cpu.engine().run_stack)  # type: ignore[union-attr]
     x = x if x.dtype == torch.float32 else x.float()
-    found = run_stack(levels.inference, x, *rest, False, get_num_threads())
-    return found if found is None or levels.form == "step" else (found[0].to(dtype), found[1])
+    found = run_stack(levels.inference, x, *rest, dtype, get_num_threads())
+    if found is None or levels.form == "step" or found[0].dtype is dtype:
+        return found
+    return found[0].to(dtype), found[1]
 
 
 def _described(key: Any, describe: Callable[..., Levels | None], module: Any) -> Levels | None:

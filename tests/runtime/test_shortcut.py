@@ -248,3 +248,15 @@ def test_16_bit_tensors_are_read_in_place_and_rounded_as_torch_does(name, dtype,
     assert any(taken) == (dtype == torch.bfloat16 or not has_no_float16)
     expected = tree_map(lambda y: y.to(dtype), expected)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("levels", [1, 2, 3, 4])
+@torch.no_grad()
+def test_a_step_under_autocast_rounds_only_its_output(levels, dtype):
+    layer, x = rnncells.LSTM(5, 21, levels), torch.randn(1, 1, 5)
+    with torch.autocast("cpu", dtype), shortcut_calls() as taken:
+        found = layer(x)
+    output, state = layer(x)
+    assert taken == [True]
+    torch.testing.assert_close(found, (output.to(dtype), state), rtol=0, atol=0)

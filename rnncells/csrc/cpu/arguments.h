@@ -158,6 +158,7 @@ class Arguments {
     call_.arrays = tensors_.data();
     call_.params = tensors_.data() + count;
     Type type = kNone, weights = kNone;
+    bool rounds = false;
     for (Index i = 0; i < count; ++i) {
       const Array& array = program.arrays[i];
       const View& x = arrays[i];
@@ -167,7 +168,9 @@ class Arguments {
       }
       // The first array's type is that of the products. Beside bfloat16, any other may be float.
       const bool is_float = type == kBfloat16 && (x.type == kFloat || array.kind == ArrayKind::saved);
-      if (x.axes == 0 || !(is_float ? x.type == kFloat : agree(type, x.type))) return false;
+      const bool is_rounded = type == kFloat && x.type == kBfloat16 && array.kind == ArrayKind::output;
+      if (x.axes == 0 || !(is_float ? x.type == kFloat : is_rounded || agree(type, x.type))) return false;
+      rounds |= is_rounded;
       if (!(array.is_state() ? read_state(array, x, first, tensors_[i]) : read_sequence(array, x, walk, tensors_[i])))
         return false;
       if (array.kind == ArrayKind::saved && array.width && !lay_out_saved(array, x, tensors_[i])) return false;
@@ -188,7 +191,7 @@ class Arguments {
       }
     engine_ = engine_for(type, weights == kNone ? type : weights);
     if (engine_ == run_float && type != kFloat && !program.takes_halves) return false;
-    return engine_ && (weights != kInt8 || program.takes_int8);
+    return engine_ && (weights != kInt8 || (program.takes_int8 && !rounds));
   }
 
   Run engine() const { return engine_; }

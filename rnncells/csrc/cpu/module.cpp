@@ -189,8 +189,10 @@ Object run(PyObject* const* args) {
 }
 
 // run_stack(route, x, states, weights, names, masks, may_mix, threads): None if the arguments do not fit.
+// `may_mix` may also be autocast's dtype, which means false, and that the output is best given in it.
 Object run_stack(PyObject* const* args) {
   Stack stack;
+  stack.wants_bfloat16 = args[6] == host.bfloat16;
   if (!stack.read(args[0], args[1], args[2], args[3], args[4], args[5], args[6] == Py_True)) return share(Py_None);
   run_all(stack.engine(), stack.calls.data(), stack.calls.size(), args[7]);
   return stack.results();

@@ -23,7 +23,8 @@ class Stack {
  public:
   enum Form { kLayer, kUnroll, kStep };  // only a layer's states have a level axis; kStep has no time axis
 
-  std::vector<Call> calls;  // one for each level
+  std::vector<Call> calls;     // one for each level
+  bool wants_bfloat16 = false;  // for the output of float32 inference, under autocast
 
   Run engine() const { return levels_[0].engine(); }
 
@@ -51,7 +52,7 @@ class Stack {
     for (Index i = 0; i < count; ++i) {
       const Program& program = program_in(PyTuple_GetItem(programs_.get(), i));
       if (program.arrays.size() != arrays_.size() || program.params.size() != lowest.params.size()) return false;
-      make_results(program, i, x);
+      make_results(program, i, x, wants_bfloat16 && i == count - 1 && !params_->has_int8);
       if (!levels_[i].read(program, walk_, arrays_.data(), params_->views.data() + i * per_level, i * directions)) return false;
       if (levels_[i].engine() != engine()) return false;
       calls[i] = levels_[i].call();
@@ -124,15 +125,17 @@ class Stack {
   }
 
   // Allocates a level's results. Inference alternates between two outputs; training keeps them all for backward.
-  void make_results(const Program& program, Index level, PyObject* x) {
+  void make_results(const Program& program, Index level, PyObject* x, bool is_bfloat16) {
     if (form_ == kStep) return;
     const bool trains = program.arrays.back().kind == ArrayKind::saved;
     View& y = arrays_[given_];
     if (trains && level == 0) kept_ = own(PyList_New(0));
     if (trains && level > 0) keep(std::move(output_));
     if (level > 0) std::swap(arrays_[0], y), std::swap(output_, spare_);
+    if (is_bfloat16) retired_ = std::move(output_);  // a lower level will still read it
     if (!output_) {
       y = x_;
+      if (is_bfloat16) y.type = kBfloat16;
       y.shape[y.axes - 1] = program.arrays[given_].width * walk_.call.directions;
       output_ = allocate(y, sequence_axis_);
     }
@@ -157,7 +160,7 @@ class Stack {
   std::optional<Params> params_;
   std::vector<View> arrays_;  // of the level being read
   Index given_ = 0;
-  Object programs_, output_, spare_, finals_, kept_;
+  Object programs_, output_, spare_, retired_, finals_, kept_;
 };
 
 }  // namespace

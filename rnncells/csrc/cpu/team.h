@@ -141,7 +141,9 @@ struct Division {
     const double fraction = double(ceil_div(lines, members)) / lines;
     const double rows = double(call.tokens) / (call.steps * call.batch) * ceil_div(call.batch, parts);
     const double weights = costs.loop_weights * fraction, all = weights + costs.other_weights * fraction;
-    const double fetch = (weights * kVectorBytes > machine.cache_bytes ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
+    // Between lone steps, the caller's own code takes a part of the cache.
+    const double room = machine.cache_bytes * (call.steps == 1 ? 0.75 : 1);
+    const double fetch = (weights * kVectorBytes > room ? 3.0 : kGroup > 2 ? 1.8 : 1.2) * kVectorBytes / kLineBytes;
     const double products = std::max(rows * 0.5, fetch) * weights + 0.25 * fetch * weights;
     // Priced for cores that share no cache: the slower case, and the common one on servers.
     const double exchange = exchanges(call) ? (1900 + 50 * members) * costs.meetings + 22 * rows * costs.exchanged : 0;
