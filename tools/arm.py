@@ -31,9 +31,8 @@ TESTS = [
     "tests/backends/test_bfloat16_and_int8.py",
     "tests/backends/test_shaped_engine.py::test_float32_with_more_rows_than_lanes",
 ]
-TOO_SLOW = (
-    "tanh-sizes3 or (every_size and False)"  # the largest layers, and each size's unmasked run
-)
+# The largest layers, each size's unmasked run, and a long call that has a time limit.
+TOO_SLOW = "tanh-sizes3 or (every_size and False) or daemon_thread"
 
 
 def download() -> None:
