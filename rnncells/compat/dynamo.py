@@ -146,6 +146,7 @@ def break_graph(reason: str) -> None:
 def mark() -> tuple[int, int]:
     """How many functions Dynamo has followed so far, and how many calls of ``random``."""
     output = translator().output
+    output.side_effects._capture_user_stacks = True  # from here on; in torch 2.16 it is off
     return len(output.traced_code), len(output.random_calls)
 
 
