@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from rnncells.compat import dynamo, scopes
+from rnncells.compat import dynamo, paths, scopes
 from rnncells.compat.forks import delaying_forks, new_lock
 from rnncells.compat.probes import constant, optional
 
@@ -73,8 +73,7 @@ class Guards:
         """
         callback = optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
         for_stance = optional("torch._dynamo.eval_frame:_callback_from_stance")
-        helpers = optional("torch._dynamo.guards:_get_closure_vars", dict)()
-        paths = [path if is_used else None for path, is_used in zip(self._paths, used, strict=True)]
+        needed = [x if is_used else None for x, is_used in zip(self._paths, used, strict=True)]
 
         def fetch(names: dict[str, Any]) -> Sequence[Any] | None:
             # Dynamo drops a graph's entry at a reset, and when an object that it holds by id dies.
@@ -84,8 +83,7 @@ class Guards:
 
         try:
             manager = self.checker.guard_manager  # type: ignore[attr-defined]
-            check, space = manager.root.check, {**helpers, "G": self._scope}
-            read = eval(f"lambda L: [{', '.join(map(str, paths))}]", space)
+            check, read = manager.root.check, paths.reader(needed, self._scope)
             pairs = list(itertools.compress(zip(fetch(names), args, strict=True), used))  # type: ignore[arg-type]
         except Exception:  # Dynamo is not as expected
             return None

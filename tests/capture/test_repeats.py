@@ -7,6 +7,7 @@ import rnncells
 from bench import loops
 from helpers.support import assert_close
 from rnncells.capture import repeats
+from rnncells.compat import paths
 from rnncells.runtime import entrance
 
 
@@ -100,3 +101,27 @@ def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
     torch.compiler.reset()
     assert_close(results(**options), expected)
     assert len(long_ways) == 2
+
+
+def test_a_repeat_finds_tensors_under_any_name_or_key(long_ways):
+    class Holder:
+        shared = torch.randn(2)
+
+    holder, name = Holder(), "a name"
+    table = {"it's": torch.randn(2), (1, 2): [torch.randn(2)]}
+    setattr(holder, name, torch.randn(2))
+
+    def step(x, h):
+        return (x * table["it's"] + h * table[1, 2][0] + getattr(holder, name) + holder.shared,) * 2
+
+    for _ in range(2):
+        table["it's"], table[1, 2][0], Holder.shared, vars(holder)[name] = map(torch.randn, [2] * 4)
+        xs, h = torch.randn(2, 3, 2), torch.randn(3, 2)
+        assert_close(rnncells.scan(step, xs, h)[1], step(xs[1], step(xs[0], h)[1])[1])
+    assert len(long_ways) == 1
+
+
+@pytest.mark.parametrize("path", ["print(L['x'])", "L[L['x']]", "other['x']", "L['x'] + 1"])
+def test_a_path_of_an_unknown_form_is_refused(path):
+    with pytest.raises(ValueError, match=r"unknown form|malformed"):
+        paths.reader([path], {})
