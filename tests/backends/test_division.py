@@ -120,7 +120,7 @@ def masked_calls(steps, batch, width):
 # Four levels reuse the two outputs of inference. The last two divide each level further.
 @pytest.mark.parametrize(
     ("hidden", "levels", "steps", "batch", "count"),
-    [(20, 3, 50, 2, 2), (20, 4, 40, 3, 4), (20, 2, 60, 2, 4), (256, 2, 30, 1, 16)],
+    [(20, 3, 60, 2, 2), (20, 4, 40, 3, 4), (20, 2, 60, 2, 4), (128, 2, 30, 1, 16)],
 )
 def test_a_wavefront_gives_the_plain_loops_results(hidden, levels, steps, batch, count):
     assert divide(dense("LSTM", hidden)[0], steps, batch, count, levels=levels)[0][0] > 1
