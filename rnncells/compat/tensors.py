@@ -19,6 +19,9 @@ def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torc
 # What Inductor's own code allocates with. It skips the dispatcher, and takes half the time.
 empty_on_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)
 
+# Zeros with no memory, which are the gradient of ``sgn``.
+is_lazy_zero = optional("torch:Tensor._is_zerotensor", lambda x: False)
+
 _exchange = optional("torch:Tensor.__dlpack_c_exchange_api__")
 _address = optional("torch:Tensor._cdata")
 

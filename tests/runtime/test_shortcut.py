@@ -260,3 +260,14 @@ def test_a_step_under_autocast_rounds_only_its_output(levels, dtype):
     output, state = layer(x)
     assert taken == [True]
     torch.testing.assert_close(found, (output.to(dtype), state), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_gradient_of_zeros_that_has_no_memory(steps):
+    def gradients(layer):
+        y, h = layer(x)
+        return torch.autograd.grad(y.sgn().sum() + h.sum(), [*layer.parameters()])
+
+    layer, theirs = twins("gru", 3, 4)
+    x = torch.randn(steps, 2, 3).double()
+    assert_close(gradients(layer.double()), gradients(theirs.double()))

@@ -113,7 +113,12 @@ def _run(
 def readable(given: list[Any]) -> list[Any]:
     """As plain tensors with adjacent columns. Results are so already, and are not copied."""
     check_storage([x for x in given if x is not None])
-    return [x if x is None else x.resolve_neg().contiguous().as_subclass(Tensor) for x in given]
+    return [x if x is None else _stored(x).contiguous().as_subclass(Tensor) for x in given]
+
+
+def _stored(x: Tensor) -> Tensor:
+    """With its values in memory; torch leaves some negations and some zeros implicit."""
+    return x.new_zeros(x.shape) if tensors.is_lazy_zero(x) else x.resolve_neg()
 
 
 def misfit(given: list[Any]) -> ValueError:
