@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(RUN) -m mypy
 
 sanitize: $(VENV)/.dev
-	$(RUN) -m tools.sanitize $(ARGS)
+	MAKEFLAGS= $(RUN) -m tools.sanitize $(ARGS)
 
 wheels: $(VENV)/.release
 	$(RUN) -m tools.package wheels $(if $(ONLY),--only $(ONLY))

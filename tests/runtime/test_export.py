@@ -197,11 +197,12 @@ def test_a_program_loads_in_a_new_process(tmp_path):
     assert_close(torch.load(tmp_path / "results.pt"), model(*args))
 
 
-def test_the_files_of_the_first_release_still_load():
-    saved = torch.load(STORED / "version1.pt")
+@pytest.mark.parametrize("version", range(1, stored.VERSION + 1))
+def test_the_files_of_each_format_still_load(version):
+    saved = torch.load(STORED / f"version{version}.pt")
     model = runpy.run_path(str(STORED / "make.py"))["Model"]().eval()
     model.load_state_dict(saved["state_dict"])
-    module = torch.export.load(STORED / "version1.pt2").module()
+    module = torch.export.load(STORED / f"version{version}.pt2").module()
     assert_close(model(*saved["args"]), saved["results"])
     assert_close(module(*saved["args"]), saved["results"])
     assert_trains_alike(module, model, saved["args"])
