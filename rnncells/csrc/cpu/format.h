@@ -205,6 +205,8 @@ constexpr Index kGroup = 2;
 constexpr Index kGroup = sizeof(Real) / sizeof(Weight);
 #endif
 
+using Sum = std::conditional_t<std::is_same_v<Weight, std::int8_t>, std::uint32_t, Real>;  // a lane of `add_sums`
+
 constexpr Index words_in(Index width) { return ceil_div(width, kGroup); }
 
 RNNCELLS_INLINE Vec splat_word(const Real* word) {

@@ -146,11 +146,9 @@ class Product {
   // to = a + b in the first `lanes` columns, by a pass for each power of two in that number.
   template <Index Part = kLanes>
   static RNNCELLS_INLINE void add_columns(Rows to, Rows a, Rows b, Index rows, Index lanes) {
+    typedef Sum Piece __attribute__((vector_size(Part * sizeof(Real)), aligned(sizeof(Real)), may_alias));
     const Index done = lanes & Part;
-    for (Index row = 0; done && row < rows; ++row) {
-      const Vec sum = add_sums(load(a.at(row)), load(b.at(row)));
-      std::memcpy(to.at(row), &sum, Part * sizeof(Real));
-    }
+    for (Index row = 0; done && row < rows; ++row) *(Piece*)to.at(row) = *(const Piece*)a.at(row) + *(const Piece*)b.at(row);
     if constexpr (Part > 1) add_columns<Part / 2>(to.from(done), a.from(done), b.from(done), rows, lanes);
   }
 
