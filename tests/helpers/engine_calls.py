@@ -31,6 +31,11 @@ def step_calls():
     return _watching("run_step", lambda args, result: result is not None)
 
 
+def prepared_calls():
+    """Gives a list that says, for each pass of a prepared loop, whether the engine took it."""
+    return _watching("run_prepared", lambda args, result: result is not None)
+
+
 def operand_types():
     """Gives a list with the input's dtype and the first weight's, for each single program."""
 

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 import rnncells
+from helpers.engine_calls import prepared_calls
 from helpers.support import assert_close, twins
-from rnncells.backends import cpu
 from rnncells.runtime.setting import setting
 
 
@@ -25,13 +25,11 @@ def test_the_setting_is_per_thread_and_is_restored():
         assert pool.submit(lambda: setting.name).result() == "auto"
 
 
-def test_backward_runs_where_forward_did(monkeypatch):
+def test_backward_runs_where_forward_did():
     y, _ = rnncells.GRU(4, 6)(torch.randn(3, 2, 4))
-    calls, run = [], cpu.run
-    monkeypatch.setattr(cpu, "run", lambda *args: calls.append(run(*args)))
-    with rnncells.use_backend("reference"):
+    with prepared_calls() as taken, rnncells.use_backend("reference"):
         y.sum().backward()
-    assert len(calls) == 1
+    assert taken.count(True) == 1
 
 
 def complex_input(layer, x):

@@ -95,6 +95,7 @@ def growth_over_cells():
         for numbers in (range(3), range(3, 3 + CELLS)):
             before = held()
             make_and_drop(make, numbers)
+            rnncells.capture.repeats._known.clear()  # it is keyed by instance, and has a limit
             if name != "users' cells":
                 empty_our_caches()
         found[name] = (held() - before).tolist()
