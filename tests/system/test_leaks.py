@@ -75,7 +75,8 @@ def make_and_drop(make, numbers):
     params = []
     for i in numbers:
         layer = make(i)
-        train(layer, torch.randn(3, 2, 4))
+        for _ in range(2):  # a repeated call goes another way
+            train(layer, torch.randn(3, 2, 4))
         params += [weakref.ref(p) for p in layer.parameters()]
     del layer
     gc.collect()
