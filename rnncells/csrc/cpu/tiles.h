@@ -83,6 +83,21 @@ RNNCELLS_INLINE void accumulate_rows(Vec (&sums)[R][N], Rows a, RowsOf<T> b, Ind
     RNNCELLS_UNROLL
     for (int i = 0; i < R * N; ++i) sums[i / N][i % N] = add_sums(sums[i / N][i % N], others[i / N][i % N]);
   }
+#else
+  if constexpr (R == 1) {  // memory is the limit, and it is read fastest in long runs
+    constexpr Index kRun = kRegisters / 4;
+    for (; word + kRun * kLanes <= whole; word += kRun * kLanes) {
+      Vec factors[kRun];
+      RNNCELLS_UNROLL
+      for (Index i = 0; i < kRun; ++i) factors[i] = load(a.at(0, word + i * kLanes));
+      RNNCELLS_UNROLL
+      for (int n = 0; n < N; ++n) {
+        RNNCELLS_UNROLL
+        for (Index i = 0; i < kRun; ++i) sums[0][n] = multiply_add(sums[0][n], factors[i], load_words(weights[n] + (word + i * kLanes) * kGroup));
+        asm volatile("" ::: "memory");
+      }
+    }
+  }
 #endif
   for (; word < whole; word += kLanes) add(sums, word);
   if (whole * kGroup < width) add(sums, whole, width - whole * kGroup);
