@@ -14,7 +14,8 @@ class Walk(NamedTuple):
     """Sequences are ``(T, B, ...)``, ``(B, T, ...)`` if ``batch_first``, or packed ``(N, ...)``.
 
     The CPU engine reads these fields by position. It alone also takes a bool mask of the real
-    steps, laid out like the sequences, in the place of ``lengths``; only the shortcut passes one.
+    steps, laid out like the sequences, in the place of ``lengths``. Only the shortcut and
+    repeated calls pass one.
     """
 
     steps: int
@@ -23,6 +24,13 @@ class Walk(NamedTuple):
     batch_first: bool = False
     lengths: Tensor | None = None  # int64 (B,), on any device; only host values are checked
     batch_sizes: Tensor | None = None  # int64 (T,), on the host; given if sequences are packed
+
+    def has_mask(self) -> bool:
+        return self.lengths is not None and self.lengths.dtype == torch.bool
+
+    def kept(self) -> Walk:
+        """With a copy of any mask, which the caller may change before the backward pass."""
+        return self._replace(lengths=self.lengths.clone()) if self.has_mask() else self  # type: ignore[union-attr]
 
     def valid(self, device: torch.device) -> Tensor | None:
         """``(T, B)``, true where a row has a step; None if all have."""

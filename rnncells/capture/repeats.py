@@ -137,6 +137,8 @@ class _Repeat:
         graph, recipe = self._prepared.graph, self._recipe
         if graph.is_shaped and (walk.lengths is not None or heads.pay(graph, walk)):
             return None
+        if recipe.draws and walk.has_mask():  # they are drawn for compacted rows
+            return None
         if (values := self._read(function)) is None or _outline_of(values) != self._outline:
             return None
         seed = torch.get_rng_state() if recipe.draws else None

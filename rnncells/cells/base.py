@@ -15,7 +15,7 @@ from rnncells.capture import repeats
 from rnncells.capture.step import Step, run_plainly
 from rnncells.cells.masks import with_new_masks
 from rnncells.compat.hooks import has_hooks
-from rnncells.compat.modes import is_observed
+from rnncells.compat.modes import is_eager, is_observed
 from rnncells.compat.trees import (
     tree_flatten,
     tree_leaves,
@@ -24,7 +24,7 @@ from rnncells.compat.trees import (
 )
 from rnncells.compiler.ir.graph import CACHE_SIZE, Unfusable
 from rnncells.runtime import recording
-from rnncells.runtime.compaction import Compaction
+from rnncells.runtime.compaction import Compaction, in_place
 from rnncells.runtime.masks import as_flags, as_lengths, as_resets, directed_resets
 from rnncells.runtime.plain import stacked, steps_of
 from rnncells.runtime.states import Deferred, conform, describe, has_gaps, has_none
@@ -144,6 +144,12 @@ class Cell(torch.nn.Module):
         self, mask: Tensor, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
         """``_unroll`` over the real steps of a time-major mask."""
+        may_repeat = resets is None and type(self)._unroll is Cell._unroll and is_eager()
+        if may_repeat and mask.is_cpu and tree_leaves(inputs)[0].is_cpu:
+            skipping = in_place(walk, mask)
+            state = self._filled(first_step(inputs, skipping), None) if state is None else state
+            if found := repeats.run(self, inputs, state, skipping, "unroll"):
+                return found
         moves = Compaction(walk, mask, resets)
         outputs, state = self._unroll(moves.compact(inputs), state, moves.walk, moves.resets, fresh)
         return moves.spread(outputs), state
@@ -371,6 +377,11 @@ def first_step(inputs: Any, walk: Walk) -> Any:
             return x.new_zeros((walk.batch, *x.shape[2:]))
         if walk.lengths is None:
             return x.select(int(walk.batch_first), -1 if walk.reverse[0] else 0)
+        if walk.has_mask():
+            has_one, step = walk.time_major(walk.lengths).flip([0] * walk.reverse[0]).max(0)
+            step = -1 - step if walk.reverse[0] else step
+            rows = torch.arange(walk.batch, device=x.device)
+            return select(has_one, walk.time_major(x)[step, rows], None)
         return (
             walk.last(x)
             if walk.reverse[0]

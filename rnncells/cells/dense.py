@@ -17,7 +17,7 @@ from rnncells.compat.modes import is_observed
 from rnncells.compiler.ir.graph import Unfusable
 from rnncells.compiler.tracing.trace import Equations, trace
 from rnncells.runtime import shortcut
-from rnncells.runtime.compaction import real_steps
+from rnncells.runtime.compaction import in_place
 
 _OPTIONS = ("_names", "input_size", "hidden_size", "activation")
 
@@ -53,7 +53,7 @@ class DenseCell(GatedCell):
     ) -> tuple[Any, Any]:
         found = None
         if resets is None and self._may_take_shortcut():
-            found = self._by_shortcut(inputs, state, walk, walk.lengths)
+            found = self._by_shortcut(inputs, state, walk)
             if found is None and walk.steps == 1 and walk.lengths is None:
                 found = torch_step.unroll(self, inputs, state, int(walk.batch_first))
         if found is None:
@@ -63,18 +63,17 @@ class DenseCell(GatedCell):
     def _unroll_masked(
         self, mask: Tensor, inputs: Any, state: Any, walk: Walk, resets: Tensor | None, fresh: Any
     ) -> tuple[Any, Any]:
-        if resets is None and self._may_take_shortcut():
-            real = walk.time_major(real_steps(walk, mask))
-            if found := self._by_shortcut(inputs, state, walk, real):
-                return self._named(*found)
+        may_skip = resets is None and self._may_take_shortcut()
+        if may_skip and (found := self._by_shortcut(inputs, state, in_place(walk, mask))):
+            return self._named(*found)
         return super()._unroll_masked(mask, inputs, state, walk, resets, fresh)
 
     def _may_take_shortcut(self) -> bool:
         return not is_observed() and self._starts_at_zero() and self._is_as_written()
 
-    def _by_shortcut(self, inputs: Any, state: Any, walk: Walk, real: Tensor | None) -> Any:
-        """The results, or None. ``real`` has the lengths, or a mask laid out like the inputs."""
-        form, masks = ("unroll", walk.reverse, walk.batch_first), (real, None, None)
+    def _by_shortcut(self, inputs: Any, state: Any, walk: Walk) -> Any:
+        """The results, or None."""
+        form, masks = ("unroll", walk.reverse, walk.batch_first), (walk.lengths, None, None)
         return shortcut.run(self, self._options, _levels_of, form, inputs, state, masks)
 
     def _named(self, outputs: Tensor, state: Any) -> tuple[Tensor, Any]:

@@ -53,8 +53,10 @@ def scan(
     xs = [] if inputs is None else tree_leaves(inputs)
     steps = _count_steps(xs, steps, axis)
     is_masked = lengths is not None or resets is not None or mask is not None
-    if xs and not is_masked and is_eager() and (batch := _common_batch(xs, axis)):
-        walk = Walk(steps, batch, (bool(reverse),), bool(batch_first))
+    is_flags = type(mask) is Tensor and mask.dtype == torch.bool and mask.dim() == 2
+    may_repeat = xs and lengths is None and resets is None and (mask is None or is_flags)
+    if may_repeat and is_eager() and (batch := _common_batch(xs, axis)):
+        walk = Walk(steps, batch, (bool(reverse),), bool(batch_first), mask)
         if results := repeats.run(step, inputs, state, walk, "scan"):
             return results
     if isinstance(step, Cell) and state is not None and resets is None and has_none(state):

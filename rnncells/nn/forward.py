@@ -45,8 +45,7 @@ def with_mask(layer: torch.nn.RNNBase, x: Any, hx: Any, mask: Any) -> Any:
     """The shortcut's results, or None. The engine skips steps where they lie, and moves nothing."""
     if type(mask) is not Tensor or mask.dtype != torch.bool:
         return None
-    kept = mask.clone() if torch.is_grad_enabled() else mask  # the backward pass reads it again
-    return shortcut.run(layer, options, levels_of, (), x, hx, (kept, None, None))
+    return shortcut.run(layer, options, levels_of, (), x, hx, (mask, None, None))
 
 
 def _described(layer: Any, config: Config, batch_first: bool, has_resets: bool) -> shortcut.Levels:

@@ -50,6 +50,11 @@ def real_steps(walk: Walk, mask: Tensor) -> Tensor:
     return moved(mask, device) & walk.valid(device)  # type: ignore[operator]
 
 
+def in_place(walk: Walk, mask: Tensor) -> Walk:
+    """The walk with which the CPU engine skips steps where they lie, and needs no compaction."""
+    return walk._replace(lengths=walk.time_major(real_steps(walk, mask)))
+
+
 def late_resets(walk: Walk, mask: Tensor, resets: Tensor) -> Tensor:
     """``(B,)``, true for a row with a reset that no real step follows. The padding has none."""
     counts = moved(real_steps(walk, mask), resets.device).long()

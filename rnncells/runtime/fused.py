@@ -87,7 +87,7 @@ def run_prepared(prepared: Prepared, walk: Walk, operands: list[Any]) -> Tensors
         if True in needed:
             graph, inputs = prepared.graph, len(prepared.graph.inputs)
             wanted = (*needed[:inputs], *needed[inputs + len(graph.states) :])
-            loop = Loop(graph, walk, setting.name, "cpu", wanted, (), prepared)
+            loop = Loop(graph, walk.kept(), setting.name, "cpu", wanted, (), prepared)
             return record(_start, loop, *derivatives.steady(operands))
     return prepared.forward(walk, operands, None)
 
@@ -288,15 +288,17 @@ def _again(loop: Loop, operands: Tensors) -> Tensors:
     """The loop's results by operations that autograd can derive to any order."""
     if (prepared := loop.prepared) is not None:
         return prepared.as_given(_again(loop._replace(prepared=None), prepared.as_rows(operands)))
-    if (mask := loop.walk.lengths) is not None and mask.dtype == torch.bool:
-        moves = Compaction(loop.walk._replace(lengths=None), loop.walk.time_major(mask), None)
-        compacted = [moves.compact(operands[0]), *operands[1:]]
-        y, *finals = _again(loop._replace(walk=moves.walk), compacted)
-        return [moves.spread(y), *finals]
+    if loop.walk.has_mask():
+        walk, inputs, outputs = loop.walk, len(loop.graph.inputs), len(loop.graph.outputs)
+        moves = Compaction(walk._replace(lengths=None), walk.time_major(walk.lengths), None)  # type: ignore[arg-type]
+        compacted = [*moves.compact(operands[:inputs]), *operands[inputs:]]
+        results = _again(loop._replace(walk=moves.walk), compacted)
+        return [*moves.spread(results[:outputs]), *results[outputs:]]
     inputs, states, params = loop.split(operands)
     entries = len(loop.walk.reverse) * (1 + len(loop.above))
     states = states or [inputs[0].new_zeros(entries, loop.walk.batch, n) for n in loop.graph.states]
-    if found := floor.as_stock(loop.graph, loop.walk, [*inputs, *states, *params]):
+    operands = [*inputs, *states, *params]
+    if found := floor.as_stock(loop.graph, loop.walk, operands):
         return floor.again(*found)
     return plainly(loop, operands)
 

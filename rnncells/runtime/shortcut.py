@@ -82,11 +82,12 @@ class Levels:
         self.lowest, self.above = graphs[0], tuple(graphs[1:])
         self.form, self.reverse, self.batch_first = form, reverse, batch_first
         self.names, self.takes_autocast = names, takes_autocast
-        layout = (len(graphs), reverse, batch_first, get_args(Form).index(form))
+        layout, number_of = (len(graphs), reverse, batch_first), get_args(Form).index
         others = (False,) * (len(self.lowest.inputs) - 1) + (True,) * len(self.lowest.params)
-        self.inference = (_Programs(graphs, None), *layout)
+        self.inference = (_Programs(graphs, None), *layout, number_of(form))
         self.training = [
-            (_Programs(graphs, (wants_x, *others)), *layout) for wants_x in (False, True)
+            (_Programs(graphs, (wants_x, *others)), *layout, number_of("layer"))
+            for wants_x in (False, True)
         ]
         is_wide = self.lowest.states[0] >= matrix_units.LEAST_WIDTH
         self.has_rival = is_wide and matrix_units.dtype() is not None
@@ -204,7 +205,7 @@ def _train(
     masks: Masks | None,
     may_mix: bool,
 ) -> Any:
-    """For single steps, and for batched layers with no frozen weight.
+    """For single steps, and for batched sequences with no frozen weight.
 
     The general entrance spares a frozen weight's work.
     """
@@ -215,16 +216,23 @@ def _train(
     if not may_mix and (found := _one_step(levels, x, state, states, weights, masks)) is not None:
         return found
     is_packed = masks is not None and masks[1] is not None
-    if levels.form != "layer" or x.dim() != 3 - is_packed:
+    if levels.form == "step" or x.dim() != 3 - is_packed:
         return None
     for weight in weights:
         if not getattr(weight, "requires_grad", False):
             return None
+    if is_cell := levels.form == "unroll":  # autograd's node takes states as a layer has them
+        if not all(type(h) in _READABLE for h in states):
+            return None
+        states = tuple([h[None] for h in states])
+        state = states if isinstance(state, tuple) else states[0] if states else None
     arguments = (levels.training[x.requires_grad], x, state, weights, None, masks, may_mix)
     inputs = (x,) if masks is None or masks[2] is None else (x, masks[2])
     operands = derivatives.steady((*inputs, *states, *weights))
-    found = fused.record(_start, (levels, arguments), *operands)
-    return found and (found[0], found[1] if len(found) == 2 else found[1:])
+    if (found := fused.record(_start, (levels, arguments), *operands)) is None:
+        return None
+    finals = tuple([h.squeeze(0) for h in found[1:]]) if is_cell else found[1:]
+    return found[0], finals if len(finals) == 2 else finals[0]
 
 
 def _one_step(
@@ -269,7 +277,7 @@ def _start(
     lengths, batch_sizes, _ = arguments[5] or (None, None, None)
     steps = (kept[0] if batch_sizes is None else batch_sizes).shape[0]
     walk = Walk(steps, finals[0].shape[1], levels.reverse, levels.batch_first, lengths, batch_sizes)
-    wanted = arguments[0][0].wanted
+    walk, wanted = walk.kept(), arguments[0][0].wanted
     prepared = levels.prepared if batch_sizes is None and y.dtype not in HALVES else None
     loop = fused.Loop(levels.lowest, walk, setting.name, "cpu", wanted, levels.above, prepared)
     return loop, (y, *finals), kept

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
+from helpers.engine_calls import shortcut_calls
 from helpers.sampling import one_in
 from helpers.support import MASKS, assert_close, check, evaluate, on_target
 from helpers.tracing import check_compiled, python_loop, unroll
@@ -182,9 +183,9 @@ def test_bidirectional_is_two_unrolls(right, reverse):
     [("zoneout(stack)", 1), ("residual(stack)", 2), ("stack(bi(variational))", 2)],
 )
 def test_the_number_of_fused_loops(name, loops):
-    with mock.patch.object(fused, "run", wraps=fused.run) as run:
+    with mock.patch.object(fused, "run", wraps=fused.run) as run, shortcut_calls() as taken:
         TREES[name]().unroll(torch.randn(5, 3, 4))
-    assert run.call_count == loops
+    assert run.call_count + taken.count(True) == loops
 
 
 @pytest.mark.parametrize("reverse", [False, True])

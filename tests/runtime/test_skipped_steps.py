@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
 from helpers.exported import Gated, Masked, Unfused, arguments, free_sizes
@@ -93,18 +93,66 @@ def test_batch_first_and_torchs_own_operation(kind, given, monkeypatch):
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_engine_skips_steps_where_they_lie(count, monkeypatch):
     """The sizes make several passes over the rows, and several chunks of steps."""
-    layer, cell = rnncells.GRU(4, 40, 2, bidirectional=True), rnncells.LSTMCell(4, 40)
+    layer = rnncells.GRU(4, 40, 2, bidirectional=True)
+    cell = Recurrent(rnncells.LSTMCell(4, 40))
     mask = torch.rand(23, 70) < torch.rand(70)
     args = (torch.randn(23, 70, 4).masked_fill(~mask[..., None], torch.nan),)
     given = [{"mask": mask}, {"mask": mask.long(), "lengths": torch.randint(24, (70,))}]
     with rnncells.use_backend("reference"):
-        expected = [(evaluate(layer, args, **g), cell.unroll(*args, **g)) for g in given]
+        expected = [(evaluate(layer, args, **g), evaluate(cell, args, **g)) for g in given]
     monkeypatch.delattr(Compaction, "compact")
     for masks, (of_layer, of_cell) in zip(given, expected, strict=True):
         with threads(count), rnncells.use_backend("cpu"):
             check(layer, args, of_layer, "cpu", **masks)
-            with torch.no_grad():
-                assert_close(cell.unroll(*args, **masks), of_cell)
+            check(cell, args, of_cell, "cpu", **masks)
+
+
+class Paired(rnncells.Cell):
+    """It has two inputs and two outputs, and starts from a row's first input."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(24, 24).double()
+
+    def initial_state(self, x):
+        return x[0].sin()
+
+    def forward(self, x, h):
+        h = torch.tanh(self.mix(h) + x[0] * x[1])
+        return (h, h * h), h
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("way", ["unroll", "batch first", "scan", "built in"])
+def test_a_repeated_call_skips_steps_where_they_lie(way, reverse, monkeypatch):
+    cell = rnncells.GRUCell(24, 24).double() if way == "built in" else Paired()
+    xs = [skipping_nan(24).double().requires_grad_() for _ in range(1 + (way != "built in"))]
+    first, sources = torch.randn(5, 24).double(), [*xs, *cell.parameters()]
+
+    def loop(mask):
+        if way == "scan":
+            return rnncells.scan(cell, tuple(xs), first, mask=mask, reverse=reverse)
+        if way == "built in":
+            return cell.unroll(xs[0], first, mask=mask, reverse=reverse)
+        if way == "unroll":
+            return cell.unroll(tuple(xs), mask=mask, reverse=reverse)
+        turned = tuple(x.transpose(0, 1) for x in xs)
+        return cell.unroll(turned, mask=mask.T, reverse=reverse, batch_first=True)
+
+    def results():
+        found = loop(mask := MASK.clone())
+        mask.fill_(True)
+        loss = sum(y.sin().sum() for y in tree_leaves(found))
+        grads = torch.autograd.grad(loss, sources, retain_graph=True)
+        slope = torch.autograd.grad(loss, xs[0], create_graph=True)[0]
+        return found, grads, torch.autograd.grad(slope.square().sum(), sources)
+
+    with rnncells.use_backend("reference"):
+        expected = results()
+    for _ in range(2):
+        assert_close(results(), expected)
+    monkeypatch.delattr(Compaction, "compact")
+    assert_close(loop(MASK), expected[0])
 
 
 def wrapped():
