@@ -27,7 +27,7 @@ from rnncells.compat.modes import is_any_autocast_enabled
 from rnncells.compiler.ir.graph import CACHE_SIZE, Graph
 from rnncells.compiler.planning import plan, single
 from rnncells.compiler.tracing.trace import Tensors
-from rnncells.runtime import derivatives, fused, matrix_units, routing, stepping
+from rnncells.runtime import deferral, derivatives, fused, matrix_units, routing, stepping
 from rnncells.runtime.prepared import of_rows, wanted_at
 from rnncells.runtime.profiling import FORWARD, labelled
 from rnncells.runtime.setting import setting
@@ -95,8 +95,9 @@ class Levels:
         self.few_tokens = _FEW_TOKENS * self.lowest.inputs[0]  # as x.numel()
         self.step = functools.cache(self._step)
         is_large = has_torch_cell and sum(map(math.prod, self.lowest.params)) >= _MANY_WEIGHTS
-        # The limit is on x.numel().
-        self.step_limit = _MANY_ROWS * self.lowest.inputs[0] if is_large else math.inf
+        # A step that fills a pile alone gains nothing by deferring. A layer runs it as a sequence.
+        rows = _MANY_ROWS if is_large else math.inf if form == "step" else deferral.MOST_ROWS
+        self.step_limit = rows * self.lowest.inputs[0]  # as x.numel()
 
     def _step(self) -> stepping.Step:
         """One step of all levels: from x and the states, to any output, the new ones and a tape."""
