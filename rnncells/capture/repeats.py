@@ -85,7 +85,10 @@ def _key_of(
 ) -> Hashable:
     """Adds the inputs' and the state's leaves to ``leaves``. None if there can be no repeat."""
     given, initial = outline(inputs, leaves), outline(state, leaves)
-    if type(x := leaves[0]) not in _PLAIN_TYPES or not (x.is_cpu and walk.steps and walk.batch):
+    for leaf in leaves:  # an outline misses a None in a dict, which the engine would take for zeros
+        if type(leaf) not in _PLAIN_TYPES:
+            return None
+    if not ((x := leaves[0]).is_cpu and walk.steps and walk.batch):
         return None
     # If another object takes the owner's place, the guards tell.
     owner = id(function.__code__ if type(function) is FunctionType else graphs.owner_of(function))

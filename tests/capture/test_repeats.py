@@ -103,6 +103,23 @@ def test_a_cell_repeats_with_lengths_and_second_derivatives(long_ways):
     assert len(long_ways) == 2
 
 
+class FromOnes(rnncells.Cell):
+    def initial_state(self, x):
+        return {"total": torch.ones_like(x)}
+
+    def forward(self, x, state):
+        return state["total"] + x, {"total": state["total"] + x}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("loop", [rnncells.Cell.unroll, rnncells.scan])
+def test_a_none_in_a_dict_still_means_the_initial_state(loop, trains):
+    cell, xs = FromOnes(), torch.randn(4, 3, 2, requires_grad=trains)
+    assert_close(loop(cell, xs, {"total": torch.zeros(3, 2)})[0], xs.cumsum(0))
+    for mask in (None, torch.ones(4, 3, dtype=torch.bool)):
+        assert_close(loop(cell, xs, {"total": None}, mask=mask)[0], 1 + xs.cumsum(0))
+
+
 def test_a_repeat_finds_tensors_under_any_name_or_key(long_ways):
     class Holder:
         shared = torch.randn(2)
