@@ -103,7 +103,7 @@ class Prepared {
     PyObject* dtype = type_ == kFloat ? host.float32 : host.float64;
     const Object tensor = own(PyObject_CallFunctionObjArgs(host.empty, sizes.get(), steps.get(), dtype, nullptr));
     if (PyList_Append(made.get(), tensor.get()) != 0) throw Raised();
-    return tensor.get();
+    return PyList_GetItem(made.get(), PyList_Size(made.get()) - 1);
   }
 
   PyObject* given_ = nullptr;
