@@ -1,7 +1,7 @@
 // The instructions of a map. Each runs over a tile: some rows, each a run of vectors.
 #pragma once
 
-#include "../functions.h"
+#include "../chain.h"
 #include "loops.h"
 
 namespace rnncells::shaped {
@@ -34,6 +34,8 @@ struct Instruction {
   Order order;
   std::uint64_t summed;  // the axes along which a sum stays in place; it starts afresh until one has moved
   bool adds;
+  // For a tile of one vector. It takes the last result in a register, which is quicker than through memory.
+  Vec (*follow)(const Instruction&, Vec last);
 };
 
 // For kByColumns, `row` and `column` have traded places.
@@ -59,17 +61,33 @@ RNNCELLS_INLINE void elementwise(const Instruction& x, const Tile& tile, Functio
 }
 
 using Run = void (*)(const Instruction&, const Tile&);
-struct Function { Run on_tile, on_vector; };
+using Follow = Vec (*)(const Instruction&, Vec);
+
+// Operand number `Last` is the last result; with kNone, none is.
+template <Op Operation, int Last>
+Vec on_vector(const Instruction& x, Vec last) {
+  constexpr int kArity = Formula<Operation>::kArity;
+  const Vec a = Last == 0 ? last : load(x.a.start());
+  const Vec b = Last == 1 ? last : kArity > 1 ? load(x.b.start()) : a, c = Last == 2 ? last : kArity > 2 ? load(x.c.start()) : a;
+  const Vec result = Formula<Operation>::of(a, b, c);
+  return store(x.to.start(), result), result;
+}
+
+template <Op Operation>
+void on_tile(const Instruction& x, const Tile& tile) {
+  elementwise<Formula<Operation>::kArity>(x, tile, [](Vec a, Vec b, Vec c) __attribute__((always_inline)) { return Formula<Operation>::of(a, b, c); });
+}
+
+template <Op Operation, int Last>
+constexpr Follow kOnVector = on_vector<Operation, Last < Formula<Operation>::kArity && !is_rare(Operation) ? Last : kNone>;
+
+struct Function {
+  Run on_tile;
+  Follow on_vector[4];  // by 1 + Last
+};
 
 constexpr Function kFunctions[] = {
-#define X(name, arity, expression)                                                                          \
-  {[](const Instruction& x, const Tile& tile) {                                                             \
-     elementwise<arity>(x, tile, [](Vec a, Vec b, Vec c) __attribute__((always_inline)) { return expression; }); \
-   },                                                                                                       \
-   [](const Instruction& x, const Tile&) {                                                                  \
-     [[maybe_unused]] const Vec a = load(x.a.start()), b = arity > 1 ? load(x.b.start()) : a, c = arity > 2 ? load(x.c.start()) : a; \
-     store(x.to.start(), expression);                                                                       \
-   }},
+#define X(name, ...) {on_tile<Op::name##_>, {kOnVector<Op::name##_, kNone>, kOnVector<Op::name##_, 0>, kOnVector<Op::name##_, 1>, kOnVector<Op::name##_, 2>}},
     RNNCELLS_ELEMENTWISE(X)
 #undef X
 };

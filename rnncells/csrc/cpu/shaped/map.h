@@ -35,7 +35,10 @@ class Map final : public Task {
 
   void run() override {
     if (is_one_tile_) {
-      for (const Instruction& x : code_) x.run(x, tile_);
+      Vec last{};
+      for (const Instruction& x : code_)
+        if (x.follow) last = x.follow(x, last);
+        else x.run(x, tile_), last = Vec{};
       return;
     }
     const Index* index = odometer_.index.data() + odometer_.index.size() - 2;
@@ -201,7 +204,11 @@ class Map final : public Task {
     if (x.order == kByColumns)
       for (Operand* operand : operands) std::swap(operand->row, operand->column);
     const Function& function = kFunctions[Index(line.op)];
-    x.run = rows_ * vectors == 1 ? function.on_vector : function.on_tile;
+    x.run = function.on_tile;
+    if (is_one_tile_ && rows_ * vectors == 1) {
+      auto is_last = [&](const Operand& y) { return !code_.empty() && code_.back().follow && y.base == code_.back().to.base && y.offset == code_.back().to.offset; };
+      x.follow = function.on_vector[is_last(x.a) ? 1 : is_last(x.b) ? 2 : is_last(x.c) ? 3 : 0];
+    }
     code_.push_back(x);
   }
 
