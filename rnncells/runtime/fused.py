@@ -307,13 +307,14 @@ def plainly(loop: Loop, operands: Tensors, dtype: torch.dtype | None = None) -> 
     """The results of one level from the plain loop, by default in at least float32."""
     graph, walk = loop.graph, loop.walk
     inputs, states, params = loop.split(cast(operands, dtype or precise(operands[0].dtype)))
-    count, step, results = len(graph.params), functools.partial(evaluate.step, graph), []
+    count, results = len(graph.params), []
     for d, reverse in enumerate(walk.reverse):
         xs = [
             x if x.shape[-1] == width else x.narrow(-1, d * width, width)
             for x, width in zip(inputs, graph.inputs, strict=True)
         ]
         own, first = params[d * count : (d + 1) * count], [h[d : d + 1] for h in states]
+        step = functools.partial(evaluate.step, graph, weights=evaluate.matrices(graph, own))
         with without_autocast(xs[0]):
             ys, last = plain.over_lists(step, own, xs, first, walk._replace(reverse=(reverse,)))
         results.append(ys + last)

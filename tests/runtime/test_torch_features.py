@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import rnncells
+from bench import floor_loops
 from helpers.exported import Gated
 from helpers.support import assert_close, twins
 from helpers.tracing import gradients, python_loop
@@ -290,3 +291,17 @@ def test_data_parallel_replicas_use_their_own_weights(module, x):
         assert_close((results, [g / scale for g in grads]), expected)
         with torch.no_grad():
             assert_close(replica(x), expected[0])
+
+
+def test_a_second_derivative_cuts_a_joint_weight_once_for_all_steps():
+    cell, cuts = floor_loops.Gated(32).double(), []
+    for steps in (2, 6):
+        x, found = torch.randn(steps, 3, 32, dtype=torch.float64, requires_grad=True), []
+        for loop in (cell.unroll, lambda x: python_loop(cell, x)):
+            (slope,) = torch.autograd.grad(loop(x)[0].sin().sum(), x, create_graph=True)
+            with torch.profiler.profile(record_shapes=True) as profile:
+                found.append(gradients(slope, list(cell.parameters())))
+            calls = [e for e in profile.events() if e.name == "aten::slice_backward"]
+            cuts.append(sum(e.input_shapes[0] == [64, 32] for e in calls))
+        assert_close(*found)
+    assert cuts == [2, 0, 2, 0]

@@ -23,11 +23,36 @@ def compute(x: Node, args: Sequence[Tensor], params: Sequence[Tensor], like: Ten
     return value.expand(*like.shape[:-1], x.width) if has(x, "broadcast") else value
 
 
+def matrices(graph: Graph, params: Sequence[Tensor]) -> dict[Node, Tensor]:
+    """For each product that reads only a part of a weight, a copy of that part.
+
+    A loop cuts them once: the backward pass of each cut fills a tensor as large as the whole.
+    """
+    dots = [x for x in ancestors(graph.outputs + graph.updates) if x.op == "dot"]
+    parts = [(x, _matrix(x, params), params[x.blocks[0].array]) for x in dots if len(x.args) == 1]
+    return {
+        x: part.clone(memory_format=torch.contiguous_format)
+        for x, part, whole in parts
+        if part.numel() < whole.numel()
+    }
+
+
+def _matrix(dot: Node, params: Sequence[Tensor]) -> Tensor:
+    return dot.blocks[0].matrix(params, dot.width, dot.args[0].width)
+
+
 def step(
-    graph: Graph, params: Sequence[Tensor], inputs: Sequence[Tensor], states: Sequence[Tensor]
+    graph: Graph,
+    params: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    weights: dict[Node, Tensor] | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """One step of the graph on ``(B, width)`` tensors: its outputs and its new states."""
-    arrays = [*inputs, *states]
+    """One step of the graph on ``(B, width)`` tensors: its outputs and its new states.
+
+    ``weights`` is the result of ``matrices``, if the caller has it.
+    """
+    arrays, weights = [*inputs, *states], weights or {}
     values: dict[Node, Tensor] = {}
     for x, joined in _in_order(graph):
         if x.op == "custom" and torch.onnx.is_in_onnx_export():  # which has no gradients
@@ -41,13 +66,15 @@ def step(
             values[x] = narrow(arrays[x.blocks[0].array], -1, x.blocks[0].column, x.width)
         elif joined and x.op == "add":
             dot, bias = joined
-            weight = dot.blocks[0].matrix(params, x.width, dot.args[0].width)
+            weight = weights[dot] if dot in weights else _matrix(dot, params)
             values[x] = F.linear(
                 values[dot.args[0]], weight, bias.blocks[0].vector(params, x.width)
             )
         elif joined:
             parts = values[x.args[0]].split([part.width for part in joined], -1)
             values.update(zip(joined, parts, strict=True))
+        elif x in weights:
+            values[x] = F.linear(values[x.args[0]], weights[x])
         else:
             values[x] = compute(x, [values[arg] for arg in x.args], params, arrays[0])
     for x in graph.outputs + graph.updates:
