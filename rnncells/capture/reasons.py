@@ -164,6 +164,8 @@ def for_node(x: fx.Node) -> str | None:
     if dispatch.is_higher_order(x.target):
         reason = f"it calls {name}, which has rules of its own"
     elif x.op == "call_function" and _is_opaque(x.target):
+        # An operator's own name is often just "forward": its namespace tells whose it is.
+        name = str(x.target) if dispatch.is_operator(x.target) else name
         reason = f"it calls {name}, which may give something else each time"
     return reason and reason + users_line(x.stack_trace or "")
 

@@ -75,7 +75,7 @@ CAUSES = {
     "it prints": lambda cell, y, h: print(end="") or y,
     "it registers a hook on a tensor": hooked,
     "it calls special_i0e": lambda cell, y, h: torch.special.i0e(y),
-    "it calls next_number": lambda cell, y, h: y + next_number(cell.linear.bias.detach()),
+    "it calls tests.next_number": lambda cell, y, h: y + next_number(cell.linear.bias.detach()),
     "it reads requires_grad": lambda cell, y, h: y if h.requires_grad else -y,
 }
 
