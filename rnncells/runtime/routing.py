@@ -91,7 +91,8 @@ def decide(
         return _plain(name, why)
     if request is not None and name == "auto" and (route := _on_card(request, stock, trace)):
         return route
-    if stock and name == "auto" and (route := _for_matrix_units(operands, stock, has_state)):
+    # Not `if stock`: torch 2.11 cannot compile a test of a function's truth.
+    if stock is not None and name == "auto" and (route := _on_units(operands, stock, has_state)):
         return route
     if trace is None:
         return Route(OPERATOR, "its tensors are not known yet")
@@ -130,7 +131,7 @@ def _on_card(
     return None if is_observed() else Route(backend, why, traced or (trace and trace(False)))
 
 
-def _for_matrix_units(operands: Tensors, stock: Callable[[], Any], has_state: bool) -> Route | None:
+def _on_units(operands: Tensors, stock: Callable[[], Any], has_state: bool) -> Route | None:
     """The floor, for a stock call that torch's matrix units would run faster than the engine."""
     if not matrix_units.are_in_question(operands):
         return None
