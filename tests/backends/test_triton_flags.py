@@ -67,8 +67,10 @@ def test_public_names_serve_without_torchs_getter(monkeypatch, allowed):
 
 @pytest.fixture
 def device():
+    accumulates_in_fp16 = MATMUL.allow_fp16_accumulation
     with on_target("triton") as device:
         yield device
+    MATMUL.allow_fp16_accumulation = accumulates_in_fp16
 
 
 def set_flags(monkeypatch, rnn, matmul):
@@ -132,7 +134,7 @@ def test_products_that_cublas_would_do_in_another_precision(device, monkeypatch,
     graph, walk = dataclasses.replace(graph(), is_layer=True), WALKS[walk]
     expected = loop_results(graph, walk, "cpu", torch.float64, fused.plainly)
     dtype = torch.float16 if kind == "fp16" else torch.float32
-    monkeypatch.setattr(MATMUL, "allow_fp16_accumulation", True)
+    MATMUL.allow_fp16_accumulation = True
     monkeypatch.setattr(GpuCall, "_product", lambda *args: pytest.fail("cuBLAS was called"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "addmm_", lambda *args: pytest.fail("cuBLAS was called"))
