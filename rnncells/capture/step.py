@@ -21,7 +21,7 @@ from rnncells.runtime import entrance, plain, routing
 from rnncells.runtime.dtypes import Dtypes
 from rnncells.runtime.plain import StepCallable
 from rnncells.runtime.setting import keep_for_recomputation, setting
-from rnncells.runtime.states import FlatCall
+from rnncells.runtime.states import FlatCall, detachable
 
 ROWS_MEET = "it mixes different rows of the batch, which fuses only with no lengths, resets or mask"
 
@@ -116,7 +116,7 @@ class Step(NamedTuple):
         finals = [h.squeeze(0) for h in finals]
         if coding:
             outputs, finals = coding.results(outputs, finals, walk)
-        return self.assemble(outputs), arranged_like(state, finals)
+        return self.assemble(outputs), arranged_like(state, detachable(finals))
 
 
 def arguments_of(

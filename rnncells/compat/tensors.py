@@ -22,6 +22,8 @@ empty_on_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", _empty_str
 # Zeros with no memory, which are the gradient of ``sgn``.
 is_lazy_zero = optional("torch:Tensor._is_zerotensor", lambda x: False)
 
+is_view = optional("torch:Tensor._is_view", lambda x: True)
+
 _exchange = optional("torch:Tensor.__dlpack_c_exchange_api__")
 _address = optional("torch:Tensor._cdata")
 

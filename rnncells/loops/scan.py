@@ -20,7 +20,7 @@ from rnncells.runtime import recording
 from rnncells.runtime.compaction import Compaction
 from rnncells.runtime.masks import as_flags, as_lengths, as_resets, as_tensor
 from rnncells.runtime.plain import StepCallable
-from rnncells.runtime.states import describe, has_none
+from rnncells.runtime.states import describe, detachable, has_none
 
 
 def scan(
@@ -197,9 +197,8 @@ class _Attempt:
         outputs = outputs if self.moves is None else self.moves.spread(outputs)
         if self.batched:
             return outputs, state
-        return map_leaves(lambda y: y.squeeze(1), outputs), map_leaves(
-            lambda h: h.squeeze(0), state
-        )
+        state = detachable(map_leaves(lambda h: h.squeeze(0), state))
+        return map_leaves(lambda y: y.squeeze(1), outputs), state
 
 
 def _without_input(step: StepCallable, nothing: Any, x: Tensor, state: Any) -> Any:

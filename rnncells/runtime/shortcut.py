@@ -232,7 +232,8 @@ def _train(
     operands = derivatives.steady((*inputs, *states, *weights))
     if (found := fused.record(_start, (levels, arguments), *operands)) is None:
         return None
-    finals = tuple([h.squeeze(0) for h in found[1:]]) if is_cell else found[1:]
+    # A view would refuse the user's ``detach_()``.
+    finals = tuple([torch.squeeze_copy(h, 0) for h in found[1:]]) if is_cell else found[1:]
     return found[0], finals if len(finals) == 2 else finals[0]
 
 

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from rnncells.backends.precision import go_together
 from rnncells.backends.walk import select
+from rnncells.compat.modes import is_eager
+from rnncells.compat.tensors import is_view
 from rnncells.compat.trees import (
     Leaf,
+    map_leaves,
     rebuilt,
     tree_flatten,
     tree_leaves,
@@ -53,6 +56,13 @@ def resolved(state: Any, cell: Any, initial: Any, name: str = "state") -> Any:
     return (
         state.make(cell, initial) if isinstance(state, Deferred) else conform(state, initial, name)
     )
+
+
+def detachable(state: Any) -> Any:
+    """A final state with copies for its views, which would refuse the user's ``detach_()``."""
+    if not is_eager():
+        return state
+    return map_leaves(lambda h: h.clone() if isinstance(h, Tensor) and is_view(h) else h, state)
 
 
 def has_gaps(state: Any) -> bool:
