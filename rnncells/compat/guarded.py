@@ -76,18 +76,30 @@ class Guards:
         needed = [x if is_used else None for x, is_used in zip(self._paths, used, strict=True)]
 
         def fetch(names: dict[str, Any]) -> Sequence[Any] | None:
-            # Dynamo drops a graph's entry at a reset, and when an object that it holds by id dies.
-            is_kept = manager.cache_entry is not None
             is_free = callback() is None and for_stance(False) is False  # else it decides what runs
-            return read(names) if is_kept and is_free and check(names) else None
+            return read(names) if is_kept() and is_free and check(names) else None
 
         try:
             manager = self.checker.guard_manager  # type: ignore[attr-defined]
+            is_kept = _test_of_entry(manager)
             check, read = manager.root.check, paths.reader(needed, self._scope)
             pairs = list(itertools.compress(zip(fetch(names), args, strict=True), used))  # type: ignore[arg-type]
         except Exception:  # Dynamo is not as expected
             return None
         return fetch if all(a is b or (type(a) is int and a == b) for a, b in pairs) else None
+
+
+def _test_of_entry(manager: Any) -> Callable[[], bool]:
+    """Tells whether Dynamo still holds the graph that these guards belong to.
+
+    It drops a graph's entry at a reset, and when an object that the guards know by id dies.
+    """
+    if hasattr(manager, "cache_entry"):
+        return lambda: manager.cache_entry is not None
+    # In torch 2.16 the guards know only their code object.
+    entries_of = optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list")
+    code = manager.code_ref()
+    return lambda: any(entry.guard_manager is manager for entry in entries_of(code))
 
 
 class _Trace(threading.local):
