@@ -201,7 +201,11 @@ def test_a_kernel_that_gives_up_leaves_nan_and_the_next_call_raises(regime, arri
     [
         pytest.param(r"gpu\.acquire", "gpu.relaxed", id="no acquire"),
         pytest.param(r"gpu\.release", "gpu.relaxed", id="no release"),
-        pytest.param(r"(?s)bar\.sync\s+0;(((?!bar\.sync).)*?gpu\.release)", r"\1", id="early"),
+        pytest.param(  # Triton 3.9 adds a barrier of its own to ours
+            r"(?s)(?:bar\.sync\s+0;[^;]*?){1,2}((?:(?!bar\.sync).)*?gpu\.release)",
+            r"\1",
+            id="early",
+        ),
     ],
 )
 def test_a_meeting_of_stepped_blocks_that_orders_nothing(pattern, replacement):
@@ -212,7 +216,7 @@ def test_a_meeting_of_stepped_blocks_that_orders_nothing(pattern, replacement):
 def test_a_stepped_kernel_that_gives_up_waiting_leaves_nan_and_the_next_call_raises():
     """The meeting after the first step lacks its arrivals."""
     impatient = replacing(r"\b1677721[567]\b", "100")
-    forgetful = replacing(r"atom\.global\.gpu\.release[^;]*;", "mov.u32 %r1, %r1;", -1)
+    forgetful = replacing(r"(atom|red)\.global\.gpu\.release[^;]*;", "mov.u32 %r1, %r1;", -1)
     layer, x = rnncells.GRU(4, 40, dtype=torch.float16), torch.randn(3, 2, 4).half()
     with ptx.emulated() as card, rnncells.use_backend("triton"), gpu_checks.only("stepped"):
         expected, _ = layer(x)

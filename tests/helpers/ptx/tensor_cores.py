@@ -50,6 +50,19 @@ def multiply(operands, result, kind):
     return run
 
 
+@instruction("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64", Flow.WARP)
+def multiply_eight_rows(operands):
+    a, b, c = (vector_reader(operand, "f64") for operand in operands[1:])
+    write = vector_writer(operands[0], "f64")
+
+    def run(threads):
+        left, right = a(threads).reshape(-1, 8, 4), b(threads).reshape(-1, 8, 4)  # w, g, q
+        product = left @ right.transpose(0, 2, 1)  # w, g, (q e)
+        write(threads, product.reshape(-1, 2).T + c(threads))
+
+    return run
+
+
 def _row_owners(threads, matrices):
     """Lane ``8 * m + r`` gives the address of row ``r`` of matrix ``m``."""
     return np.flatnonzero(threads.mask() & (threads.registers["%laneid"] < 8 * matrices))

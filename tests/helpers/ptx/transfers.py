@@ -29,6 +29,8 @@ def _resolve(threads, space, addresses):
         window = int(addresses[0]) >> 56 << 56
         if window in _WINDOWS:
             return threads.memory[_WINDOWS[window]], addresses - window
+    if space == "param":  # the address of a kernel's parameter, in a 32-bit register
+        return threads.memory["parameters"], addresses
     return threads.memory[space if space in ("shared", "local") else "global"], addresses
 
 
@@ -160,7 +162,7 @@ def store_strongly(operands, order, kind):
     return run
 
 
-@instruction("(atom).global.gpu.(relaxed|acquire|release|acq_rel).add.([su]32|u64)")
+@instruction("(red|atom).global.gpu.(relaxed|acquire|release|acq_rel).add.([su]32|u64)")
 @instruction("(red|atom)(?:.(relaxed|acquire|release|acq_rel))?(?:.gpu)?.global.add.([su]32|u64)")
 def add_atomically(operands, name, order, kind):
     address, read = address_reader(operands[-2]), reader(operands[-1], kind)
