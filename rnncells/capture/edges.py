@@ -19,7 +19,7 @@ from rnncells.capture.step import Step
 from rnncells.compat.modes import has_values
 from rnncells.compat.trees import replaced, tree_leaves
 from rnncells.compiler.tracing.trace import Equations, Results, Tensors, call
-from rnncells.runtime.rows import Repeats
+from rnncells.runtime.rows import Repeats, guarded
 
 
 class Around:
@@ -92,7 +92,7 @@ class Around:
             return self._fixed
         runs = (lengths > 0).any().to(like.device)
         return [
-            x.where(runs, x.detach()) if isinstance(x, Tensor) and x.requires_grad else x
+            guarded(x, runs) if isinstance(x, Tensor) and x.requires_grad else x
             for x in self._fixed
         ]
 

@@ -18,7 +18,7 @@ from rnncells.compat.trees import map_leaves, tree_flatten, tree_leaves, tree_ma
 from rnncells.compiler.tracing.trace import Tensors
 from rnncells.runtime import recording, rolled
 from rnncells.runtime.masks import directed_resets
-from rnncells.runtime.rows import Repeats, Resting, advanced, repeated
+from rnncells.runtime.rows import Repeats, Resting, ZeroGradients, advanced, repeated
 from rnncells.runtime.states import checked, has_gaps, map_pairs, settled
 
 MOST_UNROLLED = 32  # steps; Inductor compiles each anew
@@ -170,6 +170,8 @@ def _with_lengths(
     plain = Walk(walk.steps, walk.batch, walk.reverse)
     if known is None:
         return _run(functools.partial(masked, step), (inputs, running, sources), state, plain, like)
+    if not known[0]:
+        step = functools.partial(_for_no_row, step)
     resting, last = Resting(), walk.batch
     order = iter(list(enumerate(known))[:: -1 if walk.reverse[0] else 1])
 
@@ -189,6 +191,11 @@ def _with_lengths(
 
     outputs, final = _run(masked_at_changes, inputs, state, plain, like)
     return outputs, resting.true_state(final)
+
+
+def _for_no_row(step: StepCallable, x: Any, state: Any) -> Any:
+    with ZeroGradients():
+        return step(x, state)
 
 
 def masked(step: StepCallable, given: tuple[Any, Tensor, Tensor], state: Any) -> tuple[Any, Any]:

@@ -6,15 +6,17 @@ or padding, the step might give infinity, and zero times that would put NaN into
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rnncells.backends.precision import is_autocast
 from rnncells.backends.walk import Walk, select
-from rnncells.compat.modes import has_values
-from rnncells.compat.trees import map_leaves
+from rnncells.compat.modes import has_values, is_observed
+from rnncells.compat.trees import map_leaves, tree_leaves, tree_map
 from rnncells.runtime.states import checked, map_pairs, settled
 
 
@@ -88,3 +90,51 @@ class Resting:
     def true_state(self, state: Any) -> Any:
         """``state`` is what the last step returned."""
         return state if self.sources is None else advanced(self._running, self._held, state)
+
+
+class ZeroGradients(TorchFunctionMode):
+    """For a step in which no row runs, so that there is none to copy and the step may give NaN.
+
+    Whatever the step reads from outside, weights too, it reads as a copy whose gradient is zero.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[int, tuple[Any, Any]] = {}  # by id: the value, and what stands for it
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled():
+            args, kwargs = tree_map(self._stand_in, (args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        for made in tree_leaves(result):
+            self._seen.setdefault(id(made), (made, made))
+        return result
+
+    def _stand_in(self, x: Any) -> Any:
+        if type(x) not in (Tensor, torch.nn.Parameter) or not x.requires_grad:
+            return x
+        if id(x) not in self._seen:
+            copy = guarded(x, torch.tensor(False, device=x.device))
+            self._seen |= {id(x): (x, copy), id(copy): (copy, copy)}
+        return self._seen[id(x)][1]
+
+
+def guarded(x: Tensor, runs: Tensor) -> Tensor:
+    """A copy of ``x`` that passes its gradient on if ``runs``, and else zeros, even for NaN."""
+    if is_observed():  # a tracer would not record the hook
+        return x.where(runs, x.detach())
+    copy = x.clone()  # the derivative of ``where`` refuses an embedding's sparse gradient
+    copy.register_hook(functools.partial(_passed, runs))
+    return copy
+
+
+def _passed(runs: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if not gradient.is_sparse:
+        return gradient.where(runs, 0)
+    gradient = gradient.coalesce()
+    values = gradient.values().where(runs, 0)
+    return torch.sparse_coo_tensor(
+        gradient.indices(), values, gradient.shape, check_invariants=False
+    )
