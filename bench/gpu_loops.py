@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from bench.gpu_report import MODES
 from bench.gpu_rows import compare, errors, parse, reporting, times
 
@@ -26,16 +26,16 @@ LOOPS = {
 
 def case_of(name: str, device: str, is_tiny: bool) -> loops.Case:
     sizes = {"T": 3, "B": 2} | LOOPS[name] if is_tiny else {}
-    return loops.on_device(loops.CASES[name](**sizes), device)
+    return passes.on_device(loops.CASES[name](**sizes), device)
 
 
 def results(loop: Callable[..., Any], case: loops.Case, mode: str) -> list[Tensor]:
-    values, gradients = loops.run(loop, case, mode == "training", probe=True)
+    values, gradients = passes.run(loop, case, mode == "training", probe=True)
     return [*values, *gradients]
 
 
 def check(name: str, case: loops.Case, path: Path, backends: Sequence[str]) -> None:
-    exact = results(loops.plain_loop, case, "training")
+    exact = results(passes.plain_loop, case, "training")
     for backend, mode in itertools.product(backends, MODES):
         key = {"kind": "check", "row": name, "dtype": "float32", "mode": mode, "backend": backend}
         with reporting(path, key) as record:
@@ -51,8 +51,8 @@ def measure(
         key = {"kind": "time", "row": name, "dtype": "float32", "mode": mode}
         with reporting(path, key | {"against cuDNN": False}) as record:
             ours, theirs = (
-                functools.partial(loops.run, loop, case, mode == "training")
-                for loop in (rnncells.scan, loops.plain_loop)
+                functools.partial(passes.run, loop, case, mode == "training")
+                for loop in (rnncells.scan, passes.plain_loop)
             )
             record |= times(key, ours, theirs, backends, path, device, seconds)
 

@@ -13,19 +13,19 @@ import numpy as np
 import torch
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from bench.report import machine
 from bench.timing import race
 
 MODES = ("Inference", "Training")
 MEMORY = """
 import torch, rnncells
-from bench import loops
+from bench import loops, passes
 # getrusage would start from the peak of the parent process.
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
-loops.run(rnncells.scan, loops.CASES["{0}"](T=2, B=8, N=8), True)
+passes.run(rnncells.scan, loops.CASES["{0}"](T=2, B=8, N=8), True)
 start, case = peak(), loops.CASES["{0}"](T=2048, B=8, N=8)
-values, gradients = loops.run(rnncells.scan, case, True)
+values, gradients = passes.run(rnncells.scan, case, True)
 print(peak() - start - sum(x.nbytes for x in (*case.inputs, *values, *gradients)) / 2**20)
 """
 
@@ -35,10 +35,10 @@ def verify(name: str) -> float:
     case = loops.CASES[name](torch.float64)
     start = time.perf_counter()
     with rnncells.use_backend("cpu"):  # it raises if the step does not fuse
-        found = loops.run(rnncells.scan, case, case.trains, probe=True)
+        found = passes.run(rnncells.scan, case, case.trains, probe=True)
     seconds = time.perf_counter() - start
-    expected = loops.run(loops.plain_loop, case, case.trains, probe=True)
-    assert max(map(loops.error, found, expected)) < 1e-9, name
+    expected = passes.run(passes.plain_loop, case, case.trains, probe=True)
+    assert max(map(passes.error, found, expected)) < 1e-9, name
     return seconds
 
 
@@ -51,7 +51,7 @@ def jax_calls(name: str, case: loops.Case) -> list:
         return []
     calls = loops_jax.calls(name, case)
     values = [torch.from_numpy(np.array(y)) for y in calls[0]()]
-    assert loops.error(values, loops.run(loops.plain_loop, case, False)[0]) < 1e-3, name
+    assert passes.error(values, passes.run(passes.plain_loop, case, False)[0]) < 1e-3, name
     return calls
 
 
@@ -61,8 +61,8 @@ def measure(name: str, seconds: float) -> list[dict[str, float]]:
     peers, found = jax_calls(name, case), []
     for train in (False, True)[: 1 + case.trains]:
         contenders = {
-            "rnncells": partial(loops.run, rnncells.scan, case, train),
-            "loop": partial(loops.run, loops.plain_loop, case, train),
+            "rnncells": partial(passes.run, rnncells.scan, case, train),
+            "loop": partial(passes.run, passes.plain_loop, case, train),
             **({"JAX": peers[train]} if peers else {}),
         }
         found.append({who: timing.median for who, timing in race(contenders, seconds).items()})
@@ -75,8 +75,8 @@ def wide_recurrence(seconds: float) -> None:
     def step(x: tuple[torch.Tensor, ...], h: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return (x[0] * h + x[1],) * 2
 
-    calls = [partial(loop, step, (a, b), h) for loop in (rnncells.scan, loops.plain_loop)]
-    assert loops.error(calls[0](), calls[1]()) < 1e-5
+    calls = [partial(loop, step, (a, b), h) for loop in (rnncells.scan, passes.plain_loop)]
+    assert passes.error(calls[0](), calls[1]()) < 1e-5
     names = ("rnncells", "loop", "product")
     times = race(dict(zip(names, [*calls, lambda: a * b], strict=True)), seconds)
     ours, loop, product = (timing.median for timing in times.values())
@@ -99,7 +99,7 @@ def main() -> None:
     if unknown := set(options.rows) - set(loops.CASES):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     warnings.filterwarnings("error", "this step runs in a slow")
-    loops.run(rnncells.scan, loops.CASES["hmm"](T=2, K=2), True)  # imports Dynamo
+    passes.run(rnncells.scan, loops.CASES["hmm"](T=2, K=2), True)  # imports Dynamo
     columns = [text for mode in MODES for text in (f"{mode}, ms", "vs loop", "vs JAX")]
     print(f"{machine()}\n\n| Loop | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     ratios: dict[str, list[float]] = {"loop": [], "JAX": []}

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers import graphs as steps
 from helpers.gpu_checks import check_graph, forced
 from helpers.support import EMULATED_TARGETS, GPU_TARGETS, check, evaluate, on_target
@@ -56,9 +56,9 @@ def literature(name):
 
 
 def largest_error(case, device):
-    expected = loops.run(loops.plain_loop, case, case.trains, probe=True)
-    found = loops.run(rnncells.scan, loops.on_device(case, device), case.trains, probe=True)
-    return max(loops.error([y.cpu() for y in a], b) for a, b in zip(found, expected, strict=True))
+    expected = passes.run(passes.plain_loop, case, case.trains, probe=True)
+    found = passes.run(rnncells.scan, passes.on_device(case, device), case.trains, probe=True)
+    return max(passes.error([y.cpu() for y in a], b) for a, b in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -163,7 +163,7 @@ def test_a_bad_index_raises_unless_it_is_padding_and_a_maximum_keeps_nan(backend
 )
 def test_what_does_not_fit_is_refused(backend, name, sizes, reason):
     with on_target(backend) as device, pytest.raises(RuntimeError, match=reason):
-        loops.run(rnncells.scan, loops.on_device(loops.CASES[name](T=2, **sizes), device), False)
+        passes.run(rnncells.scan, passes.on_device(loops.CASES[name](T=2, **sizes), device), False)
 
 
 @pytest.mark.skipif(not EMULATED_TARGETS, reason="on a card, the other tests capture real graphs")

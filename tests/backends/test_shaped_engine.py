@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers.literature import (
     SIZES,
     assert_same,
@@ -128,7 +128,7 @@ def test_odd_strides(name):
         inputs, state = tree_map(spread, (c.inputs, c.state))
         with on_target(CPU_TARGETS[0]), divided(*division):
             moved = dataclasses.replace(c, inputs=inputs, state=state)
-            assert_same(loops.run(rnncells.scan, moved, True, probe=True), wanted)
+            assert_same(passes.run(rnncells.scan, moved, True, probe=True), wanted)
 
 
 @pytest.mark.parametrize("name", REPLAYED)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers.support import assert_close
 from rnncells.capture import repeats
 from rnncells.compat import paths
@@ -22,7 +22,7 @@ def long_ways(monkeypatch):
 @pytest.mark.parametrize("name", ["biquad", "crf_forward", "neural_ode", "ea_lstm"])
 def test_a_second_call_gives_the_same_bits(name, long_ways):
     case = loops.CASES[name](T=5, B=7)
-    first, second = (loops.run(rnncells.scan, case, True, probe=True) for _ in range(2))
+    first, second = (passes.run(rnncells.scan, case, True, probe=True) for _ in range(2))
     assert len(long_ways) == 1
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers.isolated import isolated, linux_only
 from helpers.literature import assert_same, check, expected, plain_call
 from helpers.tracing import python_loop
@@ -31,8 +31,8 @@ def check_fused(c, **options):
 def check_whole(c):
     """For a loop whose tensors share no batch axis."""
     with rnncells.use_backend("cpu"):
-        actual = loops.run(scan, c, True, probe=True)
-    assert_same(actual, loops.run(loops.plain_loop, c, True, probe=True))
+        actual = passes.run(scan, c, True, probe=True)
+    assert_same(actual, passes.run(passes.plain_loop, c, True, probe=True))
 
 
 def test_a_time_major_memory_for_each_row():
@@ -160,7 +160,7 @@ INTEGER_STEPS = {
 def test_integers_that_float32_cannot_hold_stay_exact(name):
     step, each, first = INTEGER_STEPS[name]
     args = torch.full((4, 3), each), torch.full((3,), first)
-    torch.testing.assert_close(scan(step, *args), loops.plain_loop(step, *args), rtol=0, atol=0)
+    torch.testing.assert_close(scan(step, *args), passes.plain_loop(step, *args), rtol=0, atol=0)
 
 
 def test_complex_inputs_weights_and_states():

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers.properties import Call
 from helpers.support import assert_close, threads
 from rnncells.backends.cpu import division
@@ -81,7 +81,7 @@ def fused_loop(call, mask, step, inputs, state, steps):
     real = call.valid() if mask is None else mask
 
     def spoiled(x):
-        return _where(real, x, torch.nan) if loops.is_inexact(x) else x
+        return _where(real, x, torch.nan) if passes.is_inexact(x) else x
 
     inputs = None if inputs is None else call.swap(tree_map(spoiled, inputs))
     options = call.masks() | {"reverse": call.reverse, "batch_first": call.batch_first}
@@ -92,12 +92,12 @@ def fused_loop(call, mask, step, inputs, state, steps):
 
 def expected(c, call, mask=None):
     loop = functools.partial(masked_loop, call, call.valid() if mask is None else mask)
-    return loops.run(loop, c, c.trains, probe=True)
+    return passes.run(loop, c, c.trains, probe=True)
 
 
 def found(c, call, mask=None, trains=True):
     loop = functools.partial(fused_loop, call, mask)
-    return loops.run(loop, c, c.trains and trains, probe=True)
+    return passes.run(loop, c, c.trains and trains, probe=True)
 
 
 def as_numbers(tree):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from helpers import fake_card
 from helpers.fake_card import configure, launches
 from helpers.isolated import linux_only
@@ -123,7 +123,7 @@ def test_the_race_allows_for_the_users_loop_being_faster_than_its_floor(trials, 
 def test_probes_suit_a_masked_memory_and_an_index(trials, monkeypatch, name, sizes):
     monkeypatch.setattr(judge, "SHORT", (3,))
     trials.return_value, case = {"floor": 1, "triton": 1}, loops.CASES[name](T=2, **sizes)
-    loops.run(rnncells.scan, case, case.trains)
+    passes.run(rnncells.scan, case, case.trains)
     case = trials.call_args.args[0].case
     right = functools.partial(contenders.by_kernel, "reference")
     judge.check(case, CPU, right, False)

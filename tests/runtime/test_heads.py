@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rnncells
-from bench import loops
+from bench import loops, passes
 from rnncells.runtime import fused
 
 
@@ -23,6 +23,6 @@ def test_heads_give_the_plain_loops_results(name, sizes, rows, monkeypatch):
     found = []
     for backend in ("cpu", "reference"):
         with rnncells.use_backend(backend):
-            found.append(loops.run(scan, case, True, probe=True))
+            found.append(passes.run(scan, case, True, probe=True))
     assert batches == [rows]
-    assert max(map(loops.error, *found)) < 1e-12
+    assert max(map(passes.error, *found)) < 1e-12
